@@ -1,0 +1,160 @@
+"""Where a checkpoint's files lie: in a folder or on the Hugging Face Hub."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+_LFS_POINTER = b"version https://git-lfs"
+_LARGEST_LFS_POINTER = 1024
+_LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
+
+
+class FileFault(Exception):
+    """A checkpoint's file is missing or damaged. The message names it and says what to do."""
+
+
+class NoSuchModel(Exception):
+    """The name leads to no folder and to no repository that can be reached."""
+
+
+class Location(Protocol):
+    def top_level_files(self) -> list[str]: ...
+
+    def size(self, name: str) -> int | None:
+        """The file's length in bytes, or None if there is no such file."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def read_header(self, name: str) -> tuple[dict[str, Any], int | None]:
+        """A safetensors file's header, and where its data starts if that is known."""
+
+
+def locate(model: str, revision: str | None = None) -> Location:
+    """A folder if one has that name, else a Hub repository, as `vllm serve` decides."""
+    if os.path.isdir(model):
+        return Folder(Path(model))
+    if os.path.lexists(model):
+        raise NoSuchModel(f"{model} is not a folder. Give the folder that holds config.json.")
+    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise NoSuchModel(f"There is no folder '{model}'.")
+
+    from huggingface_hub import constants, snapshot_download
+
+    if constants.HF_HUB_OFFLINE:
+        with _asking_hub(model):
+            return Folder(Path(snapshot_download(model, revision=revision, local_files_only=True)))
+    return HubRepository(model, revision)
+
+
+def reject_lfs_pointer(location: Location, name: str) -> None:
+    size = location.size(name)
+    if size and size <= _LARGEST_LFS_POINTER and location.read(name).startswith(_LFS_POINTER):
+        raise FileFault(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def top_level_files(self) -> list[str]:
+        with _reading(str(self.path)):
+            return sorted(entry.name for entry in self.path.iterdir() if not entry.is_dir())
+
+    def size(self, name: str) -> int | None:
+        path = self.path / name
+        with _reading(name):
+            return path.stat().st_size if path.is_file() else None
+
+    def read(self, name: str) -> bytes:
+        with _reading(name):
+            return (self.path / name).read_bytes()
+
+    def read_header(self, name: str) -> tuple[dict[str, Any], int | None]:
+        with _reading(name), open(self.path / name, "rb") as file:
+            prefix = file.read(8)
+            length = int.from_bytes(prefix, "little")
+            if length > _LARGEST_HEADER:
+                raise ValueError("it does not begin with a header's length")
+            header = file.read(length)
+        if len(prefix) + len(header) < 8 + length:
+            raise FileFault(f"{name} is cut off inside its header. Download it again.")
+        return json.loads(header), 8 + length
+
+
+class HubRepository:
+    """Fetches small files whole, and of a safetensors file only the header."""
+
+    def __init__(self, repo_id: str, revision: str | None = None) -> None:
+        from huggingface_hub import HfApi
+
+        self._api = HfApi()
+        self._repo_id = repo_id
+        self._revision = revision
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        from huggingface_hub.hf_api import RepoFile
+
+        with _asking_hub(self._repo_id):
+            tree = self._api.list_repo_tree(self._repo_id, recursive=True, revision=self._revision)
+            return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+
+    def top_level_files(self) -> list[str]:
+        return sorted(name for name in self._sizes if "/" not in name)
+
+    def size(self, name: str) -> int | None:
+        return self._sizes.get(name)
+
+    def read(self, name: str) -> bytes:
+        with _asking_hub(self._repo_id):
+            path = self._api.hf_hub_download(self._repo_id, name, revision=self._revision)
+            return Path(str(path)).read_bytes()
+
+    def read_header(self, name: str) -> tuple[dict[str, Any], int | None]:
+        from huggingface_hub.errors import SafetensorsParsingError
+
+        with _asking_hub(self._repo_id):
+            try:
+                parsed = self._api.parse_safetensors_file_metadata(
+                    self._repo_id, name, revision=self._revision
+                )
+            except SafetensorsParsingError as error:
+                message = f"{name} is cut off or is not a safetensors file: {error}"
+                raise FileFault(message) from error
+        return {key: vars(tensor) for key, tensor in parsed.tensors.items()}, None
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileFault(f"{name} cannot be read: {error.strerror}.") from error
+
+
+@contextmanager
+def _asking_hub(repo_id: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    try:
+        yield
+    except FileFault:
+        raise
+    except GatedRepoError as error:
+        raise NoSuchModel(
+            f"{repo_id} is gated. Ask for access on its Hub page, then run `hf auth login`."
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise NoSuchModel(
+            f"{repo_id} is neither a folder here nor a Hub repository that you can see. "
+            "For a private one, run `hf auth login`."
+        ) from error
+    except Exception as error:  # Each huggingface_hub release has its own HTTP library's errors.
+        cause = " ".join(str(error).split())
+        raise NoSuchModel(
+            f"{repo_id} is not a folder here, and could not be read from the Hub: {cause}"
+        ) from error

@@ -1,0 +1,3 @@
+from vllm_asym_moe.cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""What every command prints when it cannot go on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import typer
+
+from vllm_asym_moe.checkpoint.locations import FileFault, NoSuchModel
+
+FAILED = 1
+WRONG_CALL = 2
+
+# Left out of our requirements, so that installing us cannot replace a ROCm image's builds.
+_PACKAGES_THAT_VLLM_BRINGS = {
+    "compressed_tensors",
+    "huggingface_hub",
+    "numpy",
+    "safetensors",
+    "torch",
+    "transformers",
+    "triton",
+    "vllm",
+}
+
+
+def fail(message: str, status: int = FAILED) -> NoReturn:
+    typer.echo(f"Error: {message}", err=True)
+    raise typer.Exit(status)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn a missing package, a wrong MODEL or a damaged file into a message and an exit status.
+
+    A command imports torch and everything that needs it inside this, which keeps --help quick.
+    """
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _PACKAGES_THAT_VLLM_BRINGS:
+            raise
+        fail(
+            f"This command needs {package}, which is not installed. Run it in the Python "
+            "environment that holds vLLM. On a machine without one, `pip install vllm` brings it.",
+            WRONG_CALL,
+        )
+    except NoSuchModel as error:
+        fail(str(error), WRONG_CALL)
+    except FileFault as error:
+        fail(str(error))
