@@ -1,0 +1,70 @@
+"""Unsigned codes in int32 words, low bits first, as compressed-tensors stores them.
+
+Widths 3, 5, 6 and 7 have two packings: up to compressed-tensors 0.17 each word holds whole codes
+and is padded; from 0.18 the codes run across words.
+"""
+
+import torch
+import torch.nn.functional as F
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def packed_widths(count: int, bits: int) -> tuple[int, int]:
+    """Words that `count` codes take: running across words, and with each word padded."""
+    return ceil_div(count * bits, 32), ceil_div(count, 32 // bits)
+
+
+def has_padded_words(width: int, bits: int, count: int) -> bool | None:
+    """Which packing puts `count` codes in `width` words; None if both do, and differently."""
+    running, padded = packed_widths(count, bits)
+    if width not in (running, padded):
+        raise ValueError(f"{count} codes of {bits} bits take {running} words, not {width}")
+    if running == padded and 32 % bits and width > 1:
+        return None
+    return width != running
+
+
+def unpack_codes(
+    words: torch.Tensor, bits: int, count: int, padded_words: bool | None = None
+) -> torch.Tensor:
+    """int32 [..., words] -> uint8 [..., count]. By default the width tells the packing."""
+    if padded_words is None:
+        padded_words = has_padded_words(words.shape[-1], bits, count)
+    if padded_words is None:
+        raise ValueError(
+            f"{count} codes of {bits} bits take {words.shape[-1]} words in both of "
+            "compressed-tensors' packings, so their order cannot be told"
+        )
+    # Flattened first: a last axis of size 1 may have any stride, which view() refuses.
+    octets = words.contiguous().view(-1).view(torch.uint8)
+    octets = octets.view(*words.shape[:-1], words.shape[-1] * 4)
+    mask = 2**bits - 1
+    if 8 % bits == 0:
+        parts = [(octets >> shift) & mask for shift in range(0, 8, bits)]
+        return torch.stack(parts, -1).flatten(-2)[..., :count]
+
+    index = torch.arange(count, device=words.device)
+    per_word = 32 // bits
+    start = index // per_word * 32 + index % per_word * bits if padded_words else index * bits
+    first = start // 8
+    second = (first + 1).clamp(max=octets.shape[-1] - 1)
+    window = octets[..., first].short() | (octets[..., second].short() << 8)
+    return ((window >> (start % 8).short()) & mask).to(torch.uint8)
+
+
+def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """uint8 [..., count] -> int32 [..., words], for the widths that divide a byte."""
+    if 8 % bits:
+        raise ValueError(f"bits must be 2, 4 or 8, got {bits}")
+    codes = F.pad(codes, (0, -codes.shape[-1] % (32 // bits))).unflatten(-1, (-1, 8 // bits))
+    octets = codes[..., 0].clone(memory_format=torch.contiguous_format)
+    for place in range(1, 8 // bits):
+        octets |= codes[..., place] << (place * bits)
+    return octets.view(torch.int32)

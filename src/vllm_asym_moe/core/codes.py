@@ -1,0 +1,73 @@
+"""An unpacked weight, and the steps that reshape it without changing a value."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+
+from vllm_asym_moe.core.bitpack import ceil_div
+
+
+def group_count(columns: int, group_size: int | None, first_column: int = 0) -> int:
+    """Groups that `columns` columns touch when they start at `first_column` of the whole weight."""
+    return ceil_div(first_column % group_size + columns, group_size) if group_size else 1
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Weights `(codes - zero) * scale`, with one code to a byte."""
+
+    codes: torch.Tensor  # uint8 [E, N, K]
+    scale: torch.Tensor  # float [E, N, groups]
+    zero: torch.Tensor  # uint8 [E, N, groups]
+    group_size: int | None
+    first_column: int = 0
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The weights, [E, N, K]."""
+        columns = self.codes.shape[-1]
+        size = self.group_size or columns
+        lead = self._lead
+        grouped = F.pad(self.codes, (lead, -(lead + columns) % size)).unflatten(-1, (-1, size))
+        weights = grouped.to(dtype).sub_(self.zero[..., None]).mul_(self.scale[..., None].to(dtype))
+        return weights.flatten(-2)[..., lead : lead + columns]
+
+    def split_groups(self, group_size: int) -> "Codes":
+        """The same weights in smaller groups. `group_size` must divide the present one."""
+        if group_size == self.group_size:
+            return self
+        count = group_count(self.codes.shape[-1], group_size, self.first_column)
+        index = torch.arange(count, device=self.codes.device)
+        starts = index * group_size - self.first_column % group_size
+        source = (starts + self._lead) // self.group_size if self.group_size else index * 0
+        return replace(
+            self, scale=self.scale[..., source], zero=self.zero[..., source], group_size=group_size
+        )
+
+    def pad_columns(self, width: int) -> "Codes":
+        """Add zero weights: in front back to the edge of the first group, behind up to `width`."""
+        lead, tail = self._lead, width - self._lead - self.codes.shape[-1]
+        if not lead and not tail:
+            return self
+        rows = self.codes.shape[:-1]
+        front, back = (
+            self.zero[..., :1].expand(*rows, lead),
+            self.zero[..., -1:].expand(*rows, tail),
+        )
+        source = torch.arange(group_count(width, self.group_size), device=self.codes.device)
+        source = source.clamp(max=self.scale.shape[-1] - 1)
+        codes = torch.cat([front, self.codes, back], -1)
+        return Codes(codes, self.scale[..., source], self.zero[..., source], self.group_size)
+
+    def pad_rows(self, before: int, after: int) -> "Codes":
+        """Add rows of zero weights."""
+        if not before and not after:
+            return self
+        codes, scale, zero = (
+            F.pad(tensor, (0, 0, before, after)) for tensor in (self.codes, self.scale, self.zero)
+        )
+        return replace(self, codes=codes, scale=scale, zero=zero)
+
+    @property
+    def _lead(self) -> int:
+        return self.first_column % self.group_size if self.group_size else 0

@@ -1,0 +1,1 @@
+"""Triton kernels, one to a file, and the pieces that they share."""

@@ -1,0 +1,177 @@
+"""The one packed layout that every kernel reads. docs/architecture.md has a picture."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from vllm_asym_moe.core.bitpack import ceil_div, round_up
+from vllm_asym_moe.core.weight import GROUP_MULTIPLE, Scheme
+
+PANEL_ROWS = 64
+COLUMN_MULTIPLE = 32
+
+TensorSpec = tuple[tuple[int, ...], torch.dtype]
+
+
+@dataclass(frozen=True)
+class MatrixLayout:
+    """Sizes of one expert's matrix. `rows` and `columns` are those that hold weights."""
+
+    rows: int
+    columns: int
+    bits: int  # 4 or 8
+    group_size: int
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.rows, PANEL_ROWS)
+
+    @property
+    def padded_columns(self) -> int:
+        return round_up(self.columns, COLUMN_MULTIPLE)
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.padded_columns, self.group_size)
+
+    def tensor_specs(self, scale_dtype: torch.dtype) -> dict[str, TensorSpec]:
+        """Shape and dtype of each tensor of a PackedMatrix, less the experts' axis and the bias."""
+        words = self.padded_columns * self.bits // 32
+        return {
+            "codes": ((self.panels, words, PANEL_ROWS), torch.int32),
+            "scale": ((self.panels, self.groups, PANEL_ROWS), scale_dtype),
+            "zero": ((self.panels, self.groups, PANEL_ROWS * self.bits // 8), torch.uint8),
+            "exponent": ((self.panels, PANEL_ROWS), torch.int8),
+        }
+
+    def nbytes(self, scale_dtype: torch.dtype = torch.float16) -> int:
+        """Bytes of one expert."""
+        specs = self.tensor_specs(scale_dtype).values()
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
+
+
+@dataclass(frozen=True)
+class ExpertsLayout:
+    """Gate and up share one matrix, interleaved row by row: gate 0, up 0, gate 1, up 1, ..."""
+
+    gate_up: MatrixLayout
+    down: MatrixLayout
+    gated: bool
+    # Zero channels in front of the intermediate ones, where a shard starts inside a group.
+    lead: int = 0
+
+    @property
+    def hidden_size(self) -> int:
+        return self.down.rows
+
+    def nbytes(self, scale_dtype: torch.dtype = torch.float16) -> int:
+        """Bytes of one expert."""
+        return self.gate_up.nbytes(scale_dtype) + self.down.nbytes(scale_dtype)
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """E matrices, cut into panels of 64 rows. Rows are the last axis of every tensor."""
+
+    layout: MatrixLayout
+    # A word holds consecutive columns of one row: the even ones in its low half and the odd ones
+    # in its high half, so that one mask yields a pair of 16-bit floats.
+    codes: torch.Tensor  # int32 [E, panels, words, 64]
+    scale: torch.Tensor  # float [E, panels, groups, 64]
+    zero: torch.Tensor  # uint8 [E, panels, groups, 64 * bits / 8]
+    # Times 2**-exponent, a row's largest possible weight lies at the top of fp16's range.
+    exponent: torch.Tensor  # int8 [E, panels, 64]
+    bias: torch.Tensor | None = None  # float32 [E, panels * 64]
+
+    @property
+    def num_experts(self) -> int:
+        return self.codes.shape[0]
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name in ("codes", "scale", "zero", "exponent", "bias"):
+            if (tensor := getattr(self, name)) is not None:
+                yield name, tensor
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for _, tensor in self.tensors())
+
+    @classmethod
+    def empty(
+        cls,
+        layout: MatrixLayout,
+        num_experts: int,
+        scale_dtype: torch.dtype,
+        device: torch.device | str,
+        has_bias: bool = False,
+    ) -> "PackedMatrix":
+        specs = layout.tensor_specs(scale_dtype)
+        if has_bias:
+            specs["bias"] = ((layout.panels * PANEL_ROWS,), torch.float32)
+        tensors = {
+            name: torch.empty(num_experts, *shape, dtype=dtype, device=device)
+            for name, (shape, dtype) in specs.items()
+        }
+        return cls(layout, **tensors)
+
+
+@dataclass(frozen=True)
+class PackedExperts:
+    """A layer's experts, ready for `fused_moe`."""
+
+    layout: ExpertsLayout
+    gate_up: PackedMatrix
+    down: PackedMatrix
+
+    @property
+    def num_experts(self) -> int:
+        return self.down.num_experts
+
+    @property
+    def device(self) -> torch.device:
+        return self.down.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.gate_up.nbytes + self.down.nbytes
+
+
+def plan_matrix(rows: int, columns: int, schemes: Iterable[Scheme]) -> MatrixLayout:
+    """The layout that holds all of `schemes` without loss: the widest width, the finest group."""
+    schemes = list(schemes)
+    bits = 4 if max(scheme.bits for scheme in schemes) <= 4 else 8
+    group_size = _common_group(schemes) or round_up(columns, COLUMN_MULTIPLE)
+    return MatrixLayout(rows, columns, bits, group_size)
+
+
+def plan_experts(
+    hidden_size: int,
+    intermediate_size: int,
+    gated: bool,
+    gate_up_schemes: Iterable[Scheme],
+    down_schemes: Iterable[Scheme],
+    first_column: int = 0,
+) -> ExpertsLayout:
+    """The smallest layout for a layer, or for its shard that starts at channel `first_column`.
+
+    A shard that starts inside a group is padded back to the group's edge. Smaller groups need less
+    padding and more scales, so each size that divides the checkpoint's is weighed.
+    """
+    gate_up_schemes, down_schemes = list(gate_up_schemes), list(down_schemes)
+    bits, common = max(scheme.bits for scheme in down_schemes), _common_group(down_schemes)
+
+    def with_group(size: int | None) -> ExpertsLayout:
+        lead = first_column % size if size else 0
+        down = plan_matrix(hidden_size, lead + intermediate_size, [Scheme(bits, size)])
+        rows = down.padded_columns * (2 if gated else 1)
+        return ExpertsLayout(plan_matrix(rows, hidden_size, gate_up_schemes), down, gated, lead)
+
+    sizes = [size for size in range(common, 0, -GROUP_MULTIPLE) if common % size == 0]
+    return min(map(with_group, sizes), key=ExpertsLayout.nbytes) if sizes else with_group(None)
+
+
+def _common_group(schemes: list[Scheme]) -> int:
+    """0 when all are channel-wise."""
+    return math.gcd(*(scheme.group_size or 0 for scheme in schemes))

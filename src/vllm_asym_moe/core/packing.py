@@ -1,0 +1,176 @@
+"""Repack checkpoint weights into the kernels' layout, a bounded piece at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+
+import torch
+
+from vllm_asym_moe.core.codes import Codes
+from vllm_asym_moe.core.layout import (
+    PANEL_ROWS,
+    MatrixLayout,
+    PackedExperts,
+    PackedMatrix,
+    plan_experts,
+    plan_matrix,
+)
+from vllm_asym_moe.core.panels import to_panels
+from vllm_asym_moe.core.weight import QuantizedWeight
+
+# A weight takes up to about ten bytes while it is unpacked.
+WEIGHTS_AT_ONCE = 2**24
+
+# One projection: a single stack of experts, or several in a row where their schemes differ.
+Projection = QuantizedWeight | Sequence[QuantizedWeight]
+_Stacks = list[QuantizedWeight]
+
+
+def pack_experts(
+    *,
+    gate: Projection | None = None,
+    up: Projection,
+    down: Projection,
+    out: PackedExperts | None = None,
+) -> PackedExperts:
+    """Convert a layer's experts for `fused_moe`, changing no value. `gate=None`: ungated experts.
+
+    Each expert is read whole before it is written, so its place in `out` may be the memory that it
+    came from.
+    """
+    given = {"gate": gate, "up": up, "down": down}
+    stacks = {name: _as_stacks(name, value) for name, value in given.items() if value is not None}
+    first = stacks["down"][0]
+    hidden, intermediate = first.rows, stacks["up"][0].rows
+    experts, device = sum(stack.num_experts for stack in stacks["up"]), first.packed.device
+    for name in stacks:
+        shape = (hidden, intermediate) if name == "down" else (intermediate, hidden)
+        start = first.first_column if name == "down" else 0
+        stacks[name] = _checked(name, stacks[name], (experts, *shape), start, device)
+
+    downs = stacks.pop("down")
+    gate_ups = list(stacks.values())
+    layout = plan_experts(
+        hidden,
+        intermediate,
+        gate is not None,
+        (stack.scheme for projection in gate_ups for stack in projection),
+        (stack.scheme for stack in downs),
+        first.first_column,
+    )
+
+    def allocate(count: int, where: torch.device | str) -> PackedExperts:
+        gate_up = _allocate(layout.gate_up, gate_ups, count, where)
+        return PackedExperts(layout, gate_up, _allocate(layout.down, [downs], count, where))
+
+    if out is None:
+        out = allocate(experts, device)
+    elif _shapes(out) != _shapes(allocate(experts, "meta")):
+        raise ValueError(f"out must hold {experts} experts and their biases, laid out as {layout}")
+
+    at_once = max(1, WEIGHTS_AT_ONCE // (layout.gate_up.rows * hidden))
+    for start in range(0, experts, at_once):
+        batch = slice(start, min(start + at_once, experts))
+        piece = allocate(batch.stop - start, device)
+        _fill(piece.gate_up, [list(_select(each, batch)) for each in gate_ups], layout.lead)
+        _fill(piece.down, [list(_select(downs, batch))], 0)
+        for source, target in ((piece.gate_up, out.gate_up), (piece.down, out.down)):
+            for name, tensor in source.tensors():
+                getattr(target, name)[batch] = tensor
+    return out
+
+
+def pack_linear(weight: QuantizedWeight) -> PackedMatrix:
+    """Convert a dense layer's weight, given as a stack of one expert, for `linear`."""
+    shape, device = (1, weight.rows, weight.columns), weight.packed.device
+    stacks = [_checked("weight", [weight], shape, 0, device)]
+    matrix = _allocate(plan_matrix(weight.rows, weight.columns, [weight.scheme]), stacks, 1, device)
+    _fill(matrix, stacks, 0)
+    return matrix
+
+
+def _as_stacks(name: str, projection: Projection) -> _Stacks:
+    stacks = list(projection) if isinstance(projection, Sequence) else [projection]
+    if not stacks or not all(isinstance(stack, QuantizedWeight) for stack in stacks):
+        raise TypeError(f"{name} must be a QuantizedWeight or a list of them")
+    return stacks
+
+
+def _checked(
+    name: str, stacks: _Stacks, shape: tuple[int, ...], first_column: int, device: torch.device
+) -> _Stacks:
+    """`stacks` with `in_features` filled in, once they are known to make up `shape`."""
+    experts, rows, columns = shape
+    if (count := sum(stack.num_experts for stack in stacks)) != experts:
+        raise ValueError(f"{name} has {count} experts, expected {experts}")
+    for stack in stacks:
+        if stack.rows != rows or stack.in_features not in (None, columns):
+            found = [stack.rows, stack.in_features or columns]
+            raise ValueError(f"{name} must be [{rows}, {columns}] for each expert, got {found}")
+        if stack.first_column != first_column:
+            raise ValueError(f"{name} has first_column {stack.first_column}, not {first_column}")
+        if stack.packed.device != device:
+            raise ValueError(f"{name} is on {stack.packed.device}, down on {device}")
+    try:
+        return [replace(stack, in_features=columns) for stack in stacks]
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _shapes(experts: PackedExperts) -> list[object]:
+    tensors = [*experts.gate_up.tensors(), *experts.down.tensors()]
+    return [experts.layout, *((name, tensor.shape) for name, tensor in tensors)]
+
+
+def _allocate(
+    layout: MatrixLayout, projections: list[_Stacks], experts: int, device: torch.device | str
+) -> PackedMatrix:
+    stacks = [stack for projection in projections for stack in projection]
+    scale_dtype = reduce(torch.promote_types, (stack.scale.dtype for stack in stacks))
+    has_bias = any(stack.bias is not None for stack in stacks)
+    return PackedMatrix.empty(layout, experts, scale_dtype, device, has_bias)
+
+
+def _select(stacks: _Stacks, experts: slice) -> Iterator[QuantizedWeight]:
+    start, stop = experts.start, experts.stop
+    for stack in stacks:
+        if start < stack.num_experts and stop > 0:
+            yield stack.select(slice(max(start, 0), stop))
+        start, stop = start - stack.num_experts, stop - stack.num_experts
+
+
+def _fill(matrix: PackedMatrix, projections: list[_Stacks], lead: int) -> None:
+    """Write the projections into `matrix`, their rows interleaved, after `lead` rows of zeros."""
+    layout = matrix.layout
+    share = PANEL_ROWS // len(projections)  # of a panel's rows
+    at_once = max(1, WEIGHTS_AT_ONCE // (matrix.num_experts * PANEL_ROWS * layout.padded_columns))
+    for start in range(0, layout.panels, at_once):
+        stop = min(start + at_once, layout.panels)
+        rows = range(start * share - lead, stop * share - lead)
+        parts = [[_normalise(stack, rows, layout) for stack in each] for each in projections]
+        codes, scale, zero = (
+            torch.stack([torch.cat([getattr(c, name) for c in each]) for each in parts], 2)
+            for name in ("codes", "scale", "zero")
+        )
+        weight = Codes(*(t.flatten(1, 2) for t in (codes, scale, zero)), layout.group_size)
+        for name, tensor in to_panels(weight, layout.bits).items():
+            getattr(matrix, name)[:, start:stop] = tensor
+
+    if matrix.bias is not None:
+        biases = matrix.bias.zero_().unflatten(1, (-1, len(projections))).unbind(2)
+        for target, stacks in zip(biases, projections, strict=True):
+            pieces = target.split([stack.num_experts for stack in stacks])
+            for piece, stack in zip(pieces, stacks, strict=True):
+                if stack.bias is not None:
+                    piece[:, lead : lead + stack.rows] = stack.bias
+
+
+def _normalise(weight: QuantizedWeight, rows: range, layout: MatrixLayout) -> Codes:
+    """`rows` of `weight` in the layout's groups and width. Rows that it lacks are zero."""
+    codes = weight.unpack(slice(max(rows.start, 0), max(rows.stop, 0)))
+    if weight.group_size is None:
+        # One scale serves any column, so the shard can start wherever the layout wants it.
+        codes = replace(codes, first_column=layout.columns - weight.columns)
+    codes = codes.split_groups(layout.group_size).pad_columns(layout.padded_columns)
+    before = min(max(-rows.start, 0), len(rows))
+    return codes.pad_rows(before, len(rows) - before - codes.codes.shape[1])

@@ -1,0 +1,112 @@
+"""What the kernels are asked to compute, and how they are cut into tiles."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
+
+Variant = Literal["amd", "portable"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that the choice of tiles depends on, besides the GPU and the token count."""
+
+    matrices: tuple[MatrixLayout, ...]  # gate_up and down, or a dense layer's one
+    dtype: torch.dtype
+    local_experts: int = 1
+    global_experts: int = 1
+    top_k: int = 1
+
+    @classmethod
+    def of_experts(
+        cls,
+        experts: PackedExperts,
+        dtype: torch.dtype,
+        top_k: int,
+        expert_map: torch.Tensor | None = None,
+    ) -> "Problem":
+        local = experts.num_experts
+        total = local if expert_map is None else len(expert_map)
+        return cls((experts.layout.gate_up, experts.layout.down), dtype, local, total, top_k)
+
+    @classmethod
+    def of_linear(cls, matrix: PackedMatrix, dtype: torch.dtype) -> "Problem":
+        return cls((matrix.layout,), dtype)
+
+    @property
+    def key(self) -> str:
+        """The problem's name in tuning files."""
+        matrices = (f"{m.rows}x{m.columns}-int{m.bits}-g{m.group_size}" for m in self.matrices)
+        routing = f"E={self.local_experts}/{self.global_experts},top_k={self.top_k}"
+        return ",".join([routing, *matrices, str(self.dtype).removeprefix("torch.")])
+
+
+@dataclass(frozen=True)
+class DecodeTiles:
+    """A program computes `rows` outputs of one token; its other threads split the columns."""
+
+    rows: int
+    warps: int
+
+    def __post_init__(self) -> None:
+        _require("rows", self.rows, (4, 8, 16, 32, 64))
+        _require("warps", self.warps, (1, 2, 4, 8, 16))
+
+
+@dataclass(frozen=True)
+class GroupedTiles:
+    """A program computes `tokens` tokens of one expert, on one panel of 64 rows for each warp."""
+
+    tokens: int
+    warps: int
+    depth: int  # columns that a thread takes at each step, as far as the group size allows
+    stages: int = 1
+
+    def __post_init__(self) -> None:
+        _require("tokens", self.tokens, (16, 32, 64, 128))
+        _require("warps", self.warps, (1, 2, 4, 8))
+        _require("depth", self.depth, (16, 32, 64))
+        _require("stages", self.stages, (1, 2, 3, 4))
+
+
+Tiles = DecodeTiles | GroupedTiles
+
+
+@dataclass(frozen=True)
+class Step:
+    """The tiles of each matrix, for batches of `min_tokens` and more."""
+
+    min_tokens: int
+    tiles: tuple[Tiles, ...]
+
+    def __post_init__(self) -> None:
+        # Both matrices read one sorted list of slots.
+        if len({getattr(tiles, "tokens", None) for tiles in self.tiles}) != 1:
+            raise ValueError(f"a step's tiles must agree in kernel and tokens, got {self.tiles}")
+
+    @property
+    def kernel(self) -> str:
+        return "decode" if isinstance(self.tiles[0], DecodeTiles) else "grouped"
+
+
+@dataclass(frozen=True)
+class Plan:
+    variant: Variant
+    steps: tuple[Step, ...]
+
+    def __post_init__(self) -> None:
+        _require("variant", self.variant, ("amd", "portable"))
+        starts = [step.min_tokens for step in self.steps]
+        if starts[:1] != [1] or starts != sorted(set(starts)):
+            raise ValueError(f"steps must start at 1 token and ascend, got {starts}")
+
+    def step_for(self, tokens: int) -> Step:
+        return next(step for step in reversed(self.steps) if step.min_tokens <= tokens)
+
+
+def _require(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if value not in allowed or type(value) is not type(allowed[0]):
+        raise ValueError(f"{name} must be one of {allowed}, got {value!r}")

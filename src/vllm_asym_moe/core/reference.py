@@ -1,0 +1,50 @@
+"""The layer in plain torch, from the packed layout: the CPU path, and the kernels' reference."""
+
+import torch
+import torch.nn.functional as F
+
+from vllm_asym_moe.core.activation import Activation
+from vllm_asym_moe.core.layout import PANEL_ROWS, PackedExperts, PackedMatrix
+from vllm_asym_moe.core.panels import from_panels
+
+_WEIGHTS_AT_ONCE = 2**24
+
+
+def project(x: torch.Tensor, matrix: PackedMatrix, expert: int) -> torch.Tensor:
+    """[M, columns] -> float32 [M, rows]"""
+    layout = matrix.layout
+    x = F.pad(x.float(), (0, layout.padded_columns - x.shape[1]))
+    at_once = max(1, _WEIGHTS_AT_ONCE // (PANEL_ROWS * layout.padded_columns))
+    pieces = [
+        x @ from_panels(matrix, expert, slice(start, start + at_once)).dequantize()[0].T
+        for start in range(0, layout.panels, at_once)
+    ]
+    y = torch.cat(pieces, 1)
+    if matrix.bias is not None:
+        y += matrix.bias[expert]
+    return y[:, : layout.rows]
+
+
+def moe(
+    x: torch.Tensor,
+    experts: PackedExperts,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    activation: Activation,
+    expert_map: torch.Tensor | None,
+) -> torch.Tensor:
+    """float32 [M, hidden]. Unpacks only the experts in use, one at a time."""
+    ids = topk_ids.long()
+    if expert_map is not None:
+        known = (ids >= 0) & (ids < len(expert_map))
+        ids = torch.where(known, expert_map[torch.where(known, ids, 0)], -1)
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in ids.unique().tolist():
+        if not 0 <= expert < experts.num_experts:
+            continue
+        tokens, choices = (ids == expert).nonzero(as_tuple=True)
+        h = project(x[tokens], experts.gate_up, expert)
+        h = activation(h[:, 0::2], h[:, 1::2]) if experts.layout.gated else activation(h)
+        weights = topk_weights[tokens, choices, None].float()
+        out.index_add_(0, tokens, project(h, experts.down, expert) * weights)
+    return out

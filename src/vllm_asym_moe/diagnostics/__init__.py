@@ -1,0 +1,1 @@
+"""Checking, measuring and tuning the kernels on the card at hand."""

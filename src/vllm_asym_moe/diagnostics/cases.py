@@ -1,0 +1,82 @@
+"""Synthetic layers and inputs."""
+
+from dataclasses import dataclass
+
+import torch
+
+from vllm_asym_moe.core.bitpack import packed_widths
+from vllm_asym_moe.core.codes import group_count
+from vllm_asym_moe.core.weight import QuantizedWeight
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    gated: bool = True
+    activation: str = "silu"
+    bits: int = 4
+    group_size: int | None = 32
+    dtype: torch.dtype = torch.bfloat16
+
+
+PRESETS = {
+    "qwen3-30b-a3b": LayerShape(128, 8, 2048, 768),
+    "qwen3-235b": LayerShape(128, 8, 4096, 1536),
+    "qwen3.6-35b": LayerShape(256, 8, 2048, 512),
+    "qwen3.5-122b": LayerShape(256, 8, 3072, 1024),
+    "qwen3-next": LayerShape(512, 10, 2048, 512),
+    "glm-4.5-air": LayerShape(128, 8, 4096, 1408),
+    "minimax-m2.5": LayerShape(256, 8, 3072, 1536),
+    "kimi-k2": LayerShape(384, 8, 7168, 2048),
+    "gemma-4": LayerShape(128, 8, 2816, 704, activation="gelu_tanh"),
+    "nemotron-3-nano": LayerShape(128, 6, 2688, 1856, gated=False, activation="relu2"),
+    "nemotron-3-super": LayerShape(512, 22, 1024, 2688, gated=False, activation="relu2"),
+    "gpt-oss": LayerShape(32, 4, 2880, 2880, activation="swigluoai"),
+    "mixtral-8x7b": LayerShape(8, 2, 4096, 14336),
+    "granite-3.1-1b-a400m": LayerShape(32, 8, 1024, 512),
+}
+
+
+def random_weight(
+    shape: LayerShape, rows: int, columns: int, generator: torch.Generator
+) -> QuantizedWeight:
+    """Uniform codes and zero points, scaled so that an output is about as large as an input."""
+    where = {"generator": generator, "device": generator.device}
+
+    def words(*size: int) -> torch.Tensor:
+        octets = torch.randint(256, (*size[:-1], size[-1] * 4), dtype=torch.uint8, **where)
+        return octets.view(torch.int32)
+
+    groups = group_count(columns, shape.group_size)
+    spread = 2**shape.bits / 6**0.5  # standard deviation of code - zero
+    scale = (torch.rand(shape.experts, rows, groups, **where) + 0.5) / (spread * columns**0.5)
+    return QuantizedWeight(
+        packed=words(shape.experts, rows, packed_widths(columns, shape.bits)[0]),
+        scale=scale.to(shape.dtype),
+        zero_point=words(shape.experts, packed_widths(rows, shape.bits)[0], groups),
+        bits=shape.bits,
+        group_size=shape.group_size,
+        in_features=columns,
+    )
+
+
+def random_projections(shape: LayerShape, generator: torch.Generator) -> dict[str, QuantizedWeight]:
+    """The keyword arguments of `pack_experts`, on the generator's device."""
+    names = ("gate", "up") if shape.gated else ("up",)
+    weights = {n: random_weight(shape, shape.intermediate, shape.hidden, generator) for n in names}
+    return weights | {"down": random_weight(shape, shape.hidden, shape.intermediate, generator)}
+
+
+def random_inputs(
+    shape: LayerShape, tokens: int, generator: torch.Generator, skew: float = 0.0
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """x, topk_weights and topk_ids. Expert i is drawn in proportion to (i + 1) ** -skew."""
+    device = generator.device
+    x = torch.randn(tokens, shape.hidden, generator=generator, device=device).to(shape.dtype)
+    weights = torch.randn(tokens, shape.top_k, generator=generator, device=device).softmax(-1)
+    popularity = torch.arange(1.0, shape.experts + 1, device=device) ** -skew
+    ids = torch.multinomial(popularity.expand(tokens, -1), shape.top_k, generator=generator)
+    return x, weights, ids.int()

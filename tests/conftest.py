@@ -1,0 +1,13 @@
+import os
+
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    interpreting = os.environ.get("TRITON_INTERPRET") == "1"
+    for item in items:
+        if item.get_closest_marker("interpreter") and not interpreting:
+            item.add_marker(pytest.mark.skip(reason="needs TRITON_INTERPRET=1"))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
