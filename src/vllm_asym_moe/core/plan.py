@@ -40,8 +40,8 @@ class Problem:
     def key(self) -> str:
         """The problem's name in tuning files."""
         matrices = (f"{m.rows}x{m.columns}-int{m.bits}-g{m.group_size}" for m in self.matrices)
-        routing = f"E={self.local_experts}/{self.global_experts},top_k={self.top_k}"
-        return ",".join([routing, *matrices, str(self.dtype).removeprefix("torch.")])
+        routing = f"E{self.local_experts}of{self.global_experts}-top{self.top_k}"
+        return "_".join([routing, *matrices, str(self.dtype).removeprefix("torch.")])
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Plan:
     def __post_init__(self) -> None:
         _require("variant", self.variant, ("amd", "portable"))
         starts = [step.min_tokens for step in self.steps]
-        if starts[:1] != [1] or starts != sorted(set(starts)):
+        if starts[:1] != [1] or starts != sorted(set(map(int, starts))):
             raise ValueError(f"steps must start at 1 token and ascend, got {starts}")
 
     def step_for(self, tokens: int) -> Step:

@@ -32,8 +32,12 @@ def moe(
     topk_ids: torch.Tensor,
     activation: Activation,
     expert_map: torch.Tensor | None,
+    stored_as: torch.dtype = torch.float32,
 ) -> torch.Tensor:
-    """float32 [M, hidden]. Unpacks only the experts in use, one at a time."""
+    """float32 [M, hidden]. Unpacks only the experts in use, one at a time.
+
+    `stored_as` rounds each slot's intermediate and output, as the kernels do when they store them.
+    """
     ids = topk_ids.long()
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
@@ -46,5 +50,6 @@ def moe(
         h = project(x[tokens], experts.gate_up, expert)
         h = activation(h[:, 0::2], h[:, 1::2]) if experts.layout.gated else activation(h)
         weights = topk_weights[tokens, choices, None].float()
-        out.index_add_(0, tokens, project(h, experts.down, expert) * weights)
+        y = project(h.to(stored_as), experts.down, expert) * weights
+        out.index_add_(0, tokens, y.to(stored_as).float())
     return out

@@ -1,0 +1,33 @@
+; Instructions that Triton does not form by itself. As LLVM IR, unlike inline assembly, they stay
+; visible to the scheduler and to the pass that inserts wait states.
+target triple = "amdgcn-amd-amdhsa"
+
+declare float @llvm.amdgcn.fdot2(<2 x half>, <2 x half>, float, i1 immarg)
+declare float @llvm.amdgcn.fdot2.f32.bf16(<2 x bfloat>, <2 x bfloat>, float, i1 immarg)
+
+define float @asym_moe_dot2_fp16(i32 %a, i32 %b, float %sum) alwaysinline {
+  %x = bitcast i32 %a to <2 x half>
+  %y = bitcast i32 %b to <2 x half>
+  %result = call float @llvm.amdgcn.fdot2(<2 x half> %x, <2 x half> %y, float %sum, i1 false)
+  ret float %result
+}
+
+define float @asym_moe_dot2_bf16(i32 %a, i32 %b, float %sum) alwaysinline {
+  %x = bitcast i32 %a to <2 x bfloat>
+  %y = bitcast i32 %b to <2 x bfloat>
+  %result = call float @llvm.amdgcn.fdot2.f32.bf16(<2 x bfloat> %x, <2 x bfloat> %y, float %sum, i1 false)
+  ret float %result
+}
+
+; (pair - zero) * scale, on both fp16 halves of a word at once.
+define i32 @asym_moe_dequantize2(i32 %pair, half %zero, half %scale) alwaysinline {
+  %codes = bitcast i32 %pair to <2 x half>
+  %zero1 = insertelement <2 x half> poison, half %zero, i32 0
+  %zero2 = shufflevector <2 x half> %zero1, <2 x half> poison, <2 x i32> zeroinitializer
+  %scale1 = insertelement <2 x half> poison, half %scale, i32 0
+  %scale2 = shufflevector <2 x half> %scale1, <2 x half> poison, <2 x i32> zeroinitializer
+  %centred = fsub <2 x half> %codes, %zero2
+  %weights = fmul <2 x half> %centred, %scale2
+  %result = bitcast <2 x half> %weights to i32
+  ret i32 %result
+}

@@ -1,0 +1,33 @@
+"""The functions of amd-*.ll, callable from a kernel."""
+
+from pathlib import Path
+from typing import Any
+
+import triton.language as tl
+from triton.language import core
+
+# Triton caches a kernel by the path of this file, so its name carries a hash of its content.
+# It is linked when a kernel calls a function whose name contains the key.
+EXTERN_LIBS = {"asym_moe": str(next(Path(__file__).parent.glob("amd*.ll")))}
+
+
+def _call(name: str, arguments: list[tl.tensor], result: tl.dtype, semantic: Any) -> tl.tensor:
+    signature = {tuple(argument.dtype for argument in arguments): (f"asym_moe_{name}", result)}
+    return core.extern_elementwise("", "", arguments, signature, is_pure=True, _semantic=semantic)
+
+
+@core.extern
+def dot2(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor, dtype: tl.constexpr, _semantic: Any = None
+) -> tl.tensor:
+    """total + a.low * b.low + a.high * b.high, for words that hold two floats of `dtype`."""
+    name = "dot2_bf16" if dtype == tl.bfloat16 else "dot2_fp16"
+    return _call(name, [a, b, total], tl.float32, _semantic)
+
+
+@core.extern
+def dequantize2(
+    pair: tl.tensor, zero: tl.tensor, scale: tl.tensor, _semantic: Any = None
+) -> tl.tensor:
+    """(pair - zero) * scale, for a word that holds two fp16 numbers."""
+    return _call("dequantize2", [pair, zero, scale], tl.int32, _semantic)

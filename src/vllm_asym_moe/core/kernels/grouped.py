@@ -1,0 +1,202 @@
+"""Many tokens: a program multiplies a block of one expert's slots on the matrix cores.
+
+Weights are operand A and tokens the narrow side. Each warp loads one panel in such an order that
+the loaded registers already are the operand, so weights never pass through shared memory.
+
+The product is always in fp16, the only 16-bit type with packed arithmetic on these cards. Each
+row of weights, and each row of a bf16 input, is scaled into its range by a power of two.
+"""
+
+import triton
+import triton.language as tl
+
+from vllm_asym_moe.core.kernels import activation, amd
+from vllm_asym_moe.core.kernels.unpack import (
+    PANEL_ROWS,
+    QUADS,
+    high_half,
+    load4,
+    load_zero_points,
+    low_half,
+    power_of_two,
+)
+
+
+@triton.jit
+def _dequantize_pair(
+    word: tl.tensor,
+    zero: tl.tensor,
+    scale: tl.tensor,
+    PAIR: tl.constexpr,
+    BITS: tl.constexpr,
+    AMD: tl.constexpr,
+) -> tl.tensor:
+    """[...] -> fp16 [..., 2]: columns 2 * PAIR and 2 * PAIR + 1 of each word.
+
+    Masked into the mantissa of 1024, a code becomes 1024 + code; four bits higher in that of 64, it
+    becomes 64 + code, which saves a shift. The zero point gets the same bias: the difference is exact.
+    """
+    PLACE: tl.constexpr = PAIR * BITS % 8
+    BIAS: tl.constexpr = 0x5400 if PLACE else 0x6400
+    MASK: tl.constexpr = (2**BITS - 1) << PLACE
+    codes = ((word >> (PAIR * BITS - PLACE)) & (MASK * 0x10001)) | (BIAS * 0x10001)
+    zero = low_half((zero << PLACE) | BIAS, tl.float16)
+    if AMD:
+        weights = amd.dequantize2(codes, zero, scale)
+        return tl.join(low_half(weights, tl.float16), high_half(weights, tl.float16))
+    else:
+        codes = tl.join(low_half(codes, tl.float16), high_half(codes, tl.float16))
+        return (codes - tl.join(zero, zero)) * tl.join(scale, scale)
+
+
+@triton.jit
+def _dequantize(
+    word: tl.tensor,  # int32 [WORDS * T, 4]
+    zero: tl.tensor,  # int32 [T, 4]
+    scale: tl.tensor,  # fp16 [T, 4]
+    BITS: tl.constexpr,
+    AMD: tl.constexpr,
+) -> tl.tensor:
+    """-> fp16 [WORDS * T, 4, 32 / BITS]"""
+    WORDS: tl.constexpr = word.shape[0] // zero.shape[0]
+    zero = tl.reshape(tl.broadcast_to(zero[None], [WORDS, zero.shape[0], 4]), word.shape)
+    scale = tl.reshape(tl.broadcast_to(scale[None], [WORDS, scale.shape[0], 4]), word.shape)
+    weights = tl.join(
+        _dequantize_pair(word, zero, scale, 0, BITS, AMD),
+        _dequantize_pair(word, zero, scale, 1, BITS, AMD),
+    )
+    if BITS == 4:
+        rest = tl.join(
+            _dequantize_pair(word, zero, scale, 2, BITS, AMD),
+            _dequantize_pair(word, zero, scale, 3, BITS, AMD),
+        )
+        weights = tl.permute(tl.join(weights, rest), [0, 1, 4, 3, 2])
+    else:
+        weights = tl.permute(weights, [0, 1, 3, 2])
+    return tl.reshape(weights, [word.shape[0], 4, 32 // BITS])
+
+
+@triton.jit
+def _as_operand(
+    weights: tl.tensor, WARPS: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    """Relabel registers as the matrix [(row of quad, warp, quad), (eight, lane, column of eight)]."""
+    PER_WORD: tl.constexpr = weights.shape[2]
+    weights = tl.reshape(weights, [DEPTH // 8, 8 // PER_WORD, WARPS, LANES, QUADS, 4, PER_WORD])
+    weights = tl.permute(weights, [5, 2, 4, 0, 3, 1, 6])
+    return tl.reshape(weights, [WARPS * PANEL_ROWS, LANES * DEPTH])
+
+
+@triton.jit(do_not_specialize=["weights_ptr", "slots"])
+def grouped_kernel(
+    x_ptr: tl.tensor,  # fp16 [inputs, COLUMNS]
+    x_factor_ptr: tl.tensor,  # float32 [inputs], what undoes the inputs' scaling; or None
+    out_ptr: tl.tensor,  # [slots, OUT_WIDTH]
+    codes_ptr: tl.tensor,  # [experts, PANELS, COLUMNS * BITS / 32, 64]
+    scale_ptr: tl.tensor,  # [experts, PANELS, GROUPS, 64]
+    zero_ptr: tl.tensor,  # [experts, PANELS, GROUPS, 16]
+    bias_ptr: tl.tensor,  # [experts, PANELS * 64], or None
+    exponent_ptr: tl.tensor,  # [experts, PANELS * 64]
+    order_ptr: tl.tensor,  # [slots] from sort_kernel, or None for a dense layer
+    blocks_ptr: tl.tensor,  # [blocks, 3] from sort_kernel, or None
+    weights_ptr: tl.tensor,  # [slots] routing weights, or None
+    slots: tl.int32,
+    PANELS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    SLOTS_PER_INPUT: tl.constexpr,  # top_k for gate and up, else 1
+    ACTIVATION: tl.constexpr,  # or None
+    GATED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    WARPS: tl.constexpr,
+    LANES: tl.constexpr,  # threads of a warp that share four rows, each with its own columns
+    DEPTH: tl.constexpr,
+    AMD: tl.constexpr,
+) -> None:
+    """A program for each WARPS panels of each block."""
+    GROUPS: tl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE
+    RUNS: tl.constexpr = COLUMNS // DEPTH
+    WORDS: tl.constexpr = DEPTH * BITS // 32  # in a run of DEPTH columns
+    THREADS: tl.constexpr = WARPS * LANES * QUADS
+    ROWS: tl.constexpr = WARPS * PANEL_ROWS
+    STRIPES: tl.constexpr = (PANELS + WARPS - 1) // WARPS
+
+    block, stripe = tl.program_id(0) // STRIPES, tl.program_id(0) % STRIPES
+    if order_ptr is None:
+        expert, start, count = 0, block * TOKENS, slots - block * TOKENS
+    else:
+        count = tl.load(blocks_ptr + block * 3 + 2)
+        if count <= 0:
+            return
+        expert, start = tl.load(blocks_ptr + block * 3), tl.load(blocks_ptr + block * 3 + 1)
+    # A block's spare places repeat its last slot, and spare warps the last panel: no masked loads.
+    slot = start + tl.minimum(tl.arange(0, TOKENS), count - 1)
+    if order_ptr is not None:
+        slot = tl.load(order_ptr + slot)
+    first_panel = stripe * WARPS
+    last_warp = PANELS - 1 - first_panel if PANELS % WARPS else WARPS - 1
+
+    # In int64, because a layer can hold more than 2**31 words.
+    place = tl.cast(expert * PANELS + first_panel, tl.int64)
+    codes_ptr += place * (RUNS * WORDS * PANEL_ROWS)
+    scale_ptr += place * (GROUPS * PANEL_ROWS)
+    zero_ptr += place * (GROUPS * QUADS)
+    exponent_ptr += place * PANEL_ROWS
+
+    thread = tl.arange(0, THREADS)  # (warp, lane, quad)
+    warp = tl.minimum(thread // (LANES * QUADS), last_warp)
+    lane = thread // QUADS % LANES
+    first_group = warp * (GROUPS * QUADS) + thread % QUADS
+    into_fp16 = power_of_two(-load4(exponent_ptr, warp * QUADS + thread % QUADS))
+
+    load = tl.arange(0, WORDS * THREADS)  # (word, warp, lane, quad)
+    load_warp = tl.minimum(load // (LANES * QUADS) % WARPS, last_warp)
+    load_lane = load // QUADS % LANES
+    first_word = (load_warp * (RUNS * WORDS) + load // THREADS) * QUADS + load % QUADS
+
+    # The instruction deals columns to lanes eight at a time. Dealing the inputs in another order
+    # gives each lane a run of DEPTH consecutive columns, and with that one scale.
+    k = tl.arange(0, LANES * DEPTH)
+    x_column = k // 8 % LANES * DEPTH + k // (8 * LANES) * 8 + k % 8
+    x_offset = (slot // SLOTS_PER_INPUT * COLUMNS)[None, :] + x_column[:, None]
+
+    total = tl.zeros([ROWS, TOKENS], tl.float32)
+    for step in range(0, RUNS, LANES):
+        if RUNS % LANES:  # lanes past the end read the last run again, against inputs of zero
+            run, load_run = (
+                tl.minimum(step + lane, RUNS - 1),
+                tl.minimum(step + load_lane, RUNS - 1),
+            )
+            inside = (step * DEPTH + x_column < COLUMNS)[:, None]
+            x = tl.load(x_ptr + step * DEPTH + x_offset, inside, 0.0)
+        else:
+            run, load_run = step + lane, step + load_lane
+            x = tl.load(x_ptr + step * DEPTH + x_offset)
+        word = load4(codes_ptr, first_word + load_run * (WORDS * QUADS))
+        group = first_group + run // (GROUP_SIZE // DEPTH) * QUADS
+        scale = (load4(scale_ptr, group).to(tl.float32) * into_fp16).to(tl.float16)
+        zero = load_zero_points(zero_ptr, group, BITS)
+        weights = _dequantize(word, zero, scale, BITS, AMD)
+        total = tl.dot(_as_operand(weights, WARPS, LANES, DEPTH), x, total)
+
+    y = tl.reshape(tl.permute(tl.reshape(total, [4, ROWS // 4, TOKENS]), [2, 1, 0]), [TOKENS, ROWS])
+    row = tl.arange(0, ROWS)
+    inside = first_panel * PANEL_ROWS + row < PANELS * PANEL_ROWS if PANELS % WARPS else None
+    y *= power_of_two(tl.load(exponent_ptr + row, inside))[None, :]
+    if x_factor_ptr is not None:
+        y *= tl.load(x_factor_ptr + slot // SLOTS_PER_INPUT)[:, None]
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + place * PANEL_ROWS + row, inside)[None, :]
+    if weights_ptr is not None:
+        y *= tl.load(weights_ptr + slot).to(tl.float32)[:, None]
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, [TOKENS, ROWS // 2, 2]))
+        y = activation.gated(gate, up, ACTIVATION)
+    elif ACTIVATION is not None:
+        y = activation.nonlinear(y, ACTIVATION)
+    column = stripe * y.shape[1] + tl.arange(0, y.shape[1])
+    keep = (tl.arange(0, TOKENS) < count)[:, None] & (column < OUT_WIDTH)[None, :]
+    target = out_ptr + (slot * OUT_WIDTH)[:, None] + column[None, :]
+    tl.store(target, y.to(out_ptr.dtype.element_ty), keep)

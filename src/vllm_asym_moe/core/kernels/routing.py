@@ -1,0 +1,21 @@
+"""From a slot, which is one token's one choice, to the expert that serves it."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def local_expert(
+    ids_ptr: tl.tensor,  # [slots] global expert ids
+    map_ptr: tl.tensor,  # [GLOBAL_EXPERTS] local ids, or None
+    slot: tl.tensor,
+    EXPERTS: tl.constexpr,
+    GLOBAL_EXPERTS: tl.constexpr,
+) -> tl.tensor:
+    """int32, -1 where the slot is to be skipped."""
+    expert = tl.load(ids_ptr + slot)
+    known = (expert >= 0) & (expert < GLOBAL_EXPERTS)
+    if map_ptr is not None:
+        expert = tl.load(map_ptr + tl.where(known, expert, 0))
+        known &= (expert >= 0) & (expert < EXPERTS)
+    return tl.where(known, expert.to(tl.int32), -1)

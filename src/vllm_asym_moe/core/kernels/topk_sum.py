@@ -1,0 +1,30 @@
+"""Add up each token's slots, in a fixed order."""
+
+import triton
+import triton.language as tl
+
+from vllm_asym_moe.core.kernels.routing import local_expert
+
+
+@triton.jit(do_not_specialize=["ids_ptr", "map_ptr"])
+def topk_sum_kernel(
+    parts_ptr: tl.tensor,  # [tokens * TOP_K, WIDTH]; rows of skipped slots were never written
+    out_ptr: tl.tensor,  # [tokens, WIDTH]
+    ids_ptr: tl.tensor,  # [tokens * TOP_K]
+    map_ptr: tl.tensor,  # [GLOBAL_EXPERTS], or None
+    EXPERTS: tl.constexpr,
+    GLOBAL_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:
+    """Grid (ceil(WIDTH / BLOCK_WIDTH), tokens)."""
+    token = tl.program_id(1)
+    column = tl.program_id(0) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
+    total = tl.zeros([BLOCK_WIDTH], tl.float32)
+    for choice in tl.static_range(TOP_K):
+        slot = token * TOP_K + choice
+        live = local_expert(ids_ptr, map_ptr, slot, EXPERTS, GLOBAL_EXPERTS) >= 0
+        part = tl.load(parts_ptr + slot * WIDTH + column, live & (column < WIDTH), 0.0)
+        total += part.to(tl.float32)
+    tl.store(out_ptr + token * WIDTH + column, total.to(out_ptr.dtype.element_ty), column < WIDTH)

@@ -1,0 +1,79 @@
+"""Compile a layer through the real launch code, and count instructions for each weight."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tests.machine_code import hot_loop
+from tests.machine_code.absent_gpu import Launch, absent_gpu
+from vllm_asym_moe import PackedExperts, fused_moe
+from vllm_asym_moe.core.layout import PANEL_ROWS, PackedMatrix, plan_experts
+from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.diagnostics.cases import LayerShape
+
+# A token count that reaches each kind of tile, at Qwen3-30B-A3B's shape.
+TOKENS = {"decode": 1, "16-row tile": 16, "large batch": 512}
+
+
+def meta_experts(shape: LayerShape, bias: bool = False) -> PackedExperts:
+    scheme = [Scheme(shape.bits, shape.group_size)]
+    layout = plan_experts(shape.hidden, shape.intermediate, shape.gated, scheme, scheme)
+    gate_up, down = (
+        PackedMatrix.empty(matrix, shape.experts, shape.dtype, "meta", bias)
+        for matrix in (layout.gate_up, layout.down)
+    )
+    return PackedExperts(layout, gate_up, down)
+
+
+def meta_inputs(shape: LayerShape, tokens: int) -> tuple[torch.Tensor, ...]:
+    """x, topk_weights, topk_ids"""
+    x = torch.empty(tokens, shape.hidden, dtype=shape.dtype, device="meta")
+    weights = torch.empty(tokens, shape.top_k, device="meta")
+    return x, weights, torch.empty_like(weights, dtype=torch.int32)
+
+
+def compile_layer(arch: str, shape: LayerShape, tokens: int, bias=False, **options) -> list[Launch]:
+    x, weights, ids = meta_inputs(shape, tokens)
+    experts = meta_experts(shape, bias)
+    with absent_gpu(arch) as launches:
+        fused_moe(
+            x, experts, weights, ids, activation=shape.activation, backend="triton", **options
+        )
+    return launches
+
+
+@dataclass(frozen=True)
+class Figures:
+    listing: hot_loop.Listing
+    body: list[str]  # the hot loop, or the whole kernel if it has none
+    weights: float  # that a lane multiplies in one pass of `body`
+    tokens: int  # that each of those weights is multiplied with
+
+    @property
+    def per_weight(self) -> float:
+        """Instructions of every kind. A block of more than 64 tokens is counted per 64."""
+        return len(self.body) / self.weights / max(1, self.tokens / 64)
+
+
+def measure(launch: Launch) -> Figures:
+    """For decode_kernel, grouped_kernel, or vLLM's fused_moe_kernel_gptq_awq."""
+    arguments, metadata = launch.arguments, launch.kernel.metadata
+    threads = metadata.num_warps * metadata.target.warp_size
+    if launch.name == "decode_kernel":
+        tokens, step = 1, threads * 4 * arguments["DEPTH"]
+        whole = arguments["ROWS"] * arguments["COLUMNS"] * arguments["SLOTS_PER_OUTPUT"]
+    elif launch.name == "grouped_kernel":
+        tokens, rows = arguments["TOKENS"], arguments["WARPS"] * PANEL_ROWS
+        step, whole = rows * arguments["LANES"] * arguments["DEPTH"], rows * arguments["COLUMNS"]
+    else:
+        tokens, rows = arguments["BLOCK_SIZE_M"], arguments["BLOCK_SIZE_N"]
+        step, whole = rows * arguments["BLOCK_SIZE_K"], rows * arguments["K"]
+    listing = hot_loop.read(launch.kernel)
+    if loop := listing.loop:
+        return Figures(listing, loop, step / threads, tokens)
+    return Figures(listing, listing.instructions, whole / threads, tokens)
+
+
+def products(launches: list[Launch]) -> list[Launch]:
+    """The launches that multiply by weights: gate and up, then down."""
+    return [launch for launch in launches if launch.name in ("decode_kernel", "grouped_kernel")]
