@@ -33,6 +33,7 @@ _KEYS = {
         "expert_ffn_hidden_size",
         "intermediate_size",
     ),
+    "model_hidden": ("hidden_size",),  # wider than "hidden" where the experts are latent
     "layers": ("num_hidden_layers", "num_layers"),
     "heads": ("num_attention_heads",),
     "key_value_heads": ("num_key_value_heads",),

@@ -2,12 +2,16 @@
 
 import typer
 
+from vllm_asym_moe.cli import check, export_awq
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(check.check)
+app.command()(export_awq.export_awq)
 
 
 @app.callback()

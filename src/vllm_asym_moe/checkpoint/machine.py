@@ -1,0 +1,47 @@
+"""The vLLM, Triton and GPU that are installed here."""
+
+from dataclasses import dataclass
+from importlib import metadata
+
+import torch
+
+# ROCm builds of Triton go by other distribution names.
+_TRITON_NAMES = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    architecture: str
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    vllm: str | None
+    triton: str | None
+    rocm: bool
+    gpus: list[Gpu]
+
+
+def this_machine() -> Machine:
+    return Machine(
+        vllm=_version("vllm"),
+        triton=next(filter(None, map(_version, _TRITON_NAMES)), None),
+        rocm=torch.version.hip is not None,
+        gpus=[_gpu(i) for i in range(torch.cuda.device_count() * torch.cuda.is_available())],
+    )
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _gpu(index: int) -> Gpu:
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return Gpu(card.name, card.gcnArchName.partition(":")[0], card.total_memory)
+    return Gpu(card.name, f"sm_{card.major}{card.minor}", card.total_memory)
