@@ -26,6 +26,8 @@ class WeightFormat:
     group_size: int | None  # None: one scale a row
     symmetric: bool
     obstacle: str | None = None  # why we do not serve it; None if we do
+    reordered: bool = False
+    quantizes_activations: bool = False
 
     def __str__(self) -> str:
         groups = f"g{self.group_size}" if self.group_size else "channel-wise"
@@ -142,6 +144,11 @@ def parse_quantization(section: Mapping[str, Any]) -> Quantization:
 
 def _weight_format(group: Mapping[str, Any], top_format: Any, where: str) -> WeightFormat:
     weights = _mapping(group["weights"], f"{where}.weights")
+    # Strictly, so that has_zero_points, which parses nothing, reads the same config as we do.
+    for key, kind in (("num_bits", int), ("group_size", int), ("symmetric", bool)):
+        if (value := weights.get(key)) is not None and type(value) is not kind:
+            wanted = "true or false" if kind is bool else "a whole number"
+            raise CheckpointError(f"{where}.weights.{key} must be {wanted}, not {value!r}")
     try:
         # Releases of compressed-tensors disagree on which values of actorder they parse.
         args = QuantizationArgs.model_validate({**weights, "actorder": None})
@@ -149,13 +156,24 @@ def _weight_format(group: Mapping[str, Any], top_format: Any, where: str) -> Wei
         raise CheckpointError(f"{where}.weights is not valid: {error}") from error
     group_size = args.group_size if args.strategy == "group" else None
     obstacle = _obstacle(args, group, group.get("format") or top_format)
-    return WeightFormat(args.num_bits, group_size, args.symmetric, obstacle)
+    return WeightFormat(
+        args.num_bits,
+        group_size,
+        args.symmetric,
+        obstacle,
+        reordered=reorders_groups(weights),
+        quantizes_activations=_quantizes_activations(group),
+    )
+
+
+def _quantizes_activations(group: Mapping[str, Any]) -> bool:
+    return bool(group.get("input_activations") or group.get("output_activations"))
 
 
 def _obstacle(args: QuantizationArgs, group: Mapping[str, Any], storage: Any) -> str | None:
     if args.type != "int":
         return f"the weights are {args.num_bits}-bit floats, not integers"
-    if group.get("input_activations") or group.get("output_activations"):
+    if _quantizes_activations(group):
         return "the activations are quantized too"
     if reorders_groups(group["weights"]):
         return f"actorder: {group['weights']['actorder']} scatters the columns of each group"

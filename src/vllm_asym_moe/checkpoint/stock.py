@@ -1,0 +1,54 @@
+"""What becomes of the weights that stay with vLLM, as far as the checkpoint and release tell."""
+
+import re
+from collections.abc import Sequence
+
+from vllm_asym_moe.checkpoint.config import GROUP_MULTIPLE, WeightFormat
+
+Release = tuple[int, ...]
+
+OLDEST_VLLM, NEWEST_VLLM = (0, 27), (0, 36)
+_ZERO_POINTS_ON_ROCM = (0, 29)  # the first release whose Triton MoE kernel gets them
+_WITHOUT_REORDERING = (0, 30)
+
+
+def parse_release(version: str) -> Release:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+def reordering_obstacle(release: Release) -> str | None:
+    """Why `actorder: group` stops the load, in whichever layer it is."""
+    if release >= _WITHOUT_REORDERING:
+        return "vLLM dropped actorder: group in 0.30"
+    return None
+
+
+def handover_obstacle(
+    formats: Sequence[WeightFormat], release: Release, on_rocm: bool
+) -> str | None:
+    """Why vLLM cannot take over a layer whose experts have these distinct formats.
+
+    None means that the layer is offered to vLLM, which may still lack a kernel for this GPU.
+    """
+    if len(formats) > 1:
+        return "it gives every expert the first one's scheme"
+    (weights,) = formats
+    if weights.reordered and (on_rocm or reordering_obstacle(release)):
+        return "only Marlin, on NVIDIA and before vLLM 0.30, applies actorder: group"
+    if weights.symmetric:
+        return None
+    if weights.bits != 4 or weights.quantizes_activations:
+        return "it applies zero points only to int4 weights with unquantized activations"
+    if on_rocm and release < _ZERO_POINTS_ON_ROCM:
+        return "it applies zero points on ROCm only from 0.29"
+    return None
+
+
+def dense_obstacle(group_size: int | None, columns: int) -> str | None:
+    """Why our linear kernel does not take a dense weight with `columns` inputs on each rank."""
+    if group_size is not None and (group_size % GROUP_MULTIPLE or columns % group_size):
+        return (
+            f"a dense layer's group size must be a multiple of {GROUP_MULTIPLE} that divides its "
+            f"{columns} inputs on each rank, and it is {group_size}"
+        )
+    return None

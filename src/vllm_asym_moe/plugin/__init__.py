@@ -1,0 +1,23 @@
+"""The vLLM plugin. This package is the only importer of vLLM."""
+
+from functools import cache
+
+NAME = "asym_moe"
+
+
+@cache  # vLLM may load its plugins more than once in a process
+def register() -> None:
+    """The `vllm.general_plugins` entry point. An exception here would stop every model."""
+    from vllm_asym_moe.plugin.messages import logger
+
+    try:
+        from vllm.model_executor.layers.quantization import register_quantization_config
+
+        from vllm_asym_moe.plugin.compat import warn_if_untested
+
+        warn_if_untested()
+        from vllm_asym_moe.plugin.config import AsymMoEConfig
+
+        register_quantization_config(NAME)(AsymMoEConfig)
+    except Exception:
+        logger.exception("%s is off: it cannot be loaded into this vLLM", NAME)

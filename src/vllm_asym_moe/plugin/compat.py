@@ -1,0 +1,75 @@
+"""Every difference between the vLLM releases that we serve on."""
+
+import re
+from typing import Any
+
+import vllm
+
+from vllm_asym_moe.checkpoint.stock import NEWEST_VLLM, OLDEST_VLLM, Release, parse_release
+from vllm_asym_moe.plugin.messages import logger
+
+Renames = dict[re.Pattern[str], str | None]
+
+
+def release() -> Release:
+    return parse_release(vllm.__version__)
+
+
+def warn_if_untested() -> None:
+    if not OLDEST_VLLM <= release() <= NEWEST_VLLM:
+        logger.warning(
+            "asym_moe is tested on vLLM %d.%d to %d.%d, and this is %s",
+            *OLDEST_VLLM,
+            *NEWEST_VLLM,
+            vllm.__version__,
+        )
+
+
+def stock_keeps_activation_parameters() -> bool:
+    """Whether every stock kernel reads the clamp, alpha and beta from the layer's config."""
+    from vllm.model_executor.layers.fused_moe import activation
+
+    return hasattr(activation, "ApplyMoEActivationConfig")
+
+
+def projection_names(layer: Any) -> tuple[str, ...]:
+    """(gate, up, down), or (up, down). Ungated experts name `up` first, then "" or None."""
+    names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
+    return names if layer.moe_config.is_act_and_mul else (names[0], names[2])
+
+
+def expert_map(layer: Any) -> Any:
+    """On 0.27 with AITER on, `layer.expert_map` is a 0/1 mask instead."""
+    return layer._expert_map
+
+
+def tensor_renames(model_type: str, wants_w1: bool) -> Renames:
+    """Rewrites of published tensor names into those that this release's loaders know."""
+    stacked = r"(\bexperts\.(?:gate_up_proj|up_proj|down_proj|w13|w2))"
+    # The shape of a stack has three entries, which vLLM would split as if they were experts.
+    renames: Renames = {re.compile(stacked + r"(?:\.weight)?_shape$"): None}
+    if not _maps_stacked_modules():
+        renames[re.compile(stacked + r"\.weight_(packed|scale|zero_point)$")] = r"\1_\2"
+
+    pairs = [("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")]
+    if model_type == "granitemoe":
+        from vllm.model_executor.models.granitemoe import GraniteMoeModel
+
+        # Granite's first loader has names of its own, whatever its MoE layer says.
+        wants_w1 = not hasattr(GraniteMoeModel, "hf_to_vllm_mapper")
+        if wants_w1:
+            renames[re.compile(r"\.router\.weight$")] = ".router.layer.weight"
+        else:
+            pairs = [(new, old) for old, new in pairs]
+    elif not wants_w1:
+        pairs = []
+    return renames | {
+        re.compile(rf"(\bexperts\.\d+)\.{old}\."): rf"\1.{new}." for old, new in pairs
+    }
+
+
+def _maps_stacked_modules() -> bool:
+    """Whether the MoE layer loads `experts.gate_up_proj.weight_packed` under that name."""
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    return ".w13_weight." in RoutedExperts.load_weights.__code__.co_consts

@@ -1,0 +1,44 @@
+"""What the plugin has taken of one model, and the one log line that says so."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from vllm_asym_moe.checkpoint.config import WeightFormat
+from vllm_asym_moe.core.gpu import current_gpu
+from vllm_asym_moe.plugin.messages import logger
+
+
+@dataclass
+class Summary:
+    """Filled in as the layers are built, which is before any of them is processed."""
+
+    formats: list[WeightFormat] = field(default_factory=list)
+    layouts: list[object] = field(default_factory=list)  # one for each of our layers
+    held_bytes: int = 0
+    widening_bytes: int = 0
+    said: set[str] = field(default_factory=set)
+
+    def announce(self, device: torch.device, kernels: str) -> None:
+        if not self._first_time("on"):
+            return
+        architecture = current_gpu().arch if device.type == "cuda" else device.type
+        formats = ", ".join(dict.fromkeys(map(str, self.formats)))
+        line = f"{len(self.layouts)} MoE layers of {formats}" if formats else "no MoE layer is ours"
+        line += f"; architecture {architecture}; kernels: {kernels}"
+        if self.widening_bytes:
+            share = self.widening_bytes / (self.held_bytes - self.widening_bytes)
+            line += (
+                f"; widening the codes to 4 or 8 bits costs {self.widening_bytes / 2**20:.1f} MiB "
+                f"on this rank (+{share:.0%})"
+            )
+        logger.info("asym_moe is on: %s", line)
+
+    def warn_once(self, message: str) -> None:
+        if self._first_time(message):
+            logger.warning("%s", message)
+
+    def _first_time(self, key: str) -> bool:
+        first = key not in self.said
+        self.said.add(key)
+        return first

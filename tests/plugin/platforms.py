@@ -1,0 +1,55 @@
+"""Pretended platforms: vLLM's own platform classes, with the tensors on the CPU."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
+from vllm.v1.worker import workspace
+
+CARD = SimpleNamespace(
+    name="gfx942",
+    gcnArchName="gfx942",
+    multi_processor_count=64,
+    total_memory=2**36,
+    major=9,
+    minor=4,
+    warp_size=64,
+)
+
+
+def _platform_class(name):
+    if name == "rocm":
+        from vllm.platforms.rocm import RocmPlatform as base
+    else:
+        base = Platform  # the others' modules need their compiled libraries
+
+    class Pretended(base):
+        _enum = PlatformEnum[name.upper()]
+        device_name, device_type, dispatch_key = name, "cpu", "CPU"
+        get_device_name = classmethod(lambda cls, *_: CARD.name)
+        check_and_update_config = classmethod(lambda cls, *_: None)
+        apply_config_platform_defaults = classmethod(lambda cls, *_: None)
+        use_custom_allreduce = is_pin_memory_available = classmethod(lambda cls: False)
+        if name == "cuda":
+            get_device_capability = classmethod(lambda cls, *_, **__: DeviceCapability(8, 0))
+
+    return Pretended
+
+
+@contextmanager
+def pretend(name):
+    """vLLM's modules hold the platform object itself, so it is its class that changes."""
+    original = type(current_platform)
+    with (
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=CARD),
+        mock.patch.object(torch.accelerator, "empty_cache"),
+        mock.patch.object(workspace, "_manager", workspace.WorkspaceManager(torch.device("cpu"))),
+    ):
+        current_platform.__class__ = _platform_class(name)
+        try:
+            yield
+        finally:
+            current_platform.__class__ = original
