@@ -93,6 +93,7 @@ class Module:
 class ExpertLayer:
     prefix: str  # as vLLM names it, such as model.layers.0.mlp.experts
     modules: list[Module] = field(default_factory=list)
+    gated: bool = True
 
     @property
     def quantized(self) -> bool:
@@ -108,11 +109,9 @@ class ExpertLayer:
     @property
     def projections(self) -> tuple[str, ...]:
         """The names (gate, up, down), or (up, down), as one expert's own tensors would be named."""
-        leaves = {module.leaf for module in self.modules}
-        if leaves & {"w1", "w2", "w3", "w13"}:
+        if any(module.leaf in ("w1", "w2", "w3", "w13") for module in self.modules):
             return ("w1", "w3", "w2")
-        gated = any("gate" in ROLES.get(leaf, ()) for leaf in leaves)
-        return ("gate_proj", "up_proj", "down_proj")[0 if gated else 1 :]
+        return ("gate_proj", "up_proj", "down_proj")[0 if self.gated else 1 :]
 
     def formats(self, quantization: Quantization) -> ExpertFormats | None:
         """The plugin's own verdict on this layer. Raises CheckpointError."""
@@ -155,6 +154,12 @@ def take_inventory(tensors: Mapping[str, TensorEntry]) -> Inventory:
             inventory.dense[name] = module
             continue
         inventory.expert_layers.setdefault(prefix, ExpertLayer(prefix)).modules.append(module)
+
+    # Decided for the whole model, so that a layer that has lost its gates is seen to lack them.
+    layers = inventory.expert_layers.values()
+    if not any("gate" in ROLES.get(m.leaf, ()) for layer in layers for m in layer.modules):
+        for layer in layers:
+            layer.gated = False
     return inventory
 
 

@@ -1,16 +1,14 @@
 """Where a checkpoint's files lie: in a folder or on the Hugging Face Hub."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_LFS_POINTER = 1024
-_LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
 
 
 class FileFault(Exception):
@@ -29,8 +27,7 @@ class Location(Protocol):
 
     def read(self, name: str) -> bytes: ...
 
-    def read_header(self, name: str) -> tuple[dict[str, Any], int | None]:
-        """A safetensors file's header, and where its data starts if that is known."""
+    def read_start(self, name: str, length: int) -> bytes: ...
 
 
 def locate(model: str, revision: str | None = None) -> Location:
@@ -39,7 +36,8 @@ def locate(model: str, revision: str | None = None) -> Location:
         return Folder(Path(model))
     if os.path.lexists(model):
         raise NoSuchModel(f"{model} is not a folder. Give the folder that holds config.json.")
-    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+    owner, slash, name = model.partition("/")
+    if not owner or owner[0] in ".~" or "/" in name or (slash and not name) or os.path.isdir(owner):
         raise NoSuchModel(f"There is no folder '{model}'.")
 
     from huggingface_hub import constants, snapshot_download
@@ -52,7 +50,8 @@ def locate(model: str, revision: str | None = None) -> Location:
 
 def reject_lfs_pointer(location: Location, name: str) -> None:
     size = location.size(name)
-    if size and size <= _LARGEST_LFS_POINTER and location.read(name).startswith(_LFS_POINTER):
+    is_small = size and size <= _LARGEST_LFS_POINTER
+    if is_small and location.read_start(name, len(_LFS_POINTER)) == _LFS_POINTER:
         raise FileFault(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
@@ -73,16 +72,9 @@ class Folder:
         with _reading(name):
             return (self.path / name).read_bytes()
 
-    def read_header(self, name: str) -> tuple[dict[str, Any], int | None]:
+    def read_start(self, name: str, length: int) -> bytes:
         with _reading(name), open(self.path / name, "rb") as file:
-            prefix = file.read(8)
-            length = int.from_bytes(prefix, "little")
-            if length > _LARGEST_HEADER:
-                raise ValueError("it does not begin with a header's length")
-            header = file.read(length)
-        if len(prefix) + len(header) < 8 + length:
-            raise FileFault(f"{name} is cut off inside its header. Download it again.")
-        return json.loads(header), 8 + length
+            return file.read(length)
 
 
 class HubRepository:
@@ -114,18 +106,19 @@ class HubRepository:
             path = self._api.hf_hub_download(self._repo_id, name, revision=self._revision)
             return Path(str(path)).read_bytes()
 
-    def read_header(self, name: str) -> tuple[dict[str, Any], int | None]:
-        from huggingface_hub.errors import SafetensorsParsingError
+    def read_start(self, name: str, length: int) -> bytes:
+        # get_safetensors_metadata would hide the header's length, and so a file's missing end.
+        from huggingface_hub import constants, get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
         with _asking_hub(self._repo_id):
-            try:
-                parsed = self._api.parse_safetensors_file_metadata(
-                    self._repo_id, name, revision=self._revision
-                )
-            except SafetensorsParsingError as error:
-                message = f"{name} is cut off or is not a safetensors file: {error}"
-                raise FileFault(message) from error
-        return {key: vars(tensor) for key, tensor in parsed.tensors.items()}, None
+            response = get_session().get(
+                hf_hub_url(self._repo_id, name, revision=self._revision),
+                headers={**build_hf_headers(), "Range": f"bytes=0-{length - 1}"},
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            )
+            hf_raise_for_status(response)
+            return response.content[:length]
 
 
 @contextmanager
@@ -142,8 +135,6 @@ def _asking_hub(repo_id: str) -> Iterator[None]:
 
     try:
         yield
-    except FileFault:
-        raise
     except GatedRepoError as error:
         raise NoSuchModel(
             f"{repo_id} is gated. Ask for access on its Hub page, then run `hf auth login`."

@@ -8,11 +8,10 @@ from typing import Any
 from vllm_asym_moe.checkpoint.config import (
     CheckpointError,
     WeightFormat,
-    find_quantization_config,
-    is_compressed_tensors,
     parse_quantization,
 )
 from vllm_asym_moe.checkpoint.experts import expert_formats
+from vllm_asym_moe.checkpoint.identify import compressed_tensors_section
 
 # The first key that a config holds decides, so the more specific ones come first.
 _KEYS = {
@@ -70,7 +69,7 @@ def declared_size(config: Mapping[str, Any], what: str) -> int | None:
     value = section[key] if key else None
     if isinstance(value, list):  # one for each layer, or for each modality
         value = value[0] if value and value.count(value[0]) == len(value) else None
-    if value is not None and type(value) is not int:
+    if value is not None and (type(value) is not int or value < 0):
         raise CheckpointError(f"{key} in config.json must be a whole number, not {value!r}")
     return value or None
 
@@ -117,10 +116,7 @@ def _activation(section: Mapping[str, Any]) -> str:
 
 
 def _commonest_format(config: Mapping[str, Any], gated: bool) -> WeightFormat:
-    section = find_quantization_config(config)
-    if not is_compressed_tensors(section):
-        raise CheckpointError("config.json has no compressed-tensors quantization_config")
-    quantization = parse_quantization(section)
+    quantization = parse_quantization(compressed_tensors_section(config))
     if len(formats := set(quantization.targets.values())) == 1:
         return formats.pop()
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -11,6 +12,7 @@ from vllm_asym_moe.checkpoint.locations import FileFault, Location, reject_lfs_p
 
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
+_LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
 
 # safetensors' name: torch's name and the bytes of one element
 DTYPES = {
@@ -35,7 +37,7 @@ class TensorEntry(NamedTuple):
     file: str
     dtype: str  # safetensors' name for it
     shape: tuple[int, ...]
-    start: int  # from the file's first byte; on the Hub, from the end of the header
+    start: int  # counted from the file's first byte
     nbytes: int
 
 
@@ -61,7 +63,7 @@ def read_shards(location: Location) -> Shards:
         shards.files = sorted(set(weight_map.values()))
     else:
         weight_map = {}
-        shards.files = safetensors_files(location)
+        shards.files = _with_absent_siblings(safetensors_files(location))
     if not shards.files:
         raise FileFault("There is no .safetensors file. Download the weights, in that format.")
 
@@ -104,9 +106,14 @@ def read_header(location: Location, file: str) -> dict[str, TensorEntry]:
         raise FileFault(f"The shard {file} is missing. Download it again.")
     reject_lfs_pointer(location, file)
     try:
-        header, data_start = location.read_header(file)
+        data_start = 8 + int.from_bytes(location.read_start(file, 8) if size else b"", "little")
+        if data_start > _LARGEST_HEADER:
+            raise ValueError("it does not begin with a header's length")
+        if data_start > size:
+            raise FileFault(f"{file} is cut off inside its header. Download it again.")
+        header = json.loads(location.read_start(file, data_start)[8:])
         tensors = {
-            name: _tensor_entry(file, name, description, data_start or 0)
+            name: _tensor_entry(file, name, description, data_start)
             for name, description in header.items()
             if name != "__metadata__"
         }
@@ -115,7 +122,7 @@ def read_header(location: Location, file: str) -> dict[str, TensorEntry]:
             f"{file} is not a valid safetensors file ({error}). Download it again."
         ) from error
 
-    end = data_start or 0
+    end = data_start
     for entry in sorted(tensors.values(), key=lambda entry: (entry.start, entry.nbytes)):
         if entry.start != end:
             raise FileFault(f"The tensors of {file} overlap or leave a gap. Download it again.")
@@ -124,7 +131,7 @@ def read_header(location: Location, file: str) -> dict[str, TensorEntry]:
         raise FileFault(
             f"{file} is cut off: it has {size:,} bytes and needs {end:,}. Download it again."
         )
-    if size > end and data_start is not None:
+    if size > end:
         raise FileFault(f"{file} has {size - end:,} bytes too many. Download it again.")
     return tensors
 
@@ -138,6 +145,17 @@ def encoding_faults(location: Location) -> list[str]:
         if location.size(name)
         and (encoding := json.detect_encoding(location.read(name))) != "utf-8"
     ]
+
+
+def _with_absent_siblings(files: list[str]) -> list[str]:
+    """model-00001-of-00003.safetensors tells of two more, even where the index is lost."""
+    numbered = (re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", file) for file in files)
+    parts = [match for match in numbered if match]
+    if not parts or any(int(match[2]) == 0 for match in parts):  # From 0, the total is ambiguous.
+        return files
+    series = {(match[1], match[3], int(match[4])) for match in parts}
+    expected = {f"{head}{n:05}{tail}" for head, tail, count in series for n in range(1, count + 1)}
+    return sorted(expected.union(files))
 
 
 def _tensor_entry(file: str, name: str, description: dict[str, Any], base: int) -> TensorEntry:

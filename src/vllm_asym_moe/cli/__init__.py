@@ -2,7 +2,7 @@
 
 import typer
 
-from vllm_asym_moe.cli import check, export_awq
+from vllm_asym_moe.cli import bench, check, export_awq, tune
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -11,6 +11,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(check.check)
+app.command()(bench.bench)
+app.command()(tune.tune)
 app.command()(export_awq.export_awq)
 
 

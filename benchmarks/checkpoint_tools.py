@@ -1,0 +1,117 @@
+"""Time `check` on 100,000 tensors, and measure `export-awq`'s peak memory at two sizes.
+
+    python benchmarks/checkpoint_tools.py [check | export]
+
+The checkpoints are synthetic and go to the temporary folder: about 7 GiB for `export`.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ELEMENT_BYTES = {"I64": 8, "I32": 4, "BF16": 2}
+HIDDEN, INTERMEDIATE, GROUP = 2048, 768, 32  # Qwen3-30B-A3B's experts
+PROJECTIONS = {
+    "gate_proj": (INTERMEDIATE, HIDDEN),
+    "up_proj": (INTERMEDIATE, HIDDEN),
+    "down_proj": (HIDDEN, INTERMEDIATE),
+}
+
+
+def write_layer(path: Path, layer: int, experts: int, with_data: bool) -> list[str]:
+    """One shard. Without data it is a sparse file, which is enough for `check`."""
+    header, end = {}, 0
+    for expert in range(experts):
+        for projection, (rows, columns) in PROJECTIONS.items():
+            for suffix, dtype, shape in (
+                ("shape", "I64", [2]),
+                ("packed", "I32", [rows, columns // 8]),
+                ("zero_point", "I32", [rows // 8, columns // GROUP]),
+                ("scale", "BF16", [rows, columns // GROUP]),
+            ):
+                name = f"model.layers.{layer}.mlp.experts.{expert}.{projection}.weight_{suffix}"
+                start, end = end, end + math.prod(shape) * ELEMENT_BYTES[dtype]
+                header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in header.items() if with_data else ():
+            count = math.prod(tensor["shape"])
+            if tensor["dtype"] == "I64":
+                file.writelines(n.to_bytes(8, "little") for n in PROJECTIONS[name.split(".")[-2]])
+            else:
+                file.write(os.urandom(4 * count) if tensor["dtype"] == "I32" else b"\0<" * count)
+        file.truncate(8 + len(text) + end)
+    return list(header)
+
+
+def write_checkpoint(folder: Path, layers: int, experts: int, with_data: bool) -> int:
+    folder.mkdir()
+    weight_map = {}
+    for layer in range(layers):
+        file = f"model-{layer + 1:05}-of-{layers:05}.safetensors"
+        weight_map |= dict.fromkeys(write_layer(folder / file, layer, experts, with_data), file)
+    weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": GROUP}
+    config = {
+        "hidden_size": HIDDEN,
+        "moe_intermediate_size": INTERMEDIATE,
+        "num_experts": experts,
+        "num_hidden_layers": layers,
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+            "ignore": ["lm_head", *(f"model.layers.{n}.mlp.gate" for n in range(layers))],
+        },
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return len(weight_map)
+
+
+def measure(*arguments: object) -> str:
+    """Run the command in a process of its own, which is what its peak memory is counted over."""
+    command = [sys.executable, "-m", "vllm_asym_moe.cli", *map(str, arguments)]
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(log.read())
+    return (
+        f"{time.perf_counter() - start:.1f} s, {usage.ru_utime + usage.ru_stime:.1f} s of CPU, "
+        f"peak memory {usage.ru_maxrss / 2**10:.0f} MiB"
+    )
+
+
+def time_check(scratch: Path) -> None:
+    for layers, experts in ((1, 1), (66, 128)):
+        folder = scratch / f"headers-{layers}"
+        tensors = write_checkpoint(folder, layers, experts, with_data=False)
+        print(f"check, {tensors:,} tensors: {measure('check', folder)}", flush=True)
+
+
+def measure_export(scratch: Path) -> None:
+    for layers, experts in ((1, 1), (1, 128), (10, 128)):
+        folder = scratch / f"weights-{layers}-{experts}"
+        write_checkpoint(folder, layers, experts, with_data=True)
+        size = sum(path.stat().st_size for path in folder.iterdir()) / 2**20
+        figures = measure("export-awq", folder, f"{folder}-awq")
+        print(f"export-awq, {size:,.0f} MiB in {layers} shards: {figures}", flush=True)
+
+
+if __name__ == "__main__":
+    parts = {"check": time_check, "export": measure_export}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("only", nargs="?", choices=parts, help="the default is both")
+    only = parser.parse_args().only
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in [only] if only else parts:
+            parts[name](Path(scratch))

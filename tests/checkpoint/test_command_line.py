@@ -1,0 +1,56 @@
+"""Wrong calls, and a machine that has our package but not vLLM's."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.checkpoint.builder import moe_checkpoint, run
+
+WITHOUT_TORCH = """
+import sys
+for name in ("torch", "triton", "vllm", "compressed_tensors", "huggingface_hub", "safetensors"):
+    sys.modules[name] = None
+from vllm_asym_moe.cli import main
+main()
+"""
+
+
+def run_without_torch(*arguments):
+    command = [sys.executable, "-c", WITHOUT_TORCH, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_help_needs_no_torch():
+    result = run_without_torch("--help")
+    assert result.returncode == 0
+    assert "export-awq" in result.stdout
+
+
+@pytest.mark.parametrize("command", ["check", "export-awq"])
+def test_a_missing_package_gets_a_plain_message(tmp_path, command):
+    result = run_without_torch(command, tmp_path, *[tmp_path / "awq"] * (command != "check"))
+    assert result.returncode == 2
+    assert "which is not installed" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["check"], "MODEL"),
+        (["check", "model", "--tp", "0"], "--tp"),
+        (["check", "./gone"], "no folder './gone'"),
+        (["check", "model/gone"], "no folder 'model/gone'"),
+        (["check", "model/config.json"], "not a folder"),
+        (["export-awq", "model"], "DST"),
+        (["export-awq", "gone", "awq"], "not a folder"),
+    ],
+)
+def test_a_wrong_call_exits_with_2(tmp_path, monkeypatch, arguments, cause):
+    moe_checkpoint(layers=1).save(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    result = run(*arguments)
+    assert result.exit_code == 2
+    assert cause in result.stderr

@@ -1,0 +1,93 @@
+"""vLLM's own AWQ config must skip exactly the layers that the export left unquantized."""
+
+import json
+
+import pytest
+
+from tests.checkpoint.builder import HIDDEN, group, moe_checkpoint, run
+
+auto_awq = pytest.importorskip("vllm.model_executor.layers.quantization.auto_awq")
+
+
+@pytest.fixture
+def skipped_by_vllm(tmp_path, monkeypatch):
+    """Export a checkpoint, and give those of vLLM's layer names that it leaves unquantized."""
+    # The methods themselves need a GPU; which one vLLM picks is all that matters here.
+    for method in ("AutoAWQLinearMethod", "AutoAWQMarlinLinearMethod", "AutoAWQMoEMethod"):
+        monkeypatch.setattr(auto_awq, method, lambda *_: "awq")
+    for method in ("UnquantizedLinearMethod", "UnquantizedFusedMoEMethod"):
+        monkeypatch.setattr(auto_awq, method, lambda *_: "plain")
+    monkeypatch.setattr(auto_awq, "check_marlin_supported", lambda *_: False)
+    monkeypatch.setattr(auto_awq, "check_moe_marlin_supports_layer", lambda *_, **__: True)
+
+    def layer(name):
+        kind = auto_awq.RoutedExperts if name.endswith(".experts") else auto_awq.LinearBase
+        made = object.__new__(kind)
+        vars(made)["moe_config"] = None
+        return made
+
+    def skipped(checkpoint, names, prefixes=None):
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        result = run("export-awq", checkpoint.save(tmp_path / "model"), tmp_path / "awq")
+        assert result.exit_code == 0, result.output
+        section = json.loads((tmp_path / "awq" / "config.json").read_text())["quantization_config"]
+        config = auto_awq.AutoAWQConfig.from_config(section)
+        config.packed_modules_mapping = {
+            "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+            "gate_up_proj": ["gate_proj", "up_proj"],
+        }
+        config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix=prefixes or {}))
+        return {name for name in names if config.get_quant_method(layer(name), name) == "plain"}
+
+    return skipped
+
+
+def vllm_names(stem, layers):
+    parts = ("self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate", "mlp.experts")
+    return {f"{stem}.layers.{layer}.{part}" for layer in range(layers) for part in parts}
+
+
+def test_patterns_targets_and_ignored_experts(skipped_by_vllm):
+    checkpoint = moe_checkpoint(layers=12)
+    # All of layer 1 is ignored, which must not spread to layers 10 and 11.
+    checkpoint.experts("model.layers.1.mlp.experts", checkpoint.plain)
+    for name in "qkvo":
+        checkpoint.plain(f"model.layers.1.self_attn.{name}_proj", HIDDEN, HIDDEN)
+    checkpoint.experts("model.layers.2.mlp.experts", checkpoint.plain)
+    checkpoint.stack("model.layers.2.mlp.experts")
+    checkpoint.quantization["ignore"] += [r"re:model\.layers\.1\.", r"re:.*\.2\.mlp\.experts"]
+    # The shared expert is not ignored: it is merely no target.
+    for name in ("gate", "up", "down"):
+        checkpoint.plain(f"model.layers.3.mlp.shared_expert.{name}_proj", HIDDEN, HIDDEN)
+    checkpoint.quantization["config_groups"] = {"g": group(r"re:.*\.experts\.", "re:.*self_attn")}
+    shared = {f"model.layers.3.mlp.shared_expert.{name}_proj" for name in ("gate_up", "down")}
+    names = vllm_names("model", 12) | shared
+
+    plain = {name for name in names if name.endswith(".gate") or ".layers.1." in name}
+    assert skipped_by_vllm(checkpoint, names) == plain | shared | {"model.layers.2.mlp.experts"}
+
+
+def test_layers_that_vllm_renames(skipped_by_vllm):
+    checkpoint = moe_checkpoint(stem="model.language_model")
+    checkpoint.plain("model.visual.blocks.0.attn.qkv", 48, 16)
+    checkpoint.plain("model.visual.blocks.0.attn.proj", 16, 16)
+    checkpoint.plain("model.language_model.layers.2.self_attn.o_proj", HIDDEN, HIDDEN)
+    checkpoint.plain("model.language_model.layers.2.eh_proj", HIDDEN, HIDDEN)
+    prefixes = {"model.visual.": "visual.", "model.language_model.": "language_model.model."}
+    renamed = {
+        "visual.blocks.0.attn.out_proj",
+        "language_model.model.layers.2.mtp_block.self_attn.o_proj",
+    }
+    names = vllm_names("language_model.model", 2) | renamed
+
+    routers = {name for name in names if name.endswith(".gate")}
+    assert skipped_by_vllm(checkpoint, names, prefixes) == routers | renamed
+
+
+def test_names_that_a_substring_cannot_tell_apart_are_refused(tmp_path):
+    checkpoint = moe_checkpoint()
+    checkpoint.quantize("model.layers.0.mlp.gate_proj", HIDDEN, HIDDEN)
+    result = run("export-awq", checkpoint.save(tmp_path / "model"), tmp_path / "awq")
+    assert result.exit_code == 1
+    assert "mlp.gate is unquantized and model.layers.0.mlp.gate_proj is quantized" in result.stderr
