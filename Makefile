@@ -1,0 +1,99 @@
+# Each target sets up what it needs under .venvs/. docs/development.md describes them.
+
+NEWEST_VLLM := 0.36.0
+OLDEST_VLLM := 0.27.1
+OLDEST_TRITON := 3.6.0
+
+VLLM ?= $(NEWEST_VLLM)
+PYTHON ?= python3
+UV := $(or $(shell command -v uv),$(CURDIR)/.venvs/uv/bin/uv)
+export UV
+# Without cached bytecode, each process that imports vLLM spends half a minute compiling it.
+unexport PYTHONDONTWRITEBYTECODE
+
+ENV := .venvs/vllm-$(VLLM)
+OLDEST_ENV := .venvs/vllm-$(OLDEST_VLLM)
+TRITON_ENV := .venvs/triton-$(OLDEST_TRITON)
+LLM_COMPRESSOR_ENV := .venvs/llm-compressor
+VLLM_TESTS := tests/plugin tests/engine
+TRITON_TESTS := tests/machine_code tests/emulator
+
+# Pinned where vLLM and llm-compressor leave a range, so that a new release cannot turn CI red.
+TORCH := torch==2.14.0
+TRANSFORMERS := transformers==5.27.1
+LLM_COMPRESSOR := llmcompressor==0.15.0
+
+.PHONY: demo demo-installed demo-cpu test test-oldest-vllm test-older-tritons \
+	test-llm-compressor fixture lint format env
+.PRECIOUS: .venvs/vllm-%/.ready
+
+demo:
+	@if $(PYTHON) -c 'import torch, vllm; exit(not torch.cuda.is_available())' 2>/dev/null; \
+	then $(MAKE) --no-print-directory demo-installed; \
+	else $(MAKE) --no-print-directory demo-cpu; fi
+
+# The plugin goes into a folder of its own, so the installed vLLM stays as it is.
+demo-installed: | $(UV)
+	@echo "==> Using the vLLM that $(PYTHON) has"
+	$(UV) pip install --python $(PYTHON) --target .demo/site --no-deps --reinstall .
+	PYTHONPATH="$(CURDIR)/.demo/site$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONDONTWRITEBYTECODE=1 \
+		$(PYTHON) -m examples.demo
+
+demo-cpu: $(ENV)/.ready
+	@echo "==> No GPU build of vLLM found: using vLLM $(VLLM) on the CPU host"
+	$(ENV)/bin/python -m examples.demo --cpu-host
+
+# Triton reads TRITON_INTERPRET on import, so the interpreter's tests are a run of their own.
+test: $(ENV)/.ready
+	$(ENV)/bin/pytest -m "not interpreter"
+	TRITON_INTERPRET=1 $(ENV)/bin/pytest -m interpreter
+
+test-oldest-vllm: $(OLDEST_ENV)/.ready
+	$(OLDEST_ENV)/bin/pytest $(VLLM_TESTS) --ignore tests/engine/test_install.py
+
+test-older-tritons: $(OLDEST_ENV)/.ready $(TRITON_ENV)/.ready
+	$(OLDEST_ENV)/bin/pytest $(TRITON_TESTS)
+	$(TRITON_ENV)/bin/pytest $(TRITON_TESTS)
+
+test-llm-compressor: $(LLM_COMPRESSOR_ENV)/.ready
+	$(LLM_COMPRESSOR_ENV)/bin/pytest tests/engine/test_llm_compressor.py
+
+fixture: $(LLM_COMPRESSOR_ENV)/.ready
+	$(LLM_COMPRESSOR_ENV)/bin/python -m tests.fixtures.make_tiny_qwen3_moe tests/fixtures/tiny-qwen3-moe
+
+lint: $(ENV)/.ready
+	$(ENV)/bin/ruff check .
+	$(ENV)/bin/ruff format --check .
+	$(ENV)/bin/mypy
+	$(ENV)/bin/lint-imports
+
+format: $(ENV)/.ready
+	$(ENV)/bin/ruff check --fix .
+	$(ENV)/bin/ruff format .
+
+env: $(ENV)/.ready
+
+NEW_ENV = $(UV) venv --allow-existing --python '>=3.10,<3.15' $(@D)
+INSTALL = $(UV) pip install --python $(@D)
+
+.venvs/vllm-%/.ready: pyproject.toml examples/cpu_host/pyproject.toml Makefile | $(UV)
+	@echo "==> Installing vLLM $* into $(@D) (several GB, the first time)"
+	$(NEW_ENV)
+	$(INSTALL) vllm==$* $(TRANSFORMERS) -e . -e examples/cpu_host --group test --group lint
+	touch $@
+
+# torch asks for its own Triton, so the older one replaces that in a second step.
+$(TRITON_ENV)/.ready: pyproject.toml Makefile | $(UV)
+	$(NEW_ENV)
+	$(INSTALL) vllm==$(OLDEST_VLLM) $(TRANSFORMERS) -e . --group test
+	$(INSTALL) --no-deps triton==$(OLDEST_TRITON)
+	touch $@
+
+$(LLM_COMPRESSOR_ENV)/.ready: pyproject.toml Makefile | $(UV)
+	$(NEW_ENV)
+	$(INSTALL) $(LLM_COMPRESSOR) $(TORCH) --group test
+	touch $@
+
+$(CURDIR)/.venvs/uv/bin/uv:
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet uv==0.14.0

@@ -1,0 +1,39 @@
+"""What `make demo` runs: quantize a real MoE, serve it, ask it a question.
+
+python -m examples.demo [--cpu-host]
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from examples import serve
+from examples.quantize_granite import MODEL, download, projection_names, quantize_granite
+
+WORK = Path(__file__).parents[1] / ".demo"
+FLAGS = ["--max-model-len", "256", "--enforce-eager"]
+
+
+def granite_checkpoint() -> Path:
+    """The quantized model, made on the first call."""
+    checkpoint = WORK / f"granite-int4-{projection_names()[0]}"
+    if not checkpoint.exists():
+        print(f"==> Downloading {MODEL} (2.7 GB)", flush=True)
+        source = download()
+        print("==> Quantizing its experts to asymmetric int4", flush=True)
+        quantize_granite(source, checkpoint)
+    return checkpoint
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cpu-host", action="store_true", help="serve without a GPU")
+    host = [sys.executable, "-m", "vllm_cpu_host"] if parser.parse_args().cpu_host else []
+    checkpoint = granite_checkpoint()
+    print(f"==> Serving {checkpoint}", flush=True)
+    os.execv(sys.executable, [*host, sys.executable, serve.__file__, str(checkpoint), *FLAGS])
+
+
+if __name__ == "__main__":
+    main()

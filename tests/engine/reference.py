@@ -1,0 +1,75 @@
+"""The independent answer: transformers, in fp32, on compressed-tensors' own decompression."""
+
+import json
+import re
+from collections import defaultdict
+
+import torch
+from compressed_tensors.compressors import PackedQuantizationCompressor
+from compressed_tensors.quantization import QuantizationScheme
+from compressed_tensors.utils.match import match_name
+from safetensors.torch import load_file
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+def decompress(tensors, config):
+    schemes = [QuantizationScheme(**group) for group in config["config_groups"].values()]
+    modules = [name.removesuffix(".weight_packed") for name in tensors if "weight_packed" in name]
+    for module in modules:
+        scheme = next(
+            scheme
+            for scheme in schemes
+            if any(target == "Linear" or match_name(module, target) for target in scheme.targets)
+        )
+        suffixes = PackedQuantizationCompressor.compression_param_names(scheme)
+        parts = {suffix: tensors.pop(f"{module}.{suffix}") for suffix in suffixes}
+        parts["weight_scale"] = parts["weight_scale"].float()  # or weights are rounded to bf16
+        weight = PackedQuantizationCompressor.decompress(parts, scheme)["weight"]
+        tensors[f"{module}.weight"] = weight
+
+
+def stack_experts(tensors):
+    """transformers holds a layer's experts in 3-D tensors, with gate and up fused."""
+    layers = defaultdict(lambda: defaultdict(dict))
+    for match in filter(None, map(EXPERT.fullmatch, list(tensors))):
+        layer, index, projection = match.groups()
+        layers[layer][PROJECTIONS.get(projection, projection)][int(index)] = tensors.pop(match[0])
+    while layers:
+        layer, projections = layers.popitem()
+        stacked = {
+            projection: torch.stack([weights[index] for index in range(len(weights))])
+            for projection, weights in projections.items()
+        }
+        if "gate_proj" in stacked:
+            stacked["gate_up_proj"] = torch.cat(
+                [stacked.pop("gate_proj"), stacked.pop("up_proj")], 1
+            )
+        tensors |= {f"{layer}.{projection}": weight for projection, weight in stacked.items()}
+
+
+def load_reference(folder, tensors=None):
+    """The model in `folder`; `tensors` stands in for its weight file."""
+    tensors = dict(tensors or load_file(folder / "model.safetensors"))
+    decompress(tensors, json.loads((folder / "config.json").read_bytes())["quantization_config"])
+    stack_experts(tensors)
+    config = AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+@torch.no_grad()
+def logprob_gaps(model, completions):
+    """|vLLM - transformers| for each log-probability that the server reported."""
+    gaps = []
+    for completion in completions:
+        logits = model(torch.tensor([completion.tokens]), use_cache=False).logits[0]
+        for expected, served in zip(logits[:-1].log_softmax(-1), completion.logprobs, strict=True):
+            gaps += [abs(float(expected[token]) - logprob) for token, logprob in served.items()]
+    return torch.tensor(gaps)

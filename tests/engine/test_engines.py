@@ -1,0 +1,118 @@
+"""Tiny models in real engines against transformers.
+
+An engine takes long to start, so each test takes a model family, a weight format and a kind of
+parallelism together. tests/plugin has the breadth.
+"""
+
+import random
+
+import pytest
+from safetensors.torch import load_file
+
+from examples.quantize_granite import quantize_granite
+from tests.engine.engine import FIXTURE, serve
+from tests.engine.reference import load_reference, logprob_gaps
+from tests.engine.tiny_models import VOCABULARY_SIZE, quantize_in_place, save_model, scheme
+
+pytest.importorskip("vllm_cpu_host")
+
+EXPERTS = r".*\.experts\.\d+\..*"
+# The largest gap in any log-probability. Only the order of sums differs in fp32.
+TOLERANCE = {"float32": 2e-4, "float16": 2e-2}
+
+
+def with_one_wrong_zero_point(tensors):
+    name = min(name for name in tensors if ".experts.1." in name and name.endswith("zero_point"))
+    wrong = tensors[name].clone()
+    wrong[0, 0] ^= 0b1000
+    return tensors | {name: wrong}
+
+
+def assert_matches_transformers(model, *flags, dtype="float32", **options):
+    """Returns the server's log."""
+    generator = random.Random(0)
+    prompts = [generator.choices(range(2, VOCABULARY_SIZE), k=length) for length in (40, 7, 2)]
+    completions, log = serve(model, prompts, ["--dtype", dtype, *flags], **options)
+    assert [len(completion.tokens) for completion in completions] == [44, 11, 6]
+
+    gap = logprob_gaps(load_reference(model), completions).max()
+    print(f"largest gap in a log-probability: {gap:.1e}")
+    assert gap < TOLERANCE[dtype]
+
+    # The comparison is sharp enough to notice the smallest fault that matters here.
+    damaged = with_one_wrong_zero_point(load_file(model / "model.safetensors"))
+    wrong = logprob_gaps(load_reference(model, damaged), completions).max()
+    assert wrong > TOLERANCE[dtype]
+    return log
+
+
+def test_llm_compressor_checkpoint_through_the_triton_kernels():
+    log = assert_matches_transformers(
+        FIXTURE, dtype="float16", environment={"TRITON_INTERPRET": "1"}
+    )
+
+
+def test_tensor_parallel_with_a_split_group_a_shared_expert_and_int8_dense_layers(tmp_path):
+    save_model(
+        tmp_path,
+        "qwen2_moe",
+        num_hidden_layers=2,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=192,  # each rank holds one and a half groups
+        shared_expert_intermediate_size=64,
+    )
+    dense = scheme(r".*\.(self_attn|shared_expert)\.\w+_proj$", bits=8, group_size=32)
+    quantize_in_place(tmp_path, scheme(EXPERTS, bits=4, group_size=64), dense)
+    log = assert_matches_transformers(tmp_path, "--tensor-parallel-size", "2")
+
+
+def test_expert_parallel_with_an_odd_number_of_ungated_relu2_experts(tmp_path):
+    save_model(
+        tmp_path,
+        "nemotron_h",
+        hybrid_override_pattern="*E*E",
+        head_dim=32,
+        n_routed_experts=5,
+        moe_intermediate_size=96,
+        moe_shared_expert_intermediate_size=64,
+    )
+    quantize_in_place(tmp_path, scheme(EXPERTS, bits=4, group_size=32))
+    assert_matches_transformers(tmp_path, "--tensor-parallel-size", "2", "--enable-expert-parallel")
+
+
+def test_data_parallel_with_granite_from_the_demos_quantizer(tmp_path):
+    source = save_model(
+        tmp_path / "source",
+        "granitemoe",
+        num_hidden_layers=2,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        intermediate_size=64,
+    )
+    quantize_granite(source, tmp_path / "quantized")
+    assert_matches_transformers(tmp_path / "quantized", data_parallel_size=2)
+
+
+def test_pipeline_parallel_with_gelu_experts_and_widths_that_differ_by_layer(tmp_path):
+    save_model(
+        tmp_path,
+        "gemma4_text",
+        num_hidden_layers=2,
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=16,
+        head_dim=32,
+        global_head_dim=32,
+        hidden_size_per_layer_input=0,
+        intermediate_size=64,
+        enable_moe_block=True,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=64,
+    )
+    quantize_in_place(
+        tmp_path,
+        scheme(rf".*\.layers\.0{EXPERTS}", bits=4, group_size=32),
+        scheme(rf".*\.layers\.1{EXPERTS}", bits=8, group_size=64),
+    )
+    assert_matches_transformers(tmp_path, "--pipeline-parallel-size", "2")

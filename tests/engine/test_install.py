@@ -1,0 +1,96 @@
+"""The package as users get it: a wheel or a git URL, in an environment outside the checkout."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from examples.serve import QUESTION
+from tests.engine.engine import FIXTURE, ROOT, run_on_cpu_host
+from tests.engine.reference import load_reference
+
+UV = os.environ.get("UV") or shutil.which("uv")
+pytestmark = pytest.mark.skipif(UV is None, reason="needs uv")
+
+
+def run(*command, cwd=None):
+    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def install(requirement, folder, python):
+    """Install into a new environment, and return its interpreter."""
+    run(UV, "venv", "--python", python, folder)
+    python = folder / "bin/python"
+    run(UV, "pip", "install", "--python", python, requirement)
+    listing = json.loads(run(UV, "pip", "list", "--python", python, "--format", "json"))
+    others = {package["name"] for package in listing} - {"vllm-asym-moe"}
+    assert len(others) == len(listing) - 1
+    assert not [name for name in others if re.search("torch|triton|vllm|compressed|nvidia", name)]
+    return python
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(UV, "build", "--out-dir", folder, ROOT)  # by way of the source distribution
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def git_url():
+    if not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.fixture(scope="module")
+def expected_answer():
+    tokenizer = AutoTokenizer.from_pretrained(FIXTURE)
+    prompt = torch.tensor([tokenizer.encode(QUESTION)])
+    tokens = load_reference(FIXTURE).generate(prompt, max_new_tokens=24, do_sample=False)
+    return tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True).split()
+
+
+def test_wheel_holds_the_typed_package_and_its_licence_and_nothing_else(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "vllm_asym_moe/py.typed" in names
+    assert any(name.endswith("licenses/LICENSE") for name in names)
+    assert all(re.match(r"vllm_asym_moe(/|-[\d.]+\.dist-info/)", name) for name in names)
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13", "3.14"])
+def test_wheel_installs_on_each_python(version, wheel, tmp_path):
+    found = subprocess.run([UV, "python", "find", version], capture_output=True, text=True)
+    if found.returncode != 0:
+        pytest.skip(f"Python {version} is not installed")
+    python = install(wheel, tmp_path / "env", found.stdout.strip())
+    run(python, "-m", "compileall", "-q", next(tmp_path.glob("env/lib/*/*/vllm_asym_moe")))
+    assert "export-awq" in run(python.with_name("vllm-asym-moe"), "--help")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_install_serves_from_outside_the_checkout(source, expected_answer, tmp_path, request):
+    pytest.importorskip("vllm")
+    python = install(request.getfixturevalue(source), tmp_path / "env", sys.executable)
+    run(UV, "pip", "install", "--python", python, ROOT / "examples/cpu_host")
+    # vLLM comes from behind the new environment, as an image's does with --system-site-packages.
+    packages = next(tmp_path.glob("env/lib/*/site-packages"))
+    (packages / "vllm.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.copy(ROOT / "examples/serve.py", tmp_path)
+    shutil.copytree(FIXTURE, tmp_path / "model")
+
+    imported = run(python, "-c", "import vllm_asym_moe as us; print(us.__file__)", cwd=tmp_path)
+    assert imported.startswith(str(packages))
+    log = run_on_cpu_host(
+        ["serve.py", "model", "--enforce-eager", "--dtype", "float32"], python=python, cwd=tmp_path
+    )
+    assert "asym_moe is on" in log
+    assert log.rpartition("Answer:")[2].split() == expected_answer
