@@ -12,15 +12,21 @@ import importlib.util
 import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from vllm_asym_moe.core.activation import Activation
+from vllm_asym_moe.core.weight import QuantizedWeight
+from vllm_asym_moe.diagnostics.stock_steps import Blocks, Steps, torch_steps
+
+_FIELDS = ("codes", "scale", "zero")
 _SOURCE = Path("model_executor/layers/fused_moe/fused_moe.py")
 _LAUNCH = "invoke_fused_moe_wna16_triton_kernel"
 _CHOOSE_TILES = "try_get_optimal_moe_config"
@@ -52,35 +58,28 @@ class StockMatrix:
             zero = zero[:, 0::2] | zero[:, 1::2] << 4
         return cls(codes.contiguous(), scale.contiguous(), zero.contiguous(), bits, group_size)
 
-
-class Blocks(NamedTuple):
-    """Slots sorted by expert, each expert's padded to whole blocks with the slot count."""
-
-    slots: torch.Tensor
-    experts: torch.Tensor
-    padded_count: torch.Tensor
-
-    @classmethod
-    def empty(cls, topk_ids: torch.Tensor, rows: int, num_experts: int) -> "Blocks":
-        slots = topk_ids.numel()
-        most = min(slots + num_experts * (rows - 1), slots * rows)
-        sizes = most, triton.cdiv(most, rows), 1
-        return cls(*(topk_ids.new_empty(size, dtype=torch.int32) for size in sizes))
+    @property
+    def rows(self) -> int:
+        return self.scale.shape[1]
 
 
-def sort_into_blocks(topk_ids: torch.Tensor, rows: int, num_experts: int) -> Blocks:
-    """What vLLM's compiled `moe_align_block_size` computes, in torch."""
-    blocks = Blocks.empty(topk_ids, rows, num_experts)
-    ids, order = topk_ids.flatten().long().sort(stable=True)
-    counts = ids.new_zeros(num_experts).scatter_add_(0, ids, torch.ones_like(ids))
-    padding = -counts % rows
-    ends = (counts + padding).cumsum(0)
-    positions = torch.arange(len(ids), device=ids.device) + (padding.cumsum(0) - padding)[ids]
-    blocks.slots.fill_(len(ids))[positions] = order.int()
-    starts = torch.arange(len(blocks.experts), device=ids.device) * rows
-    blocks.experts.copy_(torch.searchsorted(ends, starts, right=True))
-    blocks.padded_count.copy_(ends[-1:])
-    return blocks
+def stock_matrices(
+    projections: dict[str, QuantizedWeight], form: type[StockMatrix] = StockMatrix
+) -> tuple[StockMatrix, StockMatrix]:
+    """Stock's two matrices from the arguments of `pack_experts`: gate above up, and down."""
+
+    def joined(parts: Sequence[object], axis: int) -> dict[str, Any]:
+        return {name: torch.cat([getattr(part, name) for part in parts], axis) for name in _FIELDS}
+
+    def convert(*names: str) -> StockMatrix:
+        weights = [projections[name] for name in names if name in projections]
+        experts = []
+        for index in range(weights[0].num_experts):  # one at a time, since unpacked they are large
+            parts = [weight.select(slice(index, index + 1)).unpack() for weight in weights]
+            experts.append(form.from_codes(**joined(parts, 1), bits=weights[0].bits))
+        return replace(experts[0], **joined(experts, 0))
+
+    return convert("gate", "up"), convert("down")
 
 
 class Stock:
@@ -137,19 +136,18 @@ class Stock:
         down: StockMatrix,
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
+        steps: Steps | None = None,
     ) -> torch.Tensor:
-        """A SiLU-gated layer: stock's two launches, with torch for the steps around them."""
+        """The layer: two products, and `steps` around them, by default in torch and gated SiLU."""
+        sort, activate, total = steps or torch_steps(Activation(), gated=True)
         tokens, top_k = topk_ids.shape
         tiles = self.tiles(gate_up, down, tokens, top_k)
-        blocks = sort_into_blocks(topk_ids, tiles["BLOCK_SIZE_M"], len(down.codes))
-        projected = x.new_empty(tokens, top_k, gate_up.codes.shape[1])
+        blocks = sort(topk_ids, tiles["BLOCK_SIZE_M"], len(down.codes))
+        projected = x.new_empty(tokens, top_k, gate_up.rows)
         self.matmul(x, gate_up, projected, blocks, tiles)
-        gate, up = projected.flatten(0, 1).chunk(2, dim=-1)
-        weighted = x.new_empty(tokens, top_k, x.shape[1])
-        self.matmul(
-            torch.nn.functional.silu(gate) * up, down, weighted, blocks, tiles, topk_weights
-        )
-        return weighted.sum(1)
+        weighted = x.new_empty(tokens, top_k, down.rows)
+        self.matmul(activate(projected.flatten(0, 1)), down, weighted, blocks, tiles, topk_weights)
+        return total(weighted)
 
 
 def installed_folder() -> Path:

@@ -1,0 +1,64 @@
+"""`vllm-asym-moe bench` and `tune` from a checkout, with nothing installed but torch and Triton.
+
+PYTHONPATH=src python benchmarks/speed.py mixtral-8x7b --vllm-folder FOLDER
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from vllm_asym_moe.diagnostics.bench import bench
+from vllm_asym_moe.diagnostics.cases import PRESETS
+from vllm_asym_moe.diagnostics.stock import StockNotFoundError
+from vllm_asym_moe.diagnostics.timing import NoGpuError
+from vllm_asym_moe.diagnostics.tune import tune
+from vllm_asym_moe.diagnostics.workload import MAX_TOKENS, shards
+
+SIZES = ("experts", "top_k", "hidden", "intermediate", "bits", "group_size")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def show_progress(doing: str, done: int, total: int) -> None:
+    print(f"[{done}/{total}] {doing}", file=sys.stderr)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("preset", nargs="?", default="qwen3-30b-a3b", choices=PRESETS)
+    for size in SIZES:
+        parser.add_argument(
+            f"--{size.replace('_', '-')}", type=positive, help="if not the preset's"
+        )
+    parser.add_argument("--dtype", default="bfloat16", choices=["float16", "bfloat16"])
+    parser.add_argument("--tp", type=positive, default=1)
+    parser.add_argument("--max-tokens", type=positive, default=MAX_TOKENS)
+    parser.add_argument("--vllm-folder", type=Path, help="a copy of vLLM's package folder")
+    parser.add_argument("--tune", action="store_true", help="tune first, and save the tiles")
+    parser.add_argument("--candidates", type=positive, help="tiles of each kind to try")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+
+    sizes = {size: value for size in SIZES if (value := getattr(options, size))}
+    shape = replace(PRESETS[options.preset], dtype=getattr(torch, options.dtype), **sizes)
+    try:
+        parts = shards(shape, options.tp)
+        for part in parts if options.tune else []:
+            tuned = tune(part, show_progress, options.max_tokens, options.candidates)
+            print(tuned.as_text(), file=sys.stderr)
+        report = bench(parts[0], show_progress, options.max_tokens, options.vllm_folder)
+    except (NoGpuError, StockNotFoundError, ValueError) as error:
+        parser.error(str(error))
+    print(report.as_json() if options.json else report.as_markdown())
+    return 0 if report.right else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
