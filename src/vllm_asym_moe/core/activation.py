@@ -21,12 +21,12 @@ _UNGATED_SUFFIX = "_no_mul"
 class Activation:
     """`f(gate) * g(up)` for gated experts, `f(up)` for ungated ones. None takes the default.
 
-    | name            | f(x)                                             | g(x)                      |
-    | silu, swigluoai | y * sigmoid(alpha * y), y = min(x, limit)        | clamp(x, limit) + beta    |
-    | swiglustep      | min(silu(x), limit)                              | clamp(x, limit)           |
-    | situ            | gate_cap * tanh(x / gate_cap) * sigmoid(x)       | up_cap * tanh(x / up_cap) |
-    | gelu, gelu_tanh | GELU, exact or by tanh                           | x                         |
-    | relu2           | max(x, 0) ** 2                                   | x                         |
+    name             f(x)                                         g(x)
+    silu, swigluoai  y * sigmoid(alpha * y), y = min(x, limit)    clamp(x, limit) + beta
+    swiglustep       min(silu(x), limit)                          clamp(x, limit)
+    situ             gate_cap * tanh(x / gate_cap) * sigmoid(x)   up_cap * tanh(x / up_cap)
+    gelu, gelu_tanh  GELU, exact or by tanh                       x
+    relu2            max(x, 0) ** 2                               x
     """
 
     name: str = "silu"

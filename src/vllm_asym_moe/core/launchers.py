@@ -92,12 +92,14 @@ def decode(
         out,
         **product.arguments,
         **routing.arguments,
+        code_mask=0x0F0F0F0F,
         OUT_WIDTH=out.shape[1],
         SLOTS_PER_INPUT=slots // len(x),
         SLOTS_PER_OUTPUT=slots // len(out),
         ROWS=tiles.rows,
         THREADS=tiles.warps * gpu.warp_size,
         DEPTH=run_depth(layout),
+        AMD=amd,
         DOT2=dot2,
         num_warps=tiles.warps,
         **({"extern_libs": EXTERN_LIBS} if dot2 else {}),
@@ -145,8 +147,8 @@ def grouped(
 def sort(ids: torch.Tensor, routing: Routing, tokens_per_block: int) -> Blocks:
     slots = ids.numel()
     count = slots // tokens_per_block + routing.experts
-    order = torch.empty(slots, dtype=torch.int32, device=ids.device)
-    table = torch.empty(count, 3, dtype=torch.int32, device=ids.device)
+    order = torch.empty(count, tokens_per_block, dtype=torch.int32, device=ids.device)
+    table = torch.empty(count, dtype=torch.int32, device=ids.device)
     sort_kernel[(routing.experts,)](
         **routing.arguments,
         order_ptr=order,

@@ -13,7 +13,8 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.fdiv(1.0, 1 + tl.exp(-x))
+    root = tl.rsqrt(1 + tl.exp(-x))  # on AMD, a division takes ten instructions
+    return root * root
 
 
 @triton.jit

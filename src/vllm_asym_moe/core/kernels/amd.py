@@ -8,7 +8,7 @@ from triton.language import core
 
 # Triton caches a kernel by the path of this file, so its name carries a hash of its content.
 # It is linked when a kernel calls a function whose name contains the key.
-EXTERN_LIBS = {"asym_moe": str(next(Path(__file__).parent.glob("amd*.ll")))}
+EXTERN_LIBS = {"asym_moe": str(next(Path(__file__).parent.glob("amd-*.ll")))}
 
 
 def _call(name: str, arguments: list[tl.tensor], result: tl.dtype, semantic: Any) -> tl.tensor:

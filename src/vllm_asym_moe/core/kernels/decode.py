@@ -1,10 +1,7 @@
 """A few tokens: each slot reads its expert's weights by itself, so nothing is sorted.
 
-A thread takes four rows and DEPTH columns at each step. Those columns share a group, so
-
-    sum((code - zero) * scale * x) = scale * (sum(code * x) - zero * sum(x))
-
-and no weight is ever dequantized.
+At each step a thread takes four rows and a run of DEPTH columns. A run lies within one group, so
+the scale multiplies its sum and no weight is ever dequantized.
 """
 
 import triton
@@ -21,10 +18,6 @@ from vllm_asym_moe.core.kernels.unpack import (
     low_half,
 )
 
-# The smallest float whose mantissa counts in ones through a 4-bit code. A larger one, such as
-# fp16's usual 1024, cancels badly when a large input meets a weight that equals its zero point.
-_CODE_BIAS = tl.constexpr(16)
-
 
 @triton.jit
 def _split4(t: tl.tensor) -> tuple[tl.tensor, ...]:
@@ -37,7 +30,11 @@ def _split4(t: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _biased_pair(word: tl.tensor, PAIR: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Two 4-bit codes as the floats 16 + code: each is moved to the top of a mantissa."""
+    """Two 4-bit codes as the floats 16 + code: each is moved to the top of a mantissa.
+
+    The usual bias of 1024 saves a shift, but cancels badly when a large input meets a weight that
+    equals its zero point.
+    """
     TOP: tl.constexpr = 3 if dtype == tl.bfloat16 else 6
     SIXTEENS: tl.constexpr = 0x41804180 if dtype == tl.bfloat16 else 0x4C004C00
     moved = word << (TOP - 4 * PAIR) if 4 * PAIR < TOP else word >> (4 * PAIR - TOP)
@@ -45,30 +42,51 @@ def _biased_pair(word: tl.tensor, PAIR: tl.constexpr, dtype: tl.constexpr) -> tl
 
 
 @triton.jit
-def _add_pair(
-    dot: tl.tensor,  # float32 [T, 4], the running sum(code * x)
-    x_sum: tl.tensor,  # float32 [T]
-    word: tl.tensor,  # int32 [T, 4]
-    x: tl.tensor,  # int32 [T], two inputs
-    PAIR: tl.constexpr,
-    BITS: tl.constexpr,
-    dtype: tl.constexpr,
-    DOT2: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    if DOT2:
-        ones = tl.full(x.shape, 0x3F803F80 if dtype == tl.bfloat16 else 0x3C003C00, tl.int32)
-        dot = amd.dot2(_biased_pair(word, PAIR, dtype), x[:, None], dot, dtype)
-        x_sum = amd.dot2(ones, x, x_sum, dtype)
+def _run_by_dot2(words: tl.tuple, x: tl.tuple, zero: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """sum((code - zero) * x) as sum((16 + code) * x) - (16 + zero) * sum(x), for 4-bit codes."""
+    ones = tl.full(x[0].shape, 0x3F803F80 if dtype == tl.bfloat16 else 0x3C003C00, tl.int32)
+    dot = tl.zeros(zero.shape, tl.float32)
+    x_sum = tl.zeros(x[0].shape, tl.float32)
+    for i in tl.static_range(len(x)):
+        dot = amd.dot2(_biased_pair(words[i // 4], i % 4, dtype), x[i][:, None], dot, dtype)
+        x_sum = amd.dot2(ones, x[i], x_sum, dtype)
+    return dot - (16 + zero).to(tl.float32) * x_sum[:, None]
+
+
+@triton.jit
+def _difference(code: tl.tensor, zero: tl.tensor, AMD: tl.constexpr) -> tl.tensor:
+    """code - zero, exactly. In the mantissa of 2**23, an integer is a float unconverted."""
+    zero = (zero | 0x4B000000).to(tl.float32, bitcast=True)
+    if AMD:  # converts any byte of a word at full rate, which NVIDIA does not
+        return code.to(tl.float32) - (zero - 8388608.0)
     else:
+        return (code | 0x4B000000).to(tl.float32, bitcast=True) - zero
+
+
+@triton.jit
+def _run_in_float32(
+    words: tl.tuple,
+    x: tl.tuple,
+    zero: tl.tensor,
+    code_mask: tl.tensor,
+    dtype: tl.constexpr,
+    AMD: tl.constexpr,
+) -> tl.tensor:
+    """sum((code - zero) * x)"""
+    PAIRS: tl.constexpr = len(x) // len(words)  # in a word
+    dot = tl.zeros(zero.shape, tl.float32)
+    for i in tl.static_range(len(x)):
+        octets = words[i // PAIRS]
+        if PAIRS == 4:  # spread the codes out to a byte each, which one instruction can pick
+            octets = (octets >> (i % 2 * 4)) & code_mask
         for half in tl.static_range(2):
-            value = (high_half(x, dtype) if half else low_half(x, dtype)).to(tl.float32)
-            code = (word >> (PAIR * BITS + 16 * half)) & (2**BITS - 1)
-            dot += code.to(tl.float32) * value[:, None]
-            x_sum += value
-    return dot, x_sum
+            code = (octets >> (i % PAIRS * 2 // PAIRS * 8 + half * 16)) & 0xFF
+            value = (high_half(x[i], dtype) if half else low_half(x[i], dtype)).to(tl.float32)
+            dot = tl.fma(_difference(code, zero, AMD), value[:, None], dot)
+    return dot
 
 
-@triton.jit(do_not_specialize=["ids_ptr", "map_ptr", "weights_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["ids_ptr", "map_ptr", "weights_ptr"])
 def decode_kernel(
     x_ptr: tl.tensor,  # int32 [inputs, COLUMNS / 2], pairs of 16-bit floats
     out_ptr: tl.tensor,  # [outputs, OUT_WIDTH]
@@ -79,6 +97,7 @@ def decode_kernel(
     ids_ptr: tl.tensor,  # [slots], or None for a dense layer
     map_ptr: tl.tensor,  # [GLOBAL_EXPERTS], or None
     weights_ptr: tl.tensor,  # [slots] routing weights, or None
+    code_mask: tl.int32,  # 0x0F0F0F0F; LLVM would merge a constant into each code's own mask
     EXPERTS: tl.constexpr,
     GLOBAL_EXPERTS: tl.constexpr,
     PANELS: tl.constexpr,
@@ -93,6 +112,7 @@ def decode_kernel(
     ROWS: tl.constexpr,
     THREADS: tl.constexpr,
     DEPTH: tl.constexpr,
+    AMD: tl.constexpr,
     DOT2: tl.constexpr,
 ) -> None:
     """A program for each ROWS rows of each output."""
@@ -100,7 +120,6 @@ def decode_kernel(
     GROUPS: tl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE
     RUNS: tl.constexpr = COLUMNS // DEPTH
     WORDS: tl.constexpr = DEPTH * BITS // 32  # in a run of DEPTH columns
-    PAIRS: tl.constexpr = 16 // BITS  # in a word
     # A team of threads covers the program's rows. Teams divide the slots, then the runs.
     TEAM_SIZE: tl.constexpr = ROWS // 4
     TEAMS: tl.constexpr = THREADS // TEAM_SIZE
@@ -140,20 +159,18 @@ def decode_kernel(
         if RUNS % TEAMS_PER_SLOT:
             run = tl.minimum(run, RUNS - 1)
         group = first_group + run // (GROUP_SIZE // DEPTH) * QUADS
-        scale = load4(scale_ptr, group).to(tl.float32)
-        zero = load_zero_points(zero_ptr, group, BITS) + (_CODE_BIAS if DOT2 else 0)
-
-        dot = tl.zeros([THREADS, 4], tl.float32)
-        x_sum = tl.zeros([THREADS], tl.float32)
+        words, x = (), ()  # of int32 [THREADS, 4], and of int32 [THREADS] with two inputs in each
+        for i in tl.static_range(WORDS):
+            words += (load4(codes_ptr, first_word + (run * WORDS + i) * QUADS),)
         for i in tl.static_range(DEPTH // 8):
-            x = _split4(load4(x_ptr, first_input + run * (DEPTH // 8) + i))
-            for j in tl.static_range(4 // PAIRS):
-                word = load4(codes_ptr, first_word + (run * WORDS + i * (4 // PAIRS) + j) * QUADS)
-                for pair in tl.static_range(PAIRS):
-                    inputs = x[j * PAIRS + pair]
-                    dot, x_sum = _add_pair(dot, x_sum, word, inputs, pair, BITS, dtype, DOT2)
+            x += _split4(load4(x_ptr, first_input + run * (DEPTH // 8) + i))
+        scale = load4(scale_ptr, group).to(tl.float32)
+        zero = load_zero_points(zero_ptr, group, BITS)
 
-        part = scale * (dot - zero.to(tl.float32) * x_sum[:, None])
+        if DOT2:
+            part = scale * _run_by_dot2(words, x, zero, dtype)
+        else:
+            part = scale * _run_in_float32(words, x, zero, code_mask, dtype, AMD)
         if RUNS % TEAMS_PER_SLOT:
             part = tl.where((first_run + step < RUNS)[:, None], part, 0.0)
         total += part

@@ -34,7 +34,7 @@ def _dequantize_pair(
     """[...] -> fp16 [..., 2]: columns 2 * PAIR and 2 * PAIR + 1 of each word.
 
     Masked into the mantissa of 1024, a code becomes 1024 + code; four bits higher in that of 64, it
-    becomes 64 + code, which saves a shift. The zero point gets the same bias: the difference is exact.
+    becomes 64 + code, which saves a shift. The zero point gets the same bias, which then cancels.
     """
     PLACE: tl.constexpr = PAIR * BITS % 8
     BIAS: tl.constexpr = 0x5400 if PLACE else 0x6400
@@ -80,14 +80,14 @@ def _dequantize(
 def _as_operand(
     weights: tl.tensor, WARPS: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """Relabel registers as the matrix [(row of quad, warp, quad), (eight, lane, column of eight)]."""
+    """Relabel registers as [(row of quad, warp, quad), (eight, lane, column of eight)]."""
     PER_WORD: tl.constexpr = weights.shape[2]
     weights = tl.reshape(weights, [DEPTH // 8, 8 // PER_WORD, WARPS, LANES, QUADS, 4, PER_WORD])
     weights = tl.permute(weights, [5, 2, 4, 0, 3, 1, 6])
     return tl.reshape(weights, [WARPS * PANEL_ROWS, LANES * DEPTH])
 
 
-@triton.jit(do_not_specialize=["weights_ptr", "slots"])
+@triton.jit(do_not_specialize=["slots"], do_not_specialize_on_alignment=["weights_ptr"])
 def grouped_kernel(
     x_ptr: tl.tensor,  # fp16 [inputs, COLUMNS]
     x_factor_ptr: tl.tensor,  # float32 [inputs], what undoes the inputs' scaling; or None
@@ -97,8 +97,8 @@ def grouped_kernel(
     zero_ptr: tl.tensor,  # [experts, PANELS, GROUPS, 16]
     bias_ptr: tl.tensor,  # [experts, PANELS * 64], or None
     exponent_ptr: tl.tensor,  # [experts, PANELS * 64]
-    order_ptr: tl.tensor,  # [slots] from sort_kernel, or None for a dense layer
-    blocks_ptr: tl.tensor,  # [blocks, 3] from sort_kernel, or None
+    order_ptr: tl.tensor,  # [blocks, TOKENS] from sort_kernel, or None for a dense layer
+    blocks_ptr: tl.tensor,  # [blocks] from sort_kernel, or None
     weights_ptr: tl.tensor,  # [slots] routing weights, or None
     slots: tl.int32,
     PANELS: tl.constexpr,
@@ -124,17 +124,15 @@ def grouped_kernel(
     STRIPES: tl.constexpr = (PANELS + WARPS - 1) // WARPS
 
     block, stripe = tl.program_id(0) // STRIPES, tl.program_id(0) % STRIPES
-    if order_ptr is None:
-        expert, start, count = 0, block * TOKENS, slots - block * TOKENS
-    else:
-        count = tl.load(blocks_ptr + block * 3 + 2)
-        if count <= 0:
+    expert = 0
+    if blocks_ptr is not None:
+        expert = tl.load(blocks_ptr + block)
+        if expert < 0:
             return
-        expert, start = tl.load(blocks_ptr + block * 3), tl.load(blocks_ptr + block * 3 + 1)
-    # A block's spare places repeat its last slot, and spare warps the last panel: no masked loads.
-    slot = start + tl.minimum(tl.arange(0, TOKENS), count - 1)
-    if order_ptr is not None:
-        slot = tl.load(order_ptr + slot)
+    slot = block * TOKENS + tl.arange(0, TOKENS)
+    slot = tl.where(slot < slots, slot, -1) if order_ptr is None else tl.load(order_ptr + slot)
+    # Spare places in a block read slot 0, and spare warps the last panel: no load needs a mask.
+    live, slot = slot >= 0, tl.maximum(slot, 0)
     first_panel = stripe * WARPS
     last_warp = PANELS - 1 - first_panel if PANELS % WARPS else WARPS - 1
 
@@ -197,6 +195,6 @@ def grouped_kernel(
     elif ACTIVATION is not None:
         y = activation.nonlinear(y, ACTIVATION)
     column = stripe * y.shape[1] + tl.arange(0, y.shape[1])
-    keep = (tl.arange(0, TOKENS) < count)[:, None] & (column < OUT_WIDTH)[None, :]
+    keep = live[:, None] & (column < OUT_WIDTH)[None, :]
     target = out_ptr + (slot * OUT_WIDTH)[:, None] + column[None, :]
     tl.store(target, y.to(out_ptr.dtype.element_ty), keep)

@@ -19,12 +19,12 @@ def _owners(
     return tl.where(slot < slots, owner, -1)
 
 
-@triton.jit(do_not_specialize=["ids_ptr", "map_ptr", "slots"])
+@triton.jit(do_not_specialize=["slots"], do_not_specialize_on_alignment=["ids_ptr", "map_ptr"])
 def sort_kernel(
     ids_ptr: tl.tensor,  # [slots]
     map_ptr: tl.tensor,  # [GLOBAL_EXPERTS], or None
-    order_ptr: tl.tensor,  # [slots]: expert 0's slots, then expert 1's, ...
-    blocks_ptr: tl.tensor,  # [slots // TOKENS + EXPERTS, 3]: expert, start in order, slots left
+    order_ptr: tl.tensor,  # [blocks, TOKENS]: each block's slots, then -1
+    blocks_ptr: tl.tensor,  # [blocks]: each block's expert, or -1; blocks = slots // TOKENS + EXPERTS
     slots: tl.int32,
     TOKENS: tl.constexpr,  # in a block
     EXPERTS: tl.constexpr,
@@ -40,21 +40,23 @@ def sort_kernel(
         owner = _owners(ids_ptr, map_ptr, first + index, slots, EXPERTS, GLOBAL_EXPERTS)
         earlier += ((owner >= 0) & (owner < expert)).to(tl.int32)
     start = tl.sum(earlier)
+    # Each earlier expert wastes less than one block, so this needs no other program's count.
+    first_block = start // TOKENS + expert
+    order_ptr += first_block * TOKENS
 
-    end = start
+    count = 0
     for first in range(0, slots, WIDTH):
         owner = _owners(ids_ptr, map_ptr, first + index, slots, EXPERTS, GLOBAL_EXPERTS)
         mine = (owner == expert).to(tl.int32)
-        tl.store(order_ptr + end + tl.cumsum(mine) - 1, first + index, mine != 0)
-        end += tl.sum(mine)
+        tl.store(order_ptr + count + tl.cumsum(mine) - 1, first + index, mine != 0)
+        count += tl.sum(mine)
+    spare = count + tl.arange(0, TOKENS)
+    tl.store(order_ptr + spare, -1, spare < tl.cdiv(count, TOKENS) * TOKENS)
 
-    # Each earlier expert wastes less than one block, so this start needs no other program's count.
-    # Blocks up to the next expert's first are marked empty by having no slots left.
-    first_block = start // TOKENS + expert
-    end_block = tl.where(expert == EXPERTS - 1, slots, end) // TOKENS + expert + 1
-    for first in range(first_block, end_block, WIDTH):
+    # Blocks up to the next expert's first, or up to the very last, are this program's to mark.
+    end = tl.where(expert == EXPERTS - 1, slots, start + count)
+    blocks = end // TOKENS + expert + 1 - first_block
+    for first in range(0, blocks, WIDTH):
         block = first + index
-        block_start = start + (block - first_block) * TOKENS
-        tl.store(blocks_ptr + block * 3, expert, block < end_block)
-        tl.store(blocks_ptr + block * 3 + 1, block_start, block < end_block)
-        tl.store(blocks_ptr + block * 3 + 2, end - block_start, block < end_block)
+        owner = tl.where(block * TOKENS < count, expert, -1)
+        tl.store(blocks_ptr + first_block + block, owner, block < blocks)

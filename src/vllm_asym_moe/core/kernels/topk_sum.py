@@ -6,7 +6,7 @@ import triton.language as tl
 from vllm_asym_moe.core.kernels.routing import local_expert
 
 
-@triton.jit(do_not_specialize=["ids_ptr", "map_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["ids_ptr", "map_ptr"])
 def topk_sum_kernel(
     parts_ptr: tl.tensor,  # [tokens * TOP_K, WIDTH]; rows of skipped slots were never written
     out_ptr: tl.tensor,  # [tokens, WIDTH]
