@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 ELEMENT_BYTES = {"I64": 8, "I32": 4, "BF16": 2}
@@ -24,20 +25,26 @@ PROJECTIONS = {
 }
 
 
+def tensors_of(layer: int, experts: int) -> Iterator[tuple[str, str, list[int]]]:
+    """Each tensor's name, dtype and shape."""
+    for expert in range(experts):
+        for projection, (rows, columns) in PROJECTIONS.items():
+            weight = f"model.layers.{layer}.mlp.experts.{expert}.{projection}.weight"
+            yield f"{weight}_shape", "I64", [2]
+            yield f"{weight}_packed", "I32", [rows, columns // 8]
+            yield f"{weight}_zero_point", "I32", [rows // 8, columns // GROUP]
+            yield f"{weight}_scale", "BF16", [rows, columns // GROUP]
+    if layer == 0:
+        yield "model.embed_tokens.weight", "BF16", [16, HIDDEN]
+        yield "model.norm.weight", "BF16", [HIDDEN]
+
+
 def write_layer(path: Path, layer: int, experts: int, with_data: bool) -> list[str]:
     """One shard. Without data it is a sparse file, which is enough for `check`."""
     header, end = {}, 0
-    for expert in range(experts):
-        for projection, (rows, columns) in PROJECTIONS.items():
-            for suffix, dtype, shape in (
-                ("shape", "I64", [2]),
-                ("packed", "I32", [rows, columns // 8]),
-                ("zero_point", "I32", [rows // 8, columns // GROUP]),
-                ("scale", "BF16", [rows, columns // GROUP]),
-            ):
-                name = f"model.layers.{layer}.mlp.experts.{expert}.{projection}.weight_{suffix}"
-                start, end = end, end + math.prod(shape) * ELEMENT_BYTES[dtype]
-                header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    for name, dtype, shape in tensors_of(layer, experts):
+        start, end = end, end + math.prod(shape) * ELEMENT_BYTES[dtype]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     with open(path, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
@@ -104,7 +111,7 @@ def measure_export(scratch: Path) -> None:
         write_checkpoint(folder, layers, experts, with_data=True)
         size = sum(path.stat().st_size for path in folder.iterdir()) / 2**20
         figures = measure("export-awq", folder, f"{folder}-awq")
-        print(f"export-awq, {size:,.0f} MiB in {layers} shards: {figures}", flush=True)
+        print(f"export-awq, {size:,.0f} MiB in {layers} shard(s): {figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -107,6 +107,7 @@ def moe_checkpoint(layers=LAYERS, intermediate=INTERMEDIATE, int8=False, stem="m
             "architectures": ["Qwen3MoeForCausalLM"],
             "model_type": "qwen3_moe",
             "dtype": "bfloat16",
+            "tie_word_embeddings": False,
             "hidden_size": HIDDEN,
             "intermediate_size": 256,
             "moe_intermediate_size": intermediate,
@@ -124,6 +125,7 @@ def moe_checkpoint(layers=LAYERS, intermediate=INTERMEDIATE, int8=False, stem="m
         }
     )
     checkpoint.plain(f"{stem}.embed_tokens", 48, HIDDEN)
+    checkpoint.plain(f"{stem}.norm", HIDDEN)
     checkpoint.plain("lm_head", 48, HIDDEN)
     for layer in range(layers):
         prefix = f"{stem}.layers.{layer}"

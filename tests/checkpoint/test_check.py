@@ -52,7 +52,7 @@ def test_the_summary_tells_an_operator_what_was_found(tmp_path, monkeypatch):
         "Format compressed-tensors: int4 g32 asymmetric",
         "We take model.layers.{0,2-3}.mlp.experts",
         "3 gated experts, hidden 128, intermediate 64, int4 g32 asymmetric",
-        "vLLM keeps model.layers.{1}.mlp.experts",
+        "vLLM keeps model.layers.1.mlp.experts",
         "vLLM 0.27.1",
         "Triton 3.7.1",
         "GPU 2 x Radeon AI PRO R9700 (gfx1201, 32.00 GiB)",
@@ -162,6 +162,10 @@ class TestOneBadTensorIsNamed:
         (f"{ATTENTION}.", f"{ATTENTION} is missing"),
         ("model.layers.0.mlp.gate.", "model.layers.0.mlp.gate is missing"),
         ("model.layers.1.", "model.layers.1 is missing"),
+        ("model.layers.1.input_layernorm.", "model.layers.1.input_layernorm is missing"),
+        ("model.embed_tokens.", "embed_tokens.weight is missing"),
+        ("model.norm.", "norm.weight is missing"),
+        ("lm_head.", "lm_head.weight is missing"),
     ],
 )
 def test_a_whole_missing_part_is_named(tmp_path, removed, named):
@@ -238,3 +242,44 @@ def test_a_parallel_size_that_does_not_divide_is_refused(tmp_path):
     assert status == 1
     assert "--tp 3 does not divide the model's 64 expert channels." in report["problems"]
     assert "--tp 3 does not divide the model's 4 attention heads." in report["problems"]
+
+
+def test_a_tied_head_needs_no_tensor(tmp_path):
+    checkpoint = moe_checkpoint()
+    checkpoint.remove("lm_head.")
+    checkpoint.config["tie_word_embeddings"] = True
+    passing_report(checkpoint, tmp_path)
+
+
+def test_a_misshapen_unquantized_weight_is_named(tmp_path):
+    checkpoint = moe_checkpoint()
+    checkpoint.plain(ATTENTION, HIDDEN - 1, HIDDEN)
+    checkpoint.quantization["ignore"].append(ATTENTION)
+    assert f"{ATTENTION}.weight has shape [127, 128]" in only_problem(checkpoint, tmp_path)
+
+
+def test_a_weight_stored_twice_is_named(tmp_path):
+    checkpoint = moe_checkpoint()
+    checkpoint.tensors[f"{EXPERT}.weight"] = torch.zeros(HIDDEN, INTERMEDIATE)
+    assert only_problem(checkpoint, tmp_path).startswith(f"{EXPERT}.weight is stored beside")
+
+
+def test_only_experts_may_have_a_group_split_between_ranks(tmp_path):
+    checkpoint = moe_checkpoint(layers=1, group_size=128)
+    passing_report(checkpoint, tmp_path / "one")
+    problem = only_problem(checkpoint, tmp_path, "--tp", 2)
+    assert problem.startswith(f"No kernel serves {ATTENTION}")
+    assert "smaller --tp" in problem
+
+
+def test_projections_that_vllm_fuses_must_be_alike(tmp_path):
+    checkpoint, name = moe_checkpoint(), "model.layers.0.self_attn.v_proj"
+    checkpoint.plain(name, 64, HIDDEN)
+    checkpoint.quantization["ignore"].append(name)
+    assert only_problem(checkpoint, tmp_path).startswith(f"{name} is unquantized and")
+
+
+@pytest.mark.parametrize(("version", "words"), [("0.26.0", "is 0.26.0"), (None, "not installed")])
+def test_an_untested_or_absent_vllm_is_warned_of(tmp_path, monkeypatch, version, words):
+    monkeypatch.setattr(checking, "this_machine", lambda: Machine(version, None, False, []))
+    assert words in passing_report(moe_checkpoint(), tmp_path)["warnings"][0]

@@ -77,9 +77,9 @@ def test_a_shard_lost_with_the_index_is_named(tmp_path):
 
 def test_a_tensor_that_only_the_index_has_is_named(folder):
     index = json.loads((folder / INDEX).read_text())
-    index["weight_map"]["model.norm.weight"] = SHARD
+    index["weight_map"]["model.scale.weight"] = SHARD
     (folder / INDEX).write_text(json.dumps(index))
-    assert_both_commands_say(folder, "model.norm.weight is missing")
+    assert_both_commands_say(folder, "model.scale.weight is missing")
 
 
 def test_a_tensor_in_two_shards_is_named(folder):

@@ -94,12 +94,14 @@ def test_a_stale_copy_of_the_weights_is_refused(tmp_path):
     assert "x.safetensors is not in" in result.stderr
 
 
-def test_the_hub_caches_links_work(source, tmp_path):
+@pytest.mark.parametrize("store", ["models--a--b/blobs", "blobs/0f"])
+def test_the_hub_caches_links_work(source, tmp_path, store):
     snapshot = tmp_path / "models--a--b" / "snapshots" / "abc"
     snapshot.mkdir(parents=True)
-    blobs = shutil.copytree(source, snapshot.parents[1] / "blobs")
+    blobs = shutil.copytree(source, tmp_path / store)
     for number, path in enumerate(list(blobs.iterdir())):
-        (snapshot / path.name).symlink_to(f"../../blobs/{path.rename(blobs / str(number)).name}")
+        path.rename(blobs / str(number))
+        (snapshot / path.name).symlink_to(f"../../../{store}/{number}")
 
     assert check(snapshot)[0] == 0
     assert run("export-awq", snapshot, tmp_path / "from-cache").exit_code == 0
@@ -108,11 +110,11 @@ def test_the_hub_caches_links_work(source, tmp_path):
     assert not any(path.is_symlink() for path in (tmp_path / "from-cache").iterdir())
 
 
-@pytest.mark.parametrize("target", ["private", "private/key"])
+@pytest.mark.parametrize("target", ["blobs", "blobs/key"])
 def test_another_link_is_followed_only_on_request(tmp_path, target):
     source = moe_checkpoint().save(tmp_path / "model")
-    (tmp_path / "private").mkdir()
-    (tmp_path / "private" / "key").write_text("secret")
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs" / "key").write_text("secret")
     (source / "notes").symlink_to(tmp_path / target)
 
     refused = run("export-awq", source, tmp_path / "awq")
@@ -179,11 +181,23 @@ def test_a_kill_leaves_no_destination_and_the_next_run_clears_up(source, tmp_pat
     assert sorted(os.listdir(tmp_path)) == ["awq", "model"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_request_to_stop_leaves_nothing(source, tmp_path, number):
-    arguments = ("export-awq", source, tmp_path / "awq")
-    assert exit_status_in_child(signal_after_first_shard(number), *arguments) == 128 + number
+    def prepare():  # The suite itself may run in the background, with these signals ignored.
+        usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+        signal.signal(number, usual)
+        signal_after_first_shard(number)()
+
+    assert exit_status_in_child(prepare, "export-awq", source, tmp_path / "awq") == 128 + number
     assert os.listdir(tmp_path) == ["model"]
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing(source, tmp_path):
+    def prepare():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        signal_after_first_shard(signal.SIGHUP)()
+
+    assert exit_status_in_child(prepare, "export-awq", source, tmp_path / "awq") == 0
 
 
 def test_a_write_that_fails_half_way_leaves_nothing(source, tmp_path):

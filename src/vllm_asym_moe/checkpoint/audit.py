@@ -90,6 +90,16 @@ def dense_rules(module: Module, stored: WeightFormat, hidden: int | None) -> Wei
     return next((rules for rules in fitting if not any(module.problems(rules))), fitting[0])
 
 
+def plain_dense_problems(module: Module, hidden: int) -> Iterator[str]:
+    shape = module.shape(WEIGHT)
+    for pattern, size, side in ((_READS_HIDDEN, shape[1], "in"), (_WRITES_HIDDEN, shape[0], "out")):
+        if pattern.search(module.name) and size != hidden:
+            yield (
+                f"{module.tensor_name(WEIGHT)} has shape {list(shape)}, "
+                f"but the config's hidden size gives it {hidden} {side}puts."
+            )
+
+
 def dense_disagreement(module: Module, stored: WeightFormat | None, is_linear: bool) -> str | None:
     """A class target such as Linear says nothing of a tensor that may be an embedding's."""
     if module.quantized:

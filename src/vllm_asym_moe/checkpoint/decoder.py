@@ -14,6 +14,7 @@ _DRAFT = re.compile(r"(^|\.)mtp[._]")
 _OTHER_MODEL = re.compile(r"vis(ion|ual)|audio|talker|(^|\.)mtp[._]")
 # Parts that no family leaves out of a layer that is otherwise like its neighbours.
 _ESSENTIAL = re.compile(r"\w+\.(([qkvo]|gate|up|down)_proj|gate|router(\.\w+)?)|(\w+\.)?experts")
+_NORMS = ("input_layernorm", "post_attention_layernorm")
 _SHARED_KEYS_AND_VALUES = ("attention_k_eq_v", "num_kv_shared_layers", "use_cla")
 
 
@@ -51,6 +52,7 @@ def missing_modules(
             parts[int(place[2])].add(place[3])
     if not parts:
         return
+    yield from _missing_ends(config, inventory)
     if decoder.layers and len(parts) < decoder.layers:
         first = next(layer for layer in range(len(parts) + 1) if layer not in parts)
         yield (
@@ -61,12 +63,29 @@ def missing_modules(
     shares = any(text_config(config).get(key) for key in _SHARED_KEYS_AND_VALUES)
     for layer, own in parts.items():
         fuller = next((other for other, theirs in parts.items() if own < theirs), None)
-        for part in sorted(parts[fuller] - own) if fuller is not None else ():
+        if fuller is None:
+            continue
+        for part in sorted(parts[fuller] - own):
             block, _, leaf = part.rpartition(".")
             has_block = any(name.startswith(block) for name in own)
             optional = shares and leaf in ("k_proj", "v_proj")
-            if _ESSENTIAL.fullmatch(part) and has_block and not optional:
+            # A layer with no attention or no MLP has no norm for it either.
+            lone_norm = part in _NORMS and len(parts[fuller] - own) == 1
+            if lone_norm or (_ESSENTIAL.fullmatch(part) and has_block and not optional):
                 yield (
                     f"{decoder.stem}{layer}.{part} is missing: no tensor has that name, "
                     f"though layer {fuller} has one."
                 )
+
+
+def _missing_ends(config: Mapping[str, Any], inventory: Inventory) -> Iterator[str]:
+    """Families name these as they like, so any name of the right kind will do."""
+    outside = [name for name in inventory.dense if not _IN_LAYER.fullmatch(name)]
+    ends = {"embed_tokens": "emb|wte", "norm": "norm|ln_f"}
+    ties = (each.get("tie_word_embeddings") for each in (config, text_config(config)))
+    is_causal = "ForCausalLM" in str(config.get("architectures"))
+    if is_causal and {tie for tie in ties if isinstance(tie, bool)} == {False}:
+        ends["lm_head"] = "head|output|embed_out"
+    for usual_name, pattern in ends.items():
+        if not any(re.search(pattern, name) for name in outside):
+            yield f"{usual_name}.weight is missing: no tensor outside the layers has such a name."

@@ -81,6 +81,8 @@ class Module:
         for suffix in rules.required:
             if suffix not in self.tensors:
                 yield f"{self.tensor_name(suffix)} is missing: an {rules.format} weight needs it."
+        if PACKED in self.tensors and WEIGHT in self.tensors:
+            yield f"{self.tensor_name(WEIGHT)} is stored beside its quantized form. Remove one."
         for suffix in (PACKED, SCALE, ZERO_POINT, BIAS):
             if entry := self.tensors.get(suffix):
                 dtype = DTYPES[entry.dtype][0] if entry.dtype in DTYPES else entry.dtype

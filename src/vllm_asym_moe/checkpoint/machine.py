@@ -5,6 +5,8 @@ from importlib import metadata
 
 import torch
 
+from vllm_asym_moe.checkpoint.stock import NEWEST_VLLM, Release, parse_release
+
 # ROCm builds of Triton go by other distribution names.
 _TRITON_NAMES = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 
@@ -22,6 +24,10 @@ class Machine:
     triton: str | None
     rocm: bool
     gpus: list[Gpu]
+
+    @property
+    def release(self) -> Release:
+        return parse_release(self.vllm) if self.vllm else NEWEST_VLLM
 
 
 def this_machine() -> Machine:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vllm_asym_moe.checkpoint.locations import locate
 from vllm_asym_moe.cli.common import FAILED, plain_errors
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ def check(
     Exit status: 0 if they pass, 1 if it will not serve, 2 for a wrong call.
     """
     with plain_errors():
+        locate(model, revision)  # A mistyped folder need not wait for torch's import.
         from vllm_asym_moe.checkpoint import check as checking
 
         report = checking.check(model, tp, revision)
@@ -108,11 +110,13 @@ def _name_layers(names: list[str]) -> str:
             own[-1][1:] = [number]
         else:
             own.append([number])
-    numbered = [
-        before + "{" + ",".join("-".join(map(str, run)) for run in own) + "}" + after
-        for (before, after), own in runs.items()
-    ]
+    numbered = [before + _name_runs(own) + after for (before, after), own in runs.items()]
     return ", ".join(numbered + unnumbered)
+
+
+def _name_runs(runs: list[list[int]]) -> str:
+    text = ",".join("-".join(map(str, run)) for run in runs)
+    return text if text.isdigit() else f"{{{text}}}"
 
 
 def _count(number: int, noun: str) -> str:

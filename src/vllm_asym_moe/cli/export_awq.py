@@ -33,7 +33,10 @@ def export_awq(
         ),
     ] = False,
 ) -> None:
-    """Convert a checkpoint to AutoAWQ's GEMM format without changing a weight."""
+    """Convert a checkpoint to AutoAWQ's GEMM format without changing a weight.
+
+    Exit status: 0 if DST is written, 1 if it is not, 2 for a wrong call.
+    """
     with plain_errors():
         from vllm_asym_moe.checkpoint.awq import export, weights
         from vllm_asym_moe.checkpoint.config import CheckpointError
@@ -70,12 +73,15 @@ def export_awq(
 
 @contextmanager
 def _exit_on_termination() -> Iterator[None]:
-    """Let `kill` and `docker stop` remove the unfinished folder, as Ctrl-C does."""
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    """Let `kill` and a closed terminal remove the unfinished folder, as Ctrl-C does."""
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in fatal:  # Under nohup, SIGHUP stays ignored.
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager

@@ -89,5 +89,8 @@ def _walk(root: Path, folder: Path, follow_links: bool, parents: tuple[str, ...]
 
 
 def _is_hub_blob(target: Path) -> bool:
-    """The Hub cache keeps a file in a repository's blobs/, or in a shared blobs/xx/."""
-    return target.is_file() and "blobs" in target.parts[-3:-1]
+    """The Hub cache keeps a file in models--*/blobs/, or in a blobs/xx/ beside those folders."""
+    if not target.is_file():
+        return False
+    shared = target.match("blobs/??/*") and any(target.parents[2].glob("models--*"))
+    return shared or target.match("models--*/blobs/*")
