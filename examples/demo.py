@@ -9,21 +9,20 @@ import sys
 from pathlib import Path
 
 from examples import serve
-from examples.quantize_granite import MODEL, download, projection_names, quantize_granite
+from examples.quantize_granite import MODEL, download, quantize_granite
 
-WORK = Path(__file__).parents[1] / ".demo"
+CHECKPOINT = Path(__file__).parents[1] / ".demo/granite-int4"
 FLAGS = ["--max-model-len", "256", "--enforce-eager"]
 
 
 def granite_checkpoint() -> Path:
     """The quantized model, made on the first call."""
-    checkpoint = WORK / f"granite-int4-{projection_names()[0]}"
-    if not checkpoint.exists():
+    if not CHECKPOINT.exists():
         print(f"==> Downloading {MODEL} (2.7 GB)", flush=True)
         source = download()
         print("==> Quantizing its experts to asymmetric int4", flush=True)
-        quantize_granite(source, checkpoint)
-    return checkpoint
+        quantize_granite(source, CHECKPOINT)
+    return CHECKPOINT
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator
-from importlib.metadata import distribution
 from pathlib import Path
 
 import torch
@@ -48,20 +47,10 @@ def quantization_config(schemes: list[QuantizationScheme], ignore: list[str]) ->
     ).model_dump(mode="json")
 
 
-def projection_names() -> tuple[str, str, str]:
-    """What the installed vLLM's granite loader calls an expert's gate, up and down projections."""
-    loader = distribution("vllm").locate_file("vllm/model_executor/models/granitemoe.py")
-    if '"w1"' in loader.read_text(encoding="utf-8"):
-        return "w1", "w3", "w2"
-    return "gate_proj", "up_proj", "down_proj"
-
-
-def split_experts(
-    name: str, stacked: torch.Tensor, names: tuple[str, str, str]
-) -> Iterator[tuple[str, torch.Tensor]]:
+def split_experts(name: str, stacked: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     """Granite stacks its experts and fuses gate with up; yield each projection of each expert."""
     block, kind, _ = name.rsplit(".", 2)
-    projections = names[:2] if kind == "input_linear" else names[2:]
+    projections = ("gate_proj", "up_proj") if kind == "input_linear" else ("down_proj",)
     for index, expert in enumerate(stacked):
         for projection, weight in zip(projections, expert.chunk(len(projections)), strict=True):
             yield f"{block}.experts.{index}.{projection}", weight
@@ -73,13 +62,12 @@ def download() -> Path:
 
 def quantize_granite(source: Path, destination: Path) -> None:
     """Write the checkpoint. It appears whole or not at all, so one that exists can be reused."""
-    names = projection_names()
     tensors = {}
     for name, tensor in tqdm(load_file(source / "model.safetensors").items(), "Quantizing"):
         if not name.endswith(("input_linear.weight", "output_linear.weight")):
             tensors[name] = tensor
             continue
-        for module, weight in split_experts(name, tensor, names):
+        for module, weight in split_experts(name, tensor):
             for suffix, value in quantize(weight, SCHEME).items():
                 tensors[f"{module}.{suffix}"] = value
 
