@@ -13,9 +13,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 ENV := .venvs/vllm-$(VLLM)
 OLDEST_ENV := .venvs/vllm-$(OLDEST_VLLM)
-TRITON_ENV := .venvs/triton-$(OLDEST_TRITON)
+TRITON_FOLDER := .venvs/triton-$(OLDEST_TRITON)
 LLM_COMPRESSOR_ENV := .venvs/llm-compressor
-VLLM_TESTS := tests/plugin tests/engine
+VLLM_TESTS := tests/plugin tests/engine --ignore tests/engine/test_install.py \
+	tests/checkpoint/test_agreement.py tests/checkpoint/test_export_in_vllm.py
 TRITON_TESTS := tests/machine_code tests/emulator
 
 # Pinned where vLLM and llm-compressor leave a range, so that a new release cannot turn CI red.
@@ -49,11 +50,11 @@ test: $(ENV)/.ready
 	TRITON_INTERPRET=1 $(ENV)/bin/pytest -m interpreter
 
 test-oldest-vllm: $(OLDEST_ENV)/.ready
-	$(OLDEST_ENV)/bin/pytest $(VLLM_TESTS) --ignore tests/engine/test_install.py
+	$(OLDEST_ENV)/bin/pytest $(VLLM_TESTS)
 
-test-older-tritons: $(OLDEST_ENV)/.ready $(TRITON_ENV)/.ready
+test-older-tritons: $(OLDEST_ENV)/.ready $(TRITON_FOLDER)/.ready
 	$(OLDEST_ENV)/bin/pytest $(TRITON_TESTS)
-	$(TRITON_ENV)/bin/pytest $(TRITON_TESTS)
+	PYTHONPATH=$(CURDIR)/$(TRITON_FOLDER) $(OLDEST_ENV)/bin/pytest $(TRITON_TESTS)
 
 test-llm-compressor: $(LLM_COMPRESSOR_ENV)/.ready
 	$(LLM_COMPRESSOR_ENV)/bin/pytest tests/engine/test_llm_compressor.py
@@ -73,7 +74,8 @@ format: $(ENV)/.ready
 
 env: $(ENV)/.ready
 
-NEW_ENV = $(UV) venv --allow-existing --python '>=3.10,<3.15' $(@D)
+# The newest vLLM needs Python 3.11.
+NEW_ENV = $(UV) venv --allow-existing --python '>=3.11,<3.15' $(@D)
 INSTALL = $(UV) pip install --python $(@D)
 
 .venvs/vllm-%/.ready: pyproject.toml examples/cpu_host/pyproject.toml Makefile | $(UV)
@@ -82,11 +84,9 @@ INSTALL = $(UV) pip install --python $(@D)
 	$(INSTALL) vllm==$* $(TRANSFORMERS) -e . -e examples/cpu_host --group test --group lint
 	touch $@
 
-# torch asks for its own Triton, so the older one replaces that in a second step.
-$(TRITON_ENV)/.ready: pyproject.toml Makefile | $(UV)
-	$(NEW_ENV)
-	$(INSTALL) vllm==$(OLDEST_VLLM) $(TRANSFORMERS) -e . --group test
-	$(INSTALL) --no-deps triton==$(OLDEST_TRITON)
+# torch pins its own Triton, so the older one lies in a folder that goes in front of it.
+$(TRITON_FOLDER)/.ready: | $(OLDEST_ENV)/.ready
+	$(UV) pip install --python $(OLDEST_ENV) --target $(@D) --no-deps triton==$(OLDEST_TRITON)
 	touch $@
 
 $(LLM_COMPRESSOR_ENV)/.ready: pyproject.toml Makefile | $(UV)

@@ -21,7 +21,7 @@ QUESTIONS = [
     "Why is the sky blue? Answer in one sentence.",
     "Übersetze ins Englische: Der Zug fährt um acht Uhr ab.",
 ]
-NEW_TOKENS = 16
+NEW_TOKENS = 8
 
 
 @torch.no_grad()

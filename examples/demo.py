@@ -12,7 +12,8 @@ from examples import serve
 from examples.quantize_granite import MODEL, download, quantize_granite
 
 CHECKPOINT = Path(__file__).parents[1] / ".demo/granite-int4"
-FLAGS = ["--max-model-len", "256", "--enforce-eager"]
+# The model needs 1 GB. vLLM by default wants nearly all of a card, and stops if a desktop has some.
+FLAGS = ["--max-model-len", "256", "--enforce-eager", "--gpu-memory-utilization", "0.5"]
 
 
 def granite_checkpoint() -> Path:
