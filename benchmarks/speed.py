@@ -12,6 +12,7 @@ import torch
 
 from vllm_asym_moe.diagnostics.bench import bench
 from vllm_asym_moe.diagnostics.cases import PRESETS
+from vllm_asym_moe.diagnostics.selfcheck import KernelCheckError
 from vllm_asym_moe.diagnostics.stock import StockNotFoundError
 from vllm_asym_moe.diagnostics.timing import NoGpuError
 from vllm_asym_moe.diagnostics.tune import tune
@@ -56,6 +57,8 @@ def main() -> int:
         report = bench(parts[0], show_progress, options.max_tokens, options.vllm_folder)
     except (NoGpuError, StockNotFoundError, ValueError) as error:
         parser.error(str(error))
+    except (KernelCheckError, OSError) as error:
+        sys.exit(str(error))
     print(report.as_json() if options.json else report.as_markdown())
     return 0 if report.right else 1
 

@@ -1,163 +1,181 @@
-"""Our kernels as RDNA machine code, against float64."""
+"""Our kernels as RDNA machine code, against float64.
+
+Compiling is most of the cost, so cases share Qwen3-30B-A3B's kernels where they can.
+"""
 
 import functools
 from dataclasses import replace
+from itertools import cycle, product
 
 import pytest
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
-from tests.core.oracle import GATED, Layer, quantized
 from tests.emulator import execute
-from tests.emulator.harness import among_empty_experts, emulate_moe, first_plan, plans
+from tests.emulator.harness import emulate_moe, sparse_zeros
+from tests.gpu.layer import (
+    FORMS,
+    RAGGED,
+    Layer,
+    among_empty_experts,
+    assert_right,
+    each_step,
+    first_step,
+    make_hard,
+    mapped,
+)
 from tests.machine_code.absent_gpu import absent_gpu
+from tests.machine_code.figures import meta_experts
 from vllm_asym_moe import pack_experts
 from vllm_asym_moe.core import launch
+from vllm_asym_moe.core.gpu import Gpu
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
-from vllm_asym_moe.core.plan import Problem
+from vllm_asym_moe.core.plan import Plan, Problem, Step
+from vllm_asym_moe.core.tiles import rule
+from vllm_asym_moe.diagnostics.cases import PRESETS, LayerShape
 from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
+from vllm_asym_moe.diagnostics.workload import shards
 
-FP16, BF16 = torch.float16, torch.bfloat16
-each_dtype = pytest.mark.parametrize("dtype", [FP16, BF16], ids=["fp16", "bf16"])
-each_width = pytest.mark.parametrize("bits", [4, 8], ids=["int4", "int8"])
+QWEN3 = PRESETS["qwen3-30b-a3b"]
+each_form = pytest.mark.parametrize("form", FORMS)
 each_kernel = pytest.mark.parametrize("kernel", ["decode", "grouped"])
 
 
-def assert_right(y, expected):
-    assert relative_error(y, expected) < TOLERANCE[y.dtype]
+class Qwen3(Layer):
+    """Two real experts, which are the last of `count`."""
+
+    def __init__(self, form, count=QWEN3.experts):
+        super().__init__(replace(QWEN3, experts=2, top_k=2, **FORMS[form]))
+        self.first = count - 2
+        self.experts = among_empty_experts(self.experts, self.first, sparse_zeros)
+
+    def inputs(self, tokens):
+        """Every token chooses expert 1. The last fills all its slots, and the others one."""
+        x, _, _ = super().inputs(tokens)
+        weights = torch.rand(tokens, QWEN3.top_k, generator=self.random)
+        ids = torch.eye(QWEN3.top_k, dtype=torch.int32)[torch.arange(tokens) % QWEN3.top_k] * 2 - 1
+        ids[-1] = torch.arange(QWEN3.top_k) % 2
+        return x, weights, ids
+
+    def emulate(self, arch, plan, x, weights, ids):
+        ids = torch.where(ids < 0, -1, ids + self.first)
+        return emulate_moe(arch, plan, self.experts, x, weights, ids)
+
+    def check(self, arch, plan, *inputs):
+        self.assert_right(self.emulate(arch, plan, *inputs), *inputs, plan)
 
 
-@functools.cache
-def qwen3_experts(dtype, bits):
-    layer = Layer(2, 2048, 768, bits=bits, dtype=dtype)
-    return layer, pack_experts(**layer.weights)
+qwen3 = functools.cache(Qwen3)
 
 
-@each_dtype
-@each_width
-def test_every_step_that_serves_qwen3_30b(arch, dtype, bits, tmp_path):
-    layer, packed = qwen3_experts(dtype, bits)
-    experts = among_empty_experts(packed, 128, tmp_path)
-    for plan in plans(arch, Problem.of_experts(experts, dtype, 8)):
-        tokens = getattr(plan.steps[0].tiles[0], "tokens", 4) // 4
-        x, weights = torch.randn(tokens, 2048).to(dtype), torch.rand(tokens, 8)
-        ids = torch.tensor([1, 0, 1, -1, 1, 0, 1, -1], dtype=torch.int32).expand(tokens, 8)
-        y = emulate_moe(arch, plan, x, experts, weights, torch.where(ids < 0, -1, ids + 126))
-        assert relative_error(y, layer(x, weights, ids)) < TOLERANCE[dtype], plan
-
-
-@each_dtype
-@each_width
-@each_kernel
-class TestHardInputs:
-    """One shape, so that these share their compiled kernels."""
-
-    @pytest.fixture
-    def layer(self, dtype, bits):
-        return Layer(4, 256, 128, bits=bits, dtype=dtype)
-
-    @pytest.fixture
-    def run(self, arch, kernel, layer):
-        return lambda x, *routing: emulate_moe(
-            arch, kernel, x, pack_experts(**layer.weights), *routing
-        )
-
-    def test_skipped_slots_hold_nan(self, layer, run, dtype):
-        x, weights, ids = layer.inputs(9, dtype=dtype)
-        ids[0], ids[3, 0], ids[8, 1], ids[5, 1] = -1, -1, -1, layer.experts
-        x[0], weights[(ids < 0) | (ids >= layer.experts)] = torch.nan, torch.nan
-        y = run(x, weights, ids)
-        assert_right(y, layer(x, weights, ids))
-        assert not y[0].any()
-
-    def test_every_slot_skipped(self, layer, run, dtype):
-        x, weights, ids = layer.inputs(2, dtype=dtype)
-        assert not run(x, weights, ids.fill_(-1)).any()
-
-    def test_all_tokens_on_one_expert(self, layer, run, dtype):
-        x, weights, ids = layer.inputs(21, dtype=dtype)
-        ids.fill_(2)
-        assert_right(run(x, weights, ids), layer(x, weights, ids))
-
-    def test_outliers_on_weights_equal_to_their_zero_point(self, layer, run, dtype, bits):
-        columns = torch.tensor([5, 6, 77, 200])
-        for name in ("gate", "up"):
-            weight = layer.weights[name].unpack()
-            weight.codes[..., columns] = weight.zero[..., columns // 32]
-            packed = pack_to_int32((weight.codes.short() - 2 ** (bits - 1)).char(), bits)
-            layer.weights[name] = replace(layer.weights[name], packed=packed)
-            layer.values[name][..., columns] = 0
-        x, weights, ids = layer.inputs(5, dtype=dtype)
-        x[:, columns] = 1e4
-        assert_right(run(x, weights, ids), layer(x, weights, ids))
-
-    def test_tokens_in_several_chunks(self, layer, run, dtype, monkeypatch):
-        monkeypatch.setattr(launch, "MAX_CHUNK_TOKENS", 16)
-        inputs = layer.inputs(27, dtype=dtype)
-        assert_right(run(*inputs), layer(*inputs))
-
-    def test_one_wrong_zero_point_is_seen(self, layer, run, dtype, bits):
-        x, weights, ids = layer.inputs(2, dtype=dtype)
-        expected = layer(x, weights, ids.fill_(1))
-        layer.weights["down"].zero_point[1, 0, 0] ^= 2 ** (bits - 1)
-        assert relative_error(run(x, weights, ids), expected) > TOLERANCE[dtype]
-
-
-RAGGED = {
-    "int4-g16-fp16": ("gelu", {"bits": 4, "group": 16, "dtype": FP16}),
-    "int4-g128-bf16": ("gelu_tanh", {"bits": 4, "group": 128, "dtype": BF16}),
-    "int8-channel-fp16-ungated": ("relu2", {"bits": 8, "group": None, "gated": False}),
-    "int8-g64-bf16": ("silu", {"bits": 8, "group": 64, "dtype": BF16}),
-}
+@each_form
+def test_every_step_that_serves_qwen3_30b(arch, form):
+    """With NaN in skipped slots, outliers, and more tokens on one expert than a block holds."""
+    layer = qwen3(form)
+    problem = Problem.of_experts(layer.experts, layer.shape.dtype, QWEN3.top_k)
+    for plan in each_step(Gpu(arch, 32), problem):
+        tokens = getattr(plan.steps[0].tiles[0], "tokens", 3) + 1
+        layer.check(arch, plan, *make_hard(*layer.inputs(tokens)))
 
 
 @each_kernel
-@pytest.mark.parametrize("form", RAGGED)
-def test_ragged_sizes_with_bias_and_an_expert_map(arch, kernel, form):
-    activation, options = RAGGED[form]
-    layer = Layer(3, 200, 88, bias=True, **options)
-    x, weights, _ = layer.inputs(19, 3, options.get("dtype", FP16))
-    expert_map = torch.tensor([-1, 2, 0, -1, 1], dtype=torch.int32)
-    ids = torch.rand(19, 5).topk(3).indices
-    ids[4, 1] = -1
-    experts = pack_experts(**layer.weights)
-    y = emulate_moe(
-        arch, kernel, x, experts, weights, ids, activation=activation, expert_map=expert_map
-    )
-    local = torch.where(ids < 0, -1, expert_map[ids])
-    assert_right(y, layer(x, weights, local, GATED[activation]))
+@pytest.mark.parametrize("expert", [1, -1], ids=["one-expert", "all-skipped"])
+def test_every_slot_has_the_same_id(arch, kernel, expert):
+    layer = qwen3("int4-fp16")
+    x, weights, ids = layer.inputs(3 if kernel == "grouped" else 1)
+    layer.check(arch, kernel, x, weights, ids.fill_(expert))
+
+
+@each_form
+@each_kernel
+def test_offsets_past_2_to_the_31(arch, kernel, form):
+    words = QWEN3.hidden * QWEN3.intermediate * FORMS[form]["bits"] // 32  # in the smaller matrix
+    layer = Qwen3(form, count=2**31 // words + 3)
+    x, weights, ids = layer.inputs(1)
+    ids[:, 2:] = -1
+    layer.check(arch, kernel, x, weights, ids)
+
+
+def run_ragged(arch, plan, layer, x, weights, ids):
+    global_ids, expert_map, local_ids = mapped(ids)
+    options = {"activation": layer.shape.activation, "expert_map": expert_map}
+    y = emulate_moe(arch, plan, layer.experts, x, weights, global_ids, **options)
+    return y, (x, weights, local_ids)
 
 
 @each_kernel
-@pytest.mark.parametrize(("dtype", "bits"), [(BF16, 4), (FP16, 8)], ids=["int4", "int8"])
-def test_offsets_past_2_to_the_31(arch, kernel, dtype, bits, tmp_path):
-    layer, packed = qwen3_experts(dtype, bits)
-    first = 2**31 // packed.down.codes[0].numel() + 1
-    experts = among_empty_experts(packed, first + 2, tmp_path)
-    x, weights, ids = layer.inputs(2, dtype=dtype)
-    assert_right(
-        emulate_moe(arch, kernel, x, experts, weights, ids + first), layer(x, weights, ids)
-    )
+@pytest.mark.parametrize("name", RAGGED)
+def test_ragged_sizes_with_bias_and_an_expert_map(arch, kernel, name):
+    layer = Layer(RAGGED[name], bias=True)
+    y, inputs = run_ragged(arch, kernel, layer, *make_hard(*layer.inputs(37)))
+    layer.assert_right(y, *inputs)
 
 
 @each_kernel
-@pytest.mark.parametrize(("dtype", "bits"), [(BF16, 4), (FP16, 8)], ids=["int4", "int8"])
-def test_the_portable_variant(arch, kernel, dtype, bits):
-    layer = Layer(4, 256, 128, bits=bits, dtype=dtype)
-    x, weights, ids = layer.inputs(9, dtype=dtype)
-    y = emulate_moe(arch, kernel, x, pack_experts(**layer.weights), weights, ids, "portable")
-    assert_right(y, layer(x, weights, ids))
+def test_chunks_of_tokens_from_past_2_gib(arch, kernel, monkeypatch):
+    monkeypatch.setattr(launch, "MAX_CHUNK_TOKENS", 16)
+    layer = Layer(RAGGED["int8-g64-bf16"], bias=True)
+    x, weights, ids = layer.inputs(27)
+    x = sparse_zeros(x, 2**31 + x.numel())[2**31 :].view_as(x).copy_(x)
+    y, inputs = run_ragged(arch, kernel, layer, x, weights, ids)
+    layer.assert_right(y, *inputs)
 
 
-@each_dtype
-@each_width
 @each_kernel
-def test_linear(arch, kernel, dtype, bits):
-    torch.manual_seed(0)
-    weight, values = quantized(1, 136, 320, bits, dtype=dtype, bias=True)
-    matrix, x = pack_linear(weight), torch.randn(19, 320).to(dtype)
-    plan = first_plan(arch, Problem.of_linear(matrix, dtype), kernel)
+@pytest.mark.parametrize("name", ["int4-g16-fp16", "int4-g128-bf16"])
+def test_one_wrong_zero_point_exceeds_the_tolerance(arch, kernel, name):
+    layer = Layer(RAGGED[name], bias=True)
+    wrong = layer.weights["down"].zero_point.clone()
+    wrong[1, 0, 0] ^= 8
+    down = replace(layer.weights["down"], zero_point=wrong)
+    layer.experts = pack_experts(**layer.weights | {"down": down})
+    y, inputs = run_ragged(arch, kernel, layer, *layer.inputs(5))
+    assert relative_error(y, layer.exact(*inputs)) > TOLERANCE[y.dtype]
+
+
+def other_steps(gpu):
+    """Steps that between them hold each tile that the rule gives a preset, but not Qwen3-30B."""
+
+    def tiles_of(shape):
+        problem = Problem.of_experts(meta_experts(shape), shape.dtype, shape.top_k)
+        return [tiles for step in rule(gpu, problem).steps for tiles in step.tiles]
+
+    parts = (shards(shape, tp)[0] for shape, tp in product(PRESETS.values(), (1, 2, 4, 8)))
+    others = {tiles for part in parts for tiles in tiles_of(part.shape)} - set(tiles_of(QWEN3))
+    for block in (None, 16, 32, 64, 128):
+        alike = sorted((t for t in others if getattr(t, "tokens", None) == block), key=repr)
+        for index in range(0, len(alike), 2):
+            yield Step(1, (alike[index], alike[(index + 1) % len(alike)]))
+
+
+def test_the_tiles_of_other_models(arch):
+    steps = list(other_steps(Gpu(arch, 32)))
+    assert {step.kernel for step in steps} == {"decode", "grouped"}
+    for step, form in zip(steps, cycle(FORMS.values())):
+        layer = Layer(LayerShape(3, 2, 320, 160, **form))
+        inputs = make_hard(*layer.inputs(4))
+        y = emulate_moe(arch, Plan("amd", (step,)), layer.experts, *inputs)
+        layer.assert_right(y, *inputs, step)
+
+
+# What RDNA 3 and 4 run here differs, which covers each width and dtype for half the compiling.
+CROSSED = {"gfx1201": "int4-g128-bf16", "gfx1100": "int8-channel-fp16"}
+
+
+@each_kernel
+def test_the_portable_variant(arch, kernel):
+    layer = Layer(RAGGED[CROSSED[arch]])
+    problem = Problem.of_experts(layer.experts, layer.shape.dtype, layer.shape.top_k)
+    plan = replace(first_step(Gpu(arch, 32), problem, kernel), variant="portable")
+    y, inputs = run_ragged(arch, plan, layer, *make_hard(*layer.inputs(9)))
+    layer.assert_right(y, *inputs)
+
+
+@each_kernel
+def test_linear(arch, kernel):
+    layer = Layer(replace(RAGGED[CROSSED[arch]], experts=1, top_k=1), bias=True)
+    matrix, (x, _, _) = pack_linear(layer.weights["up"]), layer.inputs(19)
+    plan = first_step(Gpu(arch, 32), Problem.of_linear(matrix, x.dtype), kernel)
     with absent_gpu(arch, execute):
         y = linear(x, matrix, backend="triton", plan=plan)
-    assert_right(y, x.double() @ values[0].T + weight.bias[0])
+    assert_right(y, layer.project("up", 0, x))

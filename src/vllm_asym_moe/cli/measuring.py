@@ -98,4 +98,4 @@ def measuring() -> "Iterator[workload.Progress]":
     except (KernelCheckError, OSError) as error:
         fail(str(error))
     except torch.OutOfMemoryError:
-        fail("The GPU ran out of memory. Stop what else uses it, or lower --max-tokens.")
+        fail("The GPU ran out of memory. Stop what else uses it, raise --tp or lower --max-tokens.")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,7 +13,9 @@ from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
 from vllm_asym_moe.diagnostics.marlin import Marlin, MarlinMatrix
 from vllm_asym_moe.diagnostics.stock import Stock, StockMatrix, StockNotFoundError, stock_matrices
 from vllm_asym_moe.diagnostics.stock_steps import Steps
-from vllm_asym_moe.diagnostics.workload import Batch, Workload, seconds
+from vllm_asym_moe.diagnostics.workload import Batch, Workload, poisoned_memory, seconds
+
+_STEP_WORDS = {"sort": "sort", "activate": "activation", "total": "sum"}
 
 
 @dataclass(frozen=True)
@@ -20,18 +23,19 @@ class Baseline:
     name: str
     kernel: Stock
     form: type[StockMatrix]
-    compiled: Steps | None  # without vLLM's own steps, only the two products are timed
+    compiled: dict[str, Any]  # vLLM's own steps; one that torch must stand in for is not timed
 
     def measure(self, workload: Workload, batches: list[Batch]) -> Iterator[float]:
         """Seconds for each batch. Raises ValueError at the first wrong result."""
         copies = workload.copies(stock_matrices(workload.projections, self.form))
-        steps = self.compiled or stock_steps.torch_steps(workload.activation, workload.shape.gated)
+        in_torch = stock_steps.torch_steps(workload.activation, workload.shape.gated)
         for batch in batches:
-            y = self._layer(batch, steps, copies[0], batch.rotations[0])
+            steps = stock_steps.remembered(in_torch)._replace(**self.compiled)
+            with poisoned_memory():
+                y = self._layer(batch, steps, copies[0], batch.rotations[0])
             if (error := relative_error(y, batch.expected)) > TOLERANCE[y.dtype]:
                 raise ValueError(f"its result is off by {error:.1e} at {len(y)} tokens")
-            timed = self.compiled or stock_steps.remembered(steps)
-            yield seconds(partial(self._layer, batch, timed), copies, batch)
+            yield seconds(partial(self._layer, batch, steps), copies, batch)
 
     def _layer(
         self,
@@ -59,21 +63,18 @@ def find_baselines(workload: Workload, folder: Path | None) -> tuple[list[Baseli
     if not aligned or shape.bits not in (4, 8) or workload.projections["down"].group_size != group:
         return [], ["No baseline: stock's kernels take only int4 or int8 in whole groups."]
 
-    ops, steps, notes = None, None, []
-    try:
-        ops = stock_steps.load_compiled_ops(stock.folder) if on_gpu else None
-    except OSError as error:
-        notes.append(f"vLLM's compiled kernels do not load: {error}")
-    if ops is not None:
-        steps = stock_steps.compiled_steps(ops, workload.activation, shape.gated)
-    if steps is None:
+    notes = stock_steps.load_libraries(stock.folder) if on_gpu else []
+    steps = (
+        stock_steps.compiled_steps(torch.ops, workload.activation, shape.gated) if on_gpu else {}
+    )
+    if untimed := [word for step, word in _STEP_WORDS.items() if step not in steps]:
         notes.append(
-            "A baseline's time is that of its two matrix products alone, without its sort, "
-            "activation and sum. Ours is the whole layer's."
+            f"A baseline's time leaves out its {', '.join(untimed)}, for want of vLLM's compiled "
+            "kernel. Ours is the whole layer's."
         )
     baselines = [Baseline("stock", stock, StockMatrix, steps)]
-    if ops is not None and hasattr(ops._moe_C, "moe_wna16_marlin_gemm"):
+    if on_gpu and hasattr(torch.ops._moe_C, "moe_wna16_marlin_gemm"):
         multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        marlin = Marlin(ops._moe_C.moe_wna16_marlin_gemm, multiprocessors, device)
+        marlin = Marlin(torch.ops._moe_C.moe_wna16_marlin_gemm, multiprocessors, device)
         baselines.append(Baseline("marlin", marlin, MarlinMatrix, steps))
-    return baselines, notes
+    return baselines, [f"Baselines from vLLM {stock.version}", *notes]

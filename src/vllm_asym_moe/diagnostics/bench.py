@@ -8,6 +8,7 @@ import torch
 import triton
 
 from vllm_asym_moe.core.gpu import current_gpu
+from vllm_asym_moe.core.tiles import rule
 from vllm_asym_moe.diagnostics.baselines import find_baselines
 from vllm_asym_moe.diagnostics.error import TOLERANCE
 from vllm_asym_moe.diagnostics.selfcheck import check_experts
@@ -36,6 +37,7 @@ class Report:
     machine: dict[str, str]
     layer: str
     variant: str
+    tiles: str  # "default" or "tuned"
     copy_gb_per_s: float
     rows: list[Row]
     notes: list[str]
@@ -60,7 +62,7 @@ class Report:
         lines = [f"| {' | '.join(map(str.rjust, cells, widths))} |" for cells in table]
         facts = [
             ", ".join(f"{name} {value}" for name, value in self.machine.items()),
-            f"Layer {self.layer}, {self.variant} kernels",
+            f"Layer {self.layer}, {self.variant} kernels, {self.tiles} tiles",
             f"Copy bandwidth {self.copy_gb_per_s:.0f} GB/s",
             *self.notes,
         ]
@@ -94,7 +96,11 @@ def bench(
         workload.experts, dtype=shape.dtype, top_k=shape.top_k, activation=workload.activation
     )
     assert plan is not None  # a workload is on a GPU or in the interpreter
-    bandwidth = copy_bandwidth(workload.device)
+    by_rule = rule(current_gpu(), workload.problem)
+    tiles = "default" if plan.steps == by_rule.steps else "tuned"
+    if plan.variant != by_rule.variant:
+        notes.append(f"The {by_rule.variant} kernels are not in use: see the warning on stderr.")
+    machine, bandwidth = _machine(workload.device), copy_bandwidth(workload.device)
 
     rows: list[Row] = []
     batches = []
@@ -125,8 +131,7 @@ def bench(
 
     if workload.device.type == "cpu":
         notes.append("This ran in Triton's interpreter, so its times mean nothing.")
-    machine = _machine(workload.device)
-    return Report(machine, workload.problem.key, plan.variant, bandwidth / 1e9, rows, notes)
+    return Report(machine, workload.problem.key, plan.variant, tiles, bandwidth / 1e9, rows, notes)
 
 
 def _machine(device: torch.device) -> dict[str, str]:

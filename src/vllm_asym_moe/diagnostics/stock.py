@@ -12,6 +12,7 @@ import importlib.util
 import json
 import os
 import re
+import runpy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -89,6 +90,11 @@ class Stock:
     def __init__(self, folder: Path | None = None, device_name: str = "") -> None:
         self.folder = folder or installed_folder()
         self._functions = _read_functions(self.folder / _SOURCE, device_name)
+
+    @property
+    def version(self) -> str:
+        path = self.folder / "_version.py"
+        return runpy.run_path(str(path))["__version__"] if path.exists() else "of unknown version"
 
     def tiles(
         self, gate_up: StockMatrix, down: StockMatrix, tokens: int, top_k: int

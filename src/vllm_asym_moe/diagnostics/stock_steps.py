@@ -66,7 +66,7 @@ def _sort_into_blocks(topk_ids: torch.Tensor, rows: int, num_experts: int) -> Bl
 
 
 def remembered(steps: Steps) -> Steps:
-    """Steps that cost nothing after their first call, so that the products alone can be timed."""
+    """Steps that cost nothing after their first call, so that the rest alone is timed."""
 
     def once(step: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
         results: list[torch.Tensor] = []
@@ -81,35 +81,40 @@ def remembered(steps: Steps) -> Steps:
     return Steps(functools.cache(steps.sort), once(steps.activate), once(steps.total))
 
 
-def load_compiled_ops(folder: Path) -> Any:
-    """`torch.ops`, holding vLLM's kernels. OSError if they were built for another machine."""
-    libraries = [path for pattern in _LIBRARIES for path in folder.glob(pattern)]
-    if not libraries:
-        raise OSError(f"{folder} holds no compiled kernels")
-    for library in libraries:
-        torch.ops.load_library(str(library))
-    return torch.ops
+def load_libraries(folder: Path) -> list[str]:
+    """Put vLLM's compiled kernels into `torch.ops`. Returns why any library did not load."""
+    faults = []
+    for library in (path for pattern in _LIBRARIES for path in folder.glob(pattern)):
+        try:
+            torch.ops.load_library(str(library))
+        except OSError as error:  # built for another GPU or another torch
+            faults.append(f"{library.name} does not load: {error.__cause__ or error}")
+    return faults
 
 
-def compiled_steps(ops: Any, activation: Activation, gated: bool) -> Steps | None:
-    """vLLM's own kernels, or None if one is missing."""
-    activation_op = _ACTIVATION_OPS.get((activation.name, gated))
-    if not (activation_op and hasattr(ops._C, activation_op) and hasattr(ops._moe_C, "moe_sum")):
-        return None
+def compiled_steps(ops: Any, activation: Activation, gated: bool) -> dict[str, Any]:
+    """The steps for which `ops` holds vLLM's own kernel, by their names in `Steps`."""
+    sort_op = getattr(ops._moe_C, "moe_align_block_size", None)
+    activation_op = getattr(ops._C, _ACTIVATION_OPS.get((activation.name, gated), "none"), None)
+    sum_op = getattr(ops._moe_C, "moe_sum", None)
+    steps: dict[str, Any] = {}
 
-    def sort(topk_ids: torch.Tensor, rows: int, num_experts: int) -> Blocks:
+    def sort(op: Any, topk_ids: torch.Tensor, rows: int, num_experts: int) -> Blocks:
         blocks = Blocks.empty(topk_ids, rows, num_experts)
-        ops._moe_C.moe_align_block_size(topk_ids, num_experts, rows, *blocks, None)
+        op(topk_ids, num_experts, rows, *blocks, None)
         return blocks
 
-    def activate(projected: torch.Tensor) -> torch.Tensor:
+    def activate(op: Any, projected: torch.Tensor) -> torch.Tensor:
         out = projected.new_empty(len(projected), projected.shape[1] // (2 if gated else 1))
-        getattr(ops._C, activation_op)(out, projected)
+        op(out, projected)
         return out
 
-    def total(weighted: torch.Tensor) -> torch.Tensor:
+    def total(op: Any, weighted: torch.Tensor) -> torch.Tensor:
         out = weighted.new_empty(len(weighted), weighted.shape[2])
-        ops._moe_C.moe_sum(weighted, out)
+        op(weighted, out)
         return out
 
-    return Steps(sort, activate, total)
+    for step, op in ((sort, sort_op), (activate, activation_op), (total, sum_op)):
+        if op is not None:
+            steps[step.__name__] = functools.partial(step, op)
+    return steps

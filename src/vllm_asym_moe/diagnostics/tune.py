@@ -2,6 +2,7 @@
 
 import logging
 import math
+import tempfile
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from vllm_asym_moe.core import tiles
 from vllm_asym_moe.core.gpu import current_gpu
 from vllm_asym_moe.core.plan import GroupedTiles, Plan, Step, Tiles, Variant
-from vllm_asym_moe.core.tuning_file import save_plan
+from vllm_asym_moe.core.tuning_file import path_in, save_plan, user_folder
 from vllm_asym_moe.diagnostics.error import TOLERANCE
 from vllm_asym_moe.diagnostics.selfcheck import KernelCheckError
 from vllm_asym_moe.diagnostics.workload import (
@@ -91,6 +92,7 @@ def tune(
     """Search and save. `candidates` limits the tiles tried for each matrix, kernel and block."""
     workload, gpu = Workload(shard), current_gpu()
     by_rule, counts = tiles.rule(gpu, workload.problem), token_counts(max_tokens)
+    _check_writable(path_in(user_folder(), gpu, workload.problem).parent)
     progress("compiling", 0, len(counts))
     trials = _working_variant(workload, by_rule, counts)
 
@@ -131,9 +133,20 @@ def tune(
     return Tuned(workload.problem.key, plan, path, microseconds, rejected)
 
 
+def _check_writable(folder: Path) -> None:
+    """Fail now, and not after the search."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        advice = "Set XDG_CACHE_HOME to a folder that you can write to."
+        raise OSError(f"Cannot save tiles in {folder}: {error.strerror}. {advice}") from error
+
+
 def _working_variant(workload: Workload, by_rule: Plan, counts: list[int]) -> Trials:
-    for variant in dict.fromkeys([by_rule.variant, "portable"]):
-        trials = Trials(workload, variant)  # type: ignore[arg-type]
+    variants: list[Variant] = [by_rule.variant, "portable"]
+    for variant in dict.fromkeys(variants):
+        trials = Trials(workload, variant)
         if all(trials.seconds(n, by_rule.step_for(n).tiles) < math.inf for n in counts):
             return trials
     raise KernelCheckError(
@@ -145,9 +158,8 @@ def _working_variant(workload: Workload, by_rule: Plan, counts: list[int]) -> Tr
 def _starting_points(workload: Workload, by_rule: Plan, tokens: int) -> Iterator[Choice]:
     """The rule's tiles for each kernel and block size that could win at `tokens`."""
     if tokens <= _MOST_DECODE_TOKENS:
-        yield [s for s in by_rule.steps if s.kernel == "decode" and s.min_tokens <= tokens][
-            -1
-        ].tiles
+        decode = Plan(by_rule.variant, tuple(s for s in by_rule.steps if s.kernel == "decode"))
+        yield decode.step_for(tokens).tiles
     slots_each = tokens * workload.shape.top_k / workload.shape.experts
     wanted = min(max(slots_each, _BLOCKS[0] / 4), _BLOCKS[-1])
     grouped = [tile for tile in by_rule.steps[-1].tiles if isinstance(tile, GroupedTiles)]

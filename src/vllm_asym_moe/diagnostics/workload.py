@@ -116,7 +116,7 @@ class Workload:
         return Batch(x, weights, rotations, expected, len(used))
 
     def our_error(self, batch: Batch, plan: Plan) -> float:
-        with _poisoned_memory():
+        with poisoned_memory():
             y = self._ours(batch, plan, self.experts, batch.rotations[0])
         return relative_error(y, batch.expected)
 
@@ -139,7 +139,7 @@ def seconds(
 
 
 @contextmanager
-def _poisoned_memory() -> Iterator[None]:
+def poisoned_memory() -> Iterator[None]:
     """New tensors hold NaN. Else they may hold the right answer, left by the kernel before."""
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()

@@ -1,0 +1,19 @@
+"""Tests for a real GPU. They need only torch, Triton and pytest:
+
+    pytest tests/gpu [--vllm-folder=FOLDER]
+
+Under TRITON_INTERPRET=1 they run on the CPU at a tiny size, which keeps the tests themselves
+working. docs/tuning.md says more.
+"""
+
+import pytest
+
+from vllm_asym_moe.core.arguments import interpreting
+
+REHEARSAL = interpreting()
+DEVICE = "cpu" if REHEARSAL else "cuda"
+NEEDS_GPU = [] if REHEARSAL else [pytest.mark.gpu]
+
+
+def on_gpu(full, rehearsed):
+    return rehearsed if REHEARSAL else full

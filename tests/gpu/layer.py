@@ -1,0 +1,135 @@
+"""A random layer, hard batches for it, and its answer in float64, with nothing but torch.
+
+The emulator's tests use these too.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from vllm_asym_moe import Activation, pack_experts
+from vllm_asym_moe.core.plan import Plan
+from vllm_asym_moe.core.tiles import rule
+from vllm_asym_moe.diagnostics.cases import LayerShape, random_inputs, random_projections
+from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
+
+FP16, BF16 = torch.float16, torch.bfloat16
+FORMS = {
+    "int4-fp16": {"bits": 4, "dtype": FP16},
+    "int4-bf16": {"bits": 4, "dtype": BF16},
+    "int8-fp16": {"bits": 8, "dtype": FP16},
+    "int8-bf16": {"bits": 8, "dtype": BF16},
+}
+# No size is a multiple of a panel or a group.
+RAGGED = {
+    "int4-g16-fp16": LayerShape(3, 3, 200, 88, True, "gelu", 4, 16, FP16),
+    "int4-g128-bf16": LayerShape(3, 3, 200, 88, True, "swigluoai", 4, 128, BF16),
+    "int8-channel-fp16": LayerShape(3, 3, 200, 88, False, "relu2", 8, None, FP16),
+    "int8-g64-bf16": LayerShape(3, 3, 200, 88, True, "gelu_tanh", 8, 64, BF16),
+}
+OUTLIER_COLUMNS = (5, 6, 39, 60)
+
+
+def each_step(gpu, problem, variant=None):
+    """Each step that serving would take, as a plan that takes it for any number of tokens."""
+    plan = rule(gpu, problem)
+    return [Plan(variant or plan.variant, (replace(step, min_tokens=1),)) for step in plan.steps]
+
+
+def first_step(gpu, problem, kernel):
+    return next(plan for plan in each_step(gpu, problem) if plan.steps[0].kernel == kernel)
+
+
+def assert_right(y, expected, what=""):
+    assert relative_error(y, expected) < TOLERANCE[y.dtype], what
+
+
+def _unpack(words, bits):
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
+    return (words[..., None] >> shifts & 2**bits - 1).flatten(-2)
+
+
+def values(weight, expert):
+    """One expert's [N, K] in float64. Stored codes and zero points share their offset."""
+    rows, columns = weight.rows, weight.columns
+    codes = _unpack(weight.packed[expert], weight.bits)[:, :columns]
+    zero = _unpack(weight.zero_point[expert].T, weight.bits).T[:rows]
+    group = torch.arange(columns, device=codes.device) // (weight.group_size or columns)
+    return (codes - zero[:, group]) * weight.scale[expert].double()[:, group]
+
+
+def _set_to_zero_point(weight, column):
+    bits = weight.bits
+    zero = weight.zero_point[..., column // (weight.group_size or weight.columns)]
+    word, shift = divmod(column * bits, 32)
+    words = weight.packed[..., word]
+    words ^= ((words >> shift ^ _unpack(zero, bits)[:, : weight.rows]) & 2**bits - 1) << shift
+
+
+class Layer:
+    """In OUTLIER_COLUMNS, the weights of gate and up equal their zero points."""
+
+    def __init__(self, shape, device="cpu", bias=False):
+        self.shape, self.random = shape, torch.Generator(device).manual_seed(0)
+        self.weights = random_projections(shape, self.random)
+        for name, weight in self.weights.items():
+            for column in OUTLIER_COLUMNS if name != "down" else ():
+                _set_to_zero_point(weight, column)
+            if bias:
+                noise = torch.randn(weight.scale.shape[:2], generator=self.random, device=device)
+                self.weights[name] = replace(weight, bias=noise.to(shape.dtype))
+        self.experts = pack_experts(**self.weights)
+
+    def inputs(self, tokens):
+        return random_inputs(self.shape, tokens, self.random)
+
+    def exact(self, x, weights, ids):
+        out = torch.zeros_like(x, dtype=torch.float64)
+        activation = Activation(self.shape.activation)
+        for expert in set(ids.unique().tolist()) & set(range(self.shape.experts)):
+            tokens, choices = (ids == expert).nonzero(as_tuple=True)
+            names = ("gate", "up") if self.shape.gated else ("up",)
+            h = activation(*(self.project(name, expert, x[tokens]) for name in names))
+            y = self.project("down", expert, h) * weights[tokens, choices, None].double()
+            out.index_add_(0, tokens, y)
+        return out
+
+    def project(self, name, expert, x):
+        weight = self.weights[name]
+        y = x.double() @ values(weight, expert).T
+        return y if weight.bias is None else y + weight.bias[expert]
+
+    def assert_right(self, y, x, weights, ids, what=""):
+        """Token by token, so that many right tokens cannot hide a wrong one."""
+        for token, pair in enumerate(zip(y.cpu(), self.exact(x, weights, ids).cpu(), strict=True)):
+            assert_right(*pair, f"token {token} {what}")
+
+
+def make_hard(x, weights, ids):
+    """In place, for three tokens or more: one is skipped whole, one in part, one has outliers."""
+    ids[0], ids[1, 0] = -1, -1
+    x[0], weights[ids < 0] = torch.nan, torch.nan
+    x[2, OUTLIER_COLUMNS] = 1e4
+    return x, weights, ids
+
+
+def mapped(ids):
+    """For RAGGED: global ids, the expert map of a rank with three of five, and the local ids."""
+    expert_map = torch.tensor([-1, 2, 0, -1, 1], dtype=torch.int32, device=ids.device)
+    shift = torch.arange(len(ids), device=ids.device)[:, None]
+    global_ids = torch.where(ids < 0, -1, (ids + shift) % 5)
+    return global_ids, expert_map, torch.where(ids < 0, -1, expert_map[global_ids])
+
+
+def among_empty_experts(experts, before, zeros):
+    """These experts, after `before` others. `zeros(like, size)` allocates a flat tensor."""
+
+    def grow(matrix):
+        tensors = {}
+        for name, tensor in matrix.tensors():
+            whole = zeros(tensor, (before + len(tensor)) * tensor[0].numel())
+            tensors[name] = whole.view(-1, *tensor.shape[1:])
+            tensors[name][before:] = tensor
+        return replace(matrix, **tensors)
+
+    return replace(experts, gate_up=grow(experts.gate_up), down=grow(experts.down))
