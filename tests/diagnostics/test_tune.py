@@ -77,7 +77,7 @@ def fails_to_compile(plan, tokens):
     [
         lambda plan, tokens: BEST_DECODE[0] in plan.steps[0].tiles,
         lambda plan, tokens: BEST_DECODE[0] in plan.steps[0].tiles and tokens == 16,
-        lambda plan, tokens: BEST_DECODE == plan.steps[0].tiles and tokens == 24,
+        lambda plan, tokens: plan.steps[0].tiles == BEST_DECODE and tokens == 24,
         fails_to_compile,
     ],
     ids=["always", "at-one-size", "at-the-crossover", "does-not-compile"],

@@ -20,7 +20,8 @@ MEMCHECK = [
     "--padding=256",
     "--error-exitcode=99",
     "--report-api-errors=no",
-    "--target-processes=application-only",
+    "--target-processes=application-only",  # not the compilers that Triton starts
+    "--launch-timeout=300",  # importing torch can outlast the default
 ]
 READ_PAST_A_TENSOR = """
 import torch, triton, triton.language as tl
