@@ -283,3 +283,15 @@ def test_projections_that_vllm_fuses_must_be_alike(tmp_path):
 def test_an_untested_or_absent_vllm_is_warned_of(tmp_path, monkeypatch, version, words):
     monkeypatch.setattr(checking, "this_machine", lambda: Machine(version, None, False, []))
     assert words in passing_report(moe_checkpoint(), tmp_path)["warnings"][0]
+
+
+def test_zero_points_that_a_familys_loader_would_skip_are_refused(tmp_path):
+    checkpoint = moe_checkpoint(layers=1)
+    checkpoint.config["model_type"] = "gpt_oss"
+    assert "skips zero points" in only_problem(checkpoint, tmp_path)
+
+
+@pytest.mark.parametrize(("version", "expected"), [("0.27.1", 1), ("0.36.0", 0)])
+def test_a_dense_layers_width_is_judged_by_release(tmp_path, monkeypatch, version, expected):
+    monkeypatch.setattr(checking, "this_machine", lambda: Machine(version, None, True, []))
+    assert check(moe_checkpoint(bits=2).save(tmp_path / "model"))[0] == expected

@@ -10,9 +10,9 @@ from vllm_asym_moe.checkpoint.config import CheckpointError, Quantization
 from vllm_asym_moe.checkpoint.decoder import find_decoder, missing_modules
 from vllm_asym_moe.checkpoint.inventory import ExpertLayer, Inventory, Module
 from vllm_asym_moe.checkpoint.memory import packed_expert_bytes, stored_bytes
-from vllm_asym_moe.checkpoint.moe_shape import declared_size
+from vllm_asym_moe.checkpoint.moe_shape import declared_size, text_config
 from vllm_asym_moe.checkpoint.report import ExpertGroup, Memory, Report
-from vllm_asym_moe.checkpoint.tensor_rules import WeightRules
+from vllm_asym_moe.checkpoint.tensor_rules import PACKED, WeightRules
 
 _ALWAYS_LINEAR = re.compile(r"\.([qkvo]|gate|up|down)_proj$")
 _SPLIT_BY_COLUMN = ("o_proj", "down_proj", "out_proj")
@@ -32,6 +32,7 @@ class Examination:
         self.decoder = find_decoder(config, inventory)
         self.key_value_heads = declared_size(config, "key_value_heads")
         self.hidden = declared_size(config, "model_hidden")
+        self.model_type = str(text_config(config).get("model_type"))
         self.memory = Memory()
 
     def run(self) -> None:
@@ -73,7 +74,10 @@ class Examination:
         )
         sizes = audit.expert_sizes(layer, formats, (experts, hidden, intermediate))
         served_by = "asym_moe" if formats else "vllm"
-        if formats and formats.obstacle:
+        if formats and (fault := stock.loader_obstacle(self.model_type, formats.distinct)):
+            served_by = "nobody"
+            yield f"{layer.prefix} cannot be loaded: {fault}."
+        elif formats and formats.obstacle:
             machine = self.report.machine
             fault = stock.handover_obstacle(formats.distinct, machine.release, machine.rocm)
             served_by = "nobody" if fault else "vllm"
@@ -133,6 +137,9 @@ class Examination:
             yield from self._fusion_problems(module)
 
     def _kernel_problems(self, module: Module, rules: WeightRules) -> Iterator[str]:
+        words, release = module.shape(PACKED)[1], self.report.machine.release
+        if obstacle := stock.dense_width_obstacle(rules.format, rules.in_features, words, release):
+            yield f"{module.name} cannot be loaded: {obstacle}."
         is_split = self.decoder.holds(module.name) and module.leaf in _SPLIT_BY_COLUMN
         ranks = self.tp if is_split else 1
         if obstacle := stock.dense_obstacle(rules.format.group_size, rules.in_features // ranks):

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_asym_moe.core.bitpack import pack_codes, unpack_codes
 from vllm_asym_moe.core.codes import Codes
 
 COLUMNS_PER_WORD = 8
@@ -60,11 +59,14 @@ def _select_rows(weight: Codes, rows: slice) -> Codes:
 
 def _pack(codes: torch.Tensor) -> torch.Tensor:
     """uint8 [N, M] -> int32 [M, N / 8]"""
-    nibbles = codes.unflatten(0, (-1, COLUMNS_PER_WORD))[:, _COLUMN_OF_NIBBLE]
-    return pack_codes(nibbles.flatten(0, 1).T.contiguous(), bits=4)
+    words = torch.zeros(len(codes) // COLUMNS_PER_WORD, codes.shape[1], dtype=torch.int32)
+    for nibble, column in enumerate(_COLUMN_OF_NIBBLE):
+        words |= codes[column::COLUMNS_PER_WORD].int() << 4 * nibble
+    return words.T.contiguous()
 
 
 def _unpack(words: torch.Tensor) -> torch.Tensor:
     """int32 [M, N / 8] -> uint8 [N, M]"""
-    nibbles = unpack_codes(words, 4, words.shape[1] * COLUMNS_PER_WORD).T.contiguous()
-    return nibbles.unflatten(0, (-1, COLUMNS_PER_WORD))[:, _NIBBLE_OF_COLUMN].flatten(0, 1)
+    words = words.T.contiguous()
+    columns = [(words >> 4 * nibble).to(torch.uint8) & 15 for nibble in _NIBBLE_OF_COLUMN]
+    return torch.stack(columns, 1).flatten(0, 1)
