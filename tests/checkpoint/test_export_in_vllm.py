@@ -1,8 +1,10 @@
-"""vLLM's own AWQ config must skip exactly the layers that the export left unquantized."""
+"""vLLM loads the export, and its AWQ config skips exactly the layers left unquantized."""
 
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.checkpoint.builder import HIDDEN, group, moe_checkpoint, run
 
@@ -91,3 +93,52 @@ def test_names_that_a_substring_cannot_tell_apart_are_refused(tmp_path):
     result = run("export-awq", checkpoint.save(tmp_path / "model"), tmp_path / "awq")
     assert result.exit_code == 1
     assert "mlp.gate is unquantized and model.layers.0.mlp.gate_proj is quantized" in result.stderr
+
+
+def load_in_vllm(folder):
+    """vLLM's own model as it would be on ROCm, and the parameters that no tensor filled."""
+    from vllm.distributed import get_tp_group
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    from tests.plugin.models import model_config
+    from tests.plugin.platforms import pretend
+    from tests.plugin.ranks import job
+
+    with (
+        pretend("rocm"),
+        set_default_torch_dtype(torch.float16),
+        job(parts={"model_config": model_config(folder, dtype="float16")}) as vllm_config,
+    ):
+        get_tp_group().device = "cpu"
+        model = initialize_model(vllm_config)
+        filled = model.load_weights(load_file(folder / "model.safetensors").items())
+    return model, dict(model.named_parameters()).keys() - filled
+
+
+def down_projection(layer, expert):
+    """vLLM holds two codes to a byte along the inputs, and two zero points along the outputs."""
+    codes, zero = (
+        torch.stack([octets & 15, octets >> 4], axis + 1).flatten(axis, axis + 1).double()
+        for octets, axis in ((layer.w2_qweight[expert], 1), (layer.w2_qzeros[expert], 0))
+    )
+    steps = codes.unflatten(1, (zero.shape[1], -1)) - zero[..., None]
+    return (steps * layer.w2_scales[expert, ..., None]).flatten(1)
+
+
+def test_vllms_own_model_loads_every_tensor_and_holds_the_same_experts(tmp_path):
+    checkpoint = moe_checkpoint()
+    checkpoint.config |= {"vocab_size": 48, "max_position_embeddings": 64}
+    for layer in ("model.layers.0", "model.layers.1"):
+        checkpoint.plain(f"{layer}.post_attention_layernorm", HIDDEN)
+        for name in ("q_norm", "k_norm"):
+            checkpoint.plain(f"{layer}.self_attn.{name}", 32)
+    checkpoint.plain("model.layers.0.self_attn.o_proj", HIDDEN, HIDDEN)
+    assert run("export-awq", checkpoint.save(tmp_path / "model"), tmp_path / "awq").exit_code == 0
+
+    model, unfilled = load_in_vllm(tmp_path / "awq")
+
+    assert unfilled == set()
+    experts = model.model.layers[1].mlp.experts.routed_experts
+    expected = checkpoint.weights["model.layers.1.mlp.experts.2.down_proj"]
+    assert torch.equal(down_projection(experts, 2), expected)
