@@ -6,9 +6,10 @@ import torch.nn.functional as F
 
 from tests.core.oracle import GATED, Layer, quantized
 from vllm_asym_moe import Activation, fused_moe, pack_experts
-from vllm_asym_moe.core import launch
+from vllm_asym_moe.core import launch, reference
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.panels import from_panels
 from vllm_asym_moe.core.plan import DecodeTiles, GroupedTiles, Plan, Step
 from vllm_asym_moe.diagnostics.cases import PRESETS
 from vllm_asym_moe.diagnostics.error import relative_error
@@ -51,6 +52,20 @@ def test_int4(path, dtype, group):
 def test_torch_path_in_float32():
     layer = Layer(dtype=torch.float32)
     assert error("torch", layer, layer.inputs(9, 2, torch.float32)) < BOUND[torch.float32]
+
+
+def test_torch_path_unpacks_only_the_experts_in_use(monkeypatch):
+    unpacked = []
+
+    def recording(matrix, expert, panels):
+        unpacked.append(expert)
+        return from_panels(matrix, expert, panels)
+
+    monkeypatch.setattr(reference, "from_panels", recording)
+    layer = Layer(8)
+    x, weights, _ = layer.inputs(2)
+    assert error("torch", layer, (x, weights, torch.tensor([[6, 1], [1, -1]]))) < BOUND[x.dtype]
+    assert unpacked == [1, 1, 6, 6]
 
 
 @paths

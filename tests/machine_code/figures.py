@@ -10,6 +10,7 @@ from vllm_asym_moe import PackedExperts, fused_moe
 from vllm_asym_moe.core.layout import PANEL_ROWS, PackedMatrix, plan_experts
 from vllm_asym_moe.core.weight import Scheme
 from vllm_asym_moe.diagnostics.cases import LayerShape
+from vllm_asym_moe.diagnostics.stock import Stock, StockMatrix
 
 # A token count that reaches each kind of tile, at Qwen3-30B-A3B's shape.
 TOKENS = {"decode": 1, "16-row tile": 16, "large batch": 512}
@@ -50,6 +51,14 @@ class Figures:
     tokens: int  # that each of those weights is multiplied with
 
     @property
+    def multiplying(self) -> list[str]:
+        """The loop. Unrolled, it runs to the last wide load; a sum over threads follows."""
+        if self.listing.loop:
+            return self.body
+        loads = [i for i, line in enumerate(self.body) if hot_loop.load_widths([line])[128]]
+        return self.body[: loads[-1] + 1]
+
+    @property
     def per_weight(self) -> float:
         """Instructions of every kind. A block of more than 64 tokens is counted per 64."""
         return len(self.body) / self.weights / max(1, self.tokens / 64)
@@ -77,3 +86,20 @@ def measure(launch: Launch) -> Figures:
 def products(launches: list[Launch]) -> list[Launch]:
     """The launches that multiply by weights: gate and up, then down."""
     return [launch for launch in launches if launch.name in ("decode_kernel", "grouped_kernel")]
+
+
+def compile_stock(arch: str, shape: LayerShape, tokens: int) -> list[Launch]:
+    """The installed vLLM's two products, with the tiles that it would choose on ROCm."""
+
+    def matrix(rows, columns):
+        groups = (shape.experts, rows, columns // shape.group_size)
+        codes = torch.empty(shape.experts, rows, columns, dtype=torch.uint8, device="meta")
+        scale = torch.empty(groups, dtype=shape.dtype, device="meta")
+        return StockMatrix.from_codes(codes, scale, codes.new_empty(groups), shape.bits)
+
+    gate_up = matrix(2 * shape.intermediate, shape.hidden)
+    down = matrix(shape.hidden, shape.intermediate)
+    x, weights, ids = meta_inputs(shape, tokens)
+    with absent_gpu(arch) as launches:
+        Stock().moe(x, gate_up, down, weights, ids)
+    return launches

@@ -100,7 +100,7 @@ class Plan:
     def __post_init__(self) -> None:
         _require("variant", self.variant, ("amd", "portable"))
         starts = [step.min_tokens for step in self.steps]
-        if starts[:1] != [1] or starts != sorted(set(map(int, starts))):
+        if set(map(type, starts)) != {int} or starts[0] != 1 or starts != sorted(set(starts)):
             raise ValueError(f"steps must start at 1 token and ascend, got {starts}")
 
     def step_for(self, tokens: int) -> Step:

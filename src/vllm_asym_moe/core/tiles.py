@@ -107,4 +107,5 @@ def _grouped(gpu: Gpu, problem: Problem, index: int, tokens: int, block: int) ->
     warps = 4
     while block < 64 and warps > 1 and blocks * (layout.panels // warps) < gpu.compute_units:
         warps //= 2
-    return GroupedTiles(block, warps, depth=32)
+    # RDNA3 holds each operand twice, which leaves no registers for long runs beside 64 tokens.
+    return GroupedTiles(block, warps, depth=16 if block == 64 and gpu.family == "rdna3" else 32)

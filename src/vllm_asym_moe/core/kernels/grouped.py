@@ -40,7 +40,9 @@ def _dequantize_pair(
     BIAS: tl.constexpr = 0x5400 if PLACE else 0x6400
     MASK: tl.constexpr = (2**BITS - 1) << PLACE
     codes = ((word >> (PAIR * BITS - PLACE)) & (MASK * 0x10001)) | (BIAS * 0x10001)
-    zero = low_half((zero << PLACE) | BIAS, tl.float16)
+    zero = low_half(zero | 0x6400, tl.float16)
+    if PLACE:
+        zero -= 1024 - 64
     if AMD:
         weights = amd.dequantize2(codes, zero, scale)
         return tl.join(low_half(weights, tl.float16), high_half(weights, tl.float16))
@@ -87,6 +89,43 @@ def _as_operand(
     return tl.reshape(weights, [WARPS * PANEL_ROWS, LANES * DEPTH])
 
 
+@triton.jit
+def _rounded(y: tl.tensor, dtype: tl.constexpr, AMD: tl.constexpr) -> tl.tensor:
+    if AMD and dtype == tl.bfloat16:
+        # Add half a unit in the last place, and cut: half the instructions of the plain cast.
+        leading = (y.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
+        return high_half(tl.fma(leading, 2**-8, y).to(tl.int32, bitcast=True), dtype)
+    else:
+        return y.to(dtype)
+
+
+@triton.jit
+def _slots_of(
+    block: tl.tensor,
+    order_ptr: tl.tensor,
+    slots: tl.tensor,
+    TOKENS: tl.constexpr,
+    CACHE: tl.constexpr,
+) -> tl.tensor:
+    """[TOKENS], -1 in spare places."""
+    place = block * TOKENS + tl.arange(0, TOKENS)
+    if order_ptr is None:
+        return tl.where(place < slots, place, -1)
+    else:
+        return tl.load(order_ptr + place, cache_modifier=CACHE)
+
+
+@triton.jit
+def _per_token(pointer: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """[TOKENS] -> float32 [TOKENS, 1], read once and handed to the threads that need it.
+
+    The reduction changes no value. Without it, the compiler has each thread gather for all of its
+    tokens, and their addresses spill.
+    """
+    value = tl.load(pointer + index).to(tl.float32)
+    return tl.max(tl.broadcast_to(value[None, :], [2, value.shape[0]]), 0)[:, None]
+
+
 @triton.jit(do_not_specialize=["slots"], do_not_specialize_on_alignment=["weights_ptr"])
 def grouped_kernel(
     x_ptr: tl.tensor,  # fp16 [inputs, COLUMNS]
@@ -129,10 +168,8 @@ def grouped_kernel(
         expert = tl.load(blocks_ptr + block)
         if expert < 0:
             return
-    slot = block * TOKENS + tl.arange(0, TOKENS)
-    slot = tl.where(slot < slots, slot, -1) if order_ptr is None else tl.load(order_ptr + slot)
     # Spare places in a block read slot 0, and spare warps the last panel: no load needs a mask.
-    live, slot = slot >= 0, tl.maximum(slot, 0)
+    slot = tl.maximum(_slots_of(block, order_ptr, slots, TOKENS, ""), 0)
     first_panel = stripe * WARPS
     last_warp = PANELS - 1 - first_panel if PANELS % WARPS else WARPS - 1
 
@@ -163,10 +200,8 @@ def grouped_kernel(
     total = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(0, RUNS, LANES):
         if RUNS % LANES:  # lanes past the end read the last run again, against inputs of zero
-            run, load_run = (
-                tl.minimum(step + lane, RUNS - 1),
-                tl.minimum(step + load_lane, RUNS - 1),
-            )
+            run = tl.minimum(step + lane, RUNS - 1)
+            load_run = tl.minimum(step + load_lane, RUNS - 1)
             inside = (step * DEPTH + x_column < COLUMNS)[:, None]
             x = tl.load(x_ptr + step * DEPTH + x_offset, inside, 0.0)
         else:
@@ -179,16 +214,19 @@ def grouped_kernel(
         weights = _dequantize(word, zero, scale, BITS, AMD)
         total = tl.dot(_as_operand(weights, WARPS, LANES, DEPTH), x, total)
 
+    # Read again, in a way that the compiler cannot merge: kept through the loop, they would spill.
+    slot = _slots_of(block, order_ptr, slots, TOKENS, ".ca")
+    live, slot = slot >= 0, tl.maximum(slot, 0)
     y = tl.reshape(tl.permute(tl.reshape(total, [4, ROWS // 4, TOKENS]), [2, 1, 0]), [TOKENS, ROWS])
     row = tl.arange(0, ROWS)
     inside = first_panel * PANEL_ROWS + row < PANELS * PANEL_ROWS if PANELS % WARPS else None
     y *= power_of_two(tl.load(exponent_ptr + row, inside))[None, :]
     if x_factor_ptr is not None:
-        y *= tl.load(x_factor_ptr + slot // SLOTS_PER_INPUT)[:, None]
+        y *= _per_token(x_factor_ptr, slot // SLOTS_PER_INPUT)
     if bias_ptr is not None:
         y += tl.load(bias_ptr + place * PANEL_ROWS + row, inside)[None, :]
     if weights_ptr is not None:
-        y *= tl.load(weights_ptr + slot).to(tl.float32)[:, None]
+        y *= _per_token(weights_ptr, slot)
     if GATED:
         gate, up = tl.split(tl.reshape(y, [TOKENS, ROWS // 2, 2]))
         y = activation.gated(gate, up, ACTIVATION)
@@ -197,4 +235,4 @@ def grouped_kernel(
     column = stripe * y.shape[1] + tl.arange(0, y.shape[1])
     keep = live[:, None] & (column < OUT_WIDTH)[None, :]
     target = out_ptr + (slot * OUT_WIDTH)[:, None] + column[None, :]
-    tl.store(target, y.to(out_ptr.dtype.element_ty), keep)
+    tl.store(target, _rounded(y, out_ptr.dtype.element_ty, AMD), keep)

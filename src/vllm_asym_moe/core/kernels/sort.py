@@ -24,7 +24,7 @@ def sort_kernel(
     ids_ptr: tl.tensor,  # [slots]
     map_ptr: tl.tensor,  # [GLOBAL_EXPERTS], or None
     order_ptr: tl.tensor,  # [blocks, TOKENS]: each block's slots, then -1
-    blocks_ptr: tl.tensor,  # [blocks]: each block's expert, or -1; blocks = slots // TOKENS + EXPERTS
+    blocks_ptr: tl.tensor,  # [blocks = slots // TOKENS + EXPERTS]: each block's expert, or -1
     slots: tl.int32,
     TOKENS: tl.constexpr,  # in a block
     EXPERTS: tl.constexpr,

@@ -1,0 +1,45 @@
+"""Temporary memory of `pack_experts`, on the CPU, beyond its input and its result.
+
+    python -m benchmarks.repack_memory
+
+Exits with 1 above the target of 512 MiB. Linux only.
+"""
+
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from vllm_asym_moe import pack_experts
+from vllm_asym_moe.diagnostics.cases import PRESETS, random_projections
+
+TARGET_MIB = 512
+LAYERS = {
+    "qwen3-30b-a3b, int4": PRESETS["qwen3-30b-a3b"],
+    "mixtral-8x7b, int4, 2 experts": replace(PRESETS["mixtral-8x7b"], experts=2),
+    "kimi-k2, int8, 4 experts": replace(PRESETS["kimi-k2"], experts=4, bits=8),
+    "kimi-k2, int3, 4 experts": replace(PRESETS["kimi-k2"], experts=4, bits=3),
+}
+
+
+def resident_mib(field: str) -> float:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def main() -> None:
+    worst = 0.0
+    for name, shape in LAYERS.items():
+        weights = random_projections(shape, torch.Generator())
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = resident_mib("VmRSS")
+        packed = pack_experts(**weights).nbytes / 2**20
+        temporary = resident_mib("VmHWM") - before - packed
+        print(f"{name}: {packed:.0f} MiB packed, {temporary:.0f} MiB temporary", flush=True)
+        worst = max(worst, temporary)
+    sys.exit(worst > TARGET_MIB)
+
+
+if __name__ == "__main__":
+    main()

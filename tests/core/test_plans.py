@@ -1,0 +1,127 @@
+"""The tile rule and the tuning file."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from vllm_asym_moe.core import tiles, tuning_file
+from vllm_asym_moe.core.gpu import Gpu
+from vllm_asym_moe.core.layout import plan_experts
+from vllm_asym_moe.core.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
+from vllm_asym_moe.core.tuning_file import choose_plan, save_plan
+from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.diagnostics.cases import PRESETS
+
+GPU = Gpu("gfx1201", 32)
+NAME = "gfx1201/E128of128-top8_1536x2048-int4-g32_2048x768-int4-g32_bfloat16.json"
+VERSION_1 = (Path(__file__).parent / "tuning_file_v1.json").read_text()
+PLAN = Plan(
+    "amd",
+    (
+        Step(1, (DecodeTiles(rows=32, warps=4), DecodeTiles(rows=16, warps=8))),
+        Step(6, (GroupedTiles(16, warps=2, depth=32, stages=2), GroupedTiles(16, 4, 16, 1))),
+    ),
+)
+
+
+def problem_of(shape, tp=1):
+    scheme = [Scheme(shape.bits, shape.group_size)]
+    layout = plan_experts(shape.hidden, shape.intermediate // tp, shape.gated, scheme, scheme)
+    matrices = (layout.gate_up, layout.down)
+    return Problem(matrices, shape.dtype, shape.experts, shape.experts, shape.top_k)
+
+
+PROBLEM = problem_of(PRESETS["qwen3-30b-a3b"])
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    """Where the user's file for PROBLEM belongs, in an empty cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    path = tmp_path / "vllm-asym-moe" / NAME
+    path.parent.mkdir(parents=True)
+    choose_plan.cache_clear()
+    yield path
+    choose_plan.cache_clear()
+
+
+@pytest.mark.parametrize("gpu", [GPU, Gpu("gfx942", 64), Gpu("sm_90", 32), Gpu("gfx1030", 32)])
+@pytest.mark.parametrize("tp", [1, 8])
+def test_the_rule_gives_every_published_shape_a_legal_plan(gpu, tp):
+    for shape in PRESETS.values():
+        problem = problem_of(shape, tp)
+        plan = tiles.rule(gpu, problem)
+        tiles.check_plan(gpu, problem, plan)
+        assert (plan.step_for(1).kernel, plan.step_for(17).kernel) == ("decode", "grouped")
+
+
+def test_a_version_1_file_opens(path):
+    path.write_text(VERSION_1)
+    assert choose_plan(GPU, PROBLEM) == PLAN
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_opens(path, encoding):
+    path.write_text(VERSION_1, encoding, newline="\r\n")
+    assert choose_plan(GPU, PROBLEM) == PLAN
+
+
+def test_a_saved_plan_serves_only_its_own_card_and_problem(path):
+    assert choose_plan(GPU, PROBLEM) == tiles.rule(GPU, PROBLEM) != PLAN
+    assert save_plan(GPU, PROBLEM, PLAN) == path
+    assert choose_plan(GPU, PROBLEM) == PLAN
+    assert json.loads(path.read_text()) == json.loads(VERSION_1)
+    assert choose_plan(Gpu("gfx1200", 32), PROBLEM) != PLAN
+    assert choose_plan(GPU, replace(PROBLEM, dtype=torch.float16)) != PLAN
+
+
+def test_a_failed_save_keeps_the_earlier_file(path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    path.write_text(VERSION_1)
+    monkeypatch.setattr(tuning_file.os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        save_plan(GPU, PROBLEM, tiles.rule(GPU, PROBLEM))
+    assert list(path.parent.iterdir()) == [path]
+    assert path.read_text() == VERSION_1
+
+
+def test_the_users_file_comes_before_a_shipped_one(path, tmp_path, monkeypatch):
+    shipped = tmp_path / "shipped" / NAME
+    shipped.parent.mkdir(parents=True)
+    shipped.write_text(VERSION_1)
+    monkeypatch.setattr(tuning_file, "SHIPPED", tmp_path / "shipped")
+    assert choose_plan(GPU, PROBLEM) == PLAN
+    own = replace(PLAN, steps=PLAN.steps[:1])
+    save_plan(GPU, PROBLEM, own)
+    assert choose_plan(GPU, PROBLEM) == own
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "[]",
+        VERSION_1[:100],
+        VERSION_1.replace('"version": 1', '"version": 2'),
+        VERSION_1.replace('"rows": 32', '"rows": 48'),
+        VERSION_1.replace('"rows": 32', '"rows": "32"'),
+        VERSION_1.replace('"warps": 8', '"warps": 1').replace('"rows": 16', '"rows": 64'),
+        VERSION_1.replace('"min_tokens": 1', '"min_tokens": 2'),
+        VERSION_1.replace('"min_tokens": 6', '"min_tokens": Infinity'),
+        VERSION_1.replace('"tokens": 16', '"tokens": 32', 1),
+        VERSION_1.replace('"grouped"', '"other"'),
+    ],
+    ids=range(11),
+)
+def test_a_damaged_file_gets_one_warning_and_the_rule(path, caplog, text):
+    path.write_text(text)
+    with caplog.at_level(logging.WARNING, tuning_file.logger.name):
+        assert choose_plan(GPU, PROBLEM) == choose_plan(GPU, PROBLEM) == tiles.rule(GPU, PROBLEM)
+    assert caplog.text.count(f"Ignoring the tuning file {path}") == 1
+    assert path.read_text() == text

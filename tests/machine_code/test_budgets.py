@@ -1,0 +1,74 @@
+"""What the hot loops may cost, at Qwen3-30B-A3B's shape with groups of 32."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.machine_code.figures import TOKENS, compile_layer, compile_stock, measure, products
+from tests.machine_code.hot_loop import count, load_widths, loads_in_flight
+from vllm_asym_moe.diagnostics.cases import PRESETS
+
+QWEN = PRESETS["qwen3-30b-a3b"]
+
+# Instructions for each weight and lane: decode, 16-row tile, large batch.
+BUDGETS = {
+    4: {"rdna4": (2.5, 3, 6.5), "rdna3": (2.5, 5.5, 11), "cdna": (4, 4.5, 9), "nvidia": (5.5, 5, 5)},
+    8: {"rdna4": (4, 3.5, 6.5), "rdna3": (4.5, 6.5, 11), "cdna": (4, 4.5, 9), "nvidia": (5.5, 5, 5)},
+}  # fmt: skip
+# Family, and compute units by the makers' data sheets.
+CARDS = {
+    "gfx1201": ("rdna4", 64),
+    "gfx1100": ("rdna3", 96),
+    "gfx1151": ("rdna3", 40),
+    "gfx90a": ("cdna", 110),
+    "gfx942": ("cdna", 304),
+    "gfx950": ("cdna", 256),
+    "sm_90": ("nvidia", 132),
+}
+FORMS = {
+    "int4-bf16": QWEN,
+    "int4-fp16": replace(QWEN, dtype=torch.float16),
+    "int8-bf16": replace(QWEN, bits=8),
+}
+
+
+def loads_weights_wide(figures, bits):
+    """Enough comes by 128-bit loads to be the codes, and too little by narrower ones."""
+    widths = load_widths(figures.body)
+    narrow = sum(width * loads for width, loads in widths.items() if width < 128)
+    return narrow < figures.weights * bits / 2 and 128 * widths[128] >= figures.weights * bits
+
+
+@pytest.mark.parametrize("kind", TOKENS)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("arch", CARDS)
+def test_hot_loop(arch, form, kind):
+    shape, (family, compute_units) = FORMS[form], CARDS[arch]
+    budget = dict(zip(TOKENS, BUDGETS[shape.bits][family], strict=True))[kind]
+    launches = compile_layer(arch, shape, TOKENS[kind])
+    assert len(products(launches)) == 2
+
+    for launch in products(launches):
+        figures = measure(launch)
+        assert figures.tokens == {"decode": 1, "16-row tile": 16, "large batch": 64}[kind]
+        assert figures.per_weight <= budget
+        assert figures.listing.spills == 0
+        assert loads_weights_wide(figures, shape.bits)
+        if kind == "decode":
+            assert launch.grid[0] >= compute_units
+            assert loads_in_flight(figures.multiplying) >= 4
+            assert count(figures.multiplying, r"ds_|s_barrier|LDS|STS|BAR") == 0
+        else:
+            assert count(figures.body, r"v_wmma|v_mfma|HG?MMA") > 0
+
+    for launch in launches:
+        assert "tt.atomic" not in launch.kernel.asm["ttir"]
+        assert "inline_asm" not in launch.kernel.asm["ttir"]
+
+
+def test_stock_fails_the_same_measures():
+    figures = measure(compile_stock("gfx1201", QWEN, 1)[0])
+    assert figures.per_weight > 10
+    assert not loads_weights_wide(figures, 4)
+    assert count(figures.body, "ds_") > 0

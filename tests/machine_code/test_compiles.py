@@ -1,0 +1,138 @@
+"""Every target, shape and form compiles, and nothing compiles after the self-check."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+from tests.machine_code import hot_loop
+from tests.machine_code.absent_gpu import absent_gpu
+from tests.machine_code.figures import compile_layer, products
+from vllm_asym_moe import fused_moe, pack_experts
+from vllm_asym_moe.core import tiles
+from vllm_asym_moe.core.gpu import current_gpu
+from vllm_asym_moe.core.kernels.amd import EXTERN_LIBS
+from vllm_asym_moe.core.linear import linear
+from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.plan import Problem
+from vllm_asym_moe.diagnostics import selfcheck
+from vllm_asym_moe.diagnostics.cases import PRESETS, LayerShape, random_projections, random_weight
+
+QWEN = PRESETS["qwen3-30b-a3b"]
+SMALL = LayerShape(experts=16, top_k=2, hidden=256, intermediate=128)
+
+
+def spills(launches):
+    return sum(hot_loop.read(launch.kernel).spills for launch in launches)
+
+
+def test_decode_takes_two_launches():
+    assert [launch.name for launch in compile_layer("gfx1201", QWEN, 1)] == ["decode_kernel"] * 2
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize(
+    ("arch", "amd"), [("gfx1200", True), ("gfx1101", True), ("gfx1150", True), ("gfx1030", False)]
+)
+def test_other_cards(arch, amd, tokens):
+    launches = products(compile_layer(arch, QWEN, tokens))
+    assert [launch.arguments["AMD"] for launch in launches] == [amd, amd]
+    assert not amd or spills(launches) == 0
+
+
+@pytest.mark.parametrize("tokens", [1, 8192])
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"qwen3-30b-a3b"}))
+def test_published_shapes(name, tokens):
+    """Groups of 128, which leave several of these shapes a ragged last one."""
+    shape = replace(PRESETS[name], group_size=128)
+    assert spills(compile_layer("gfx1201", shape, tokens, bias=name == "gpt-oss")) == 0
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_weights_over_2_gib_keep_wide_loads(tokens):
+    """Triton compiles these without buffer instructions."""
+    for launch in products(compile_layer("gfx942", PRESETS["kimi-k2"], tokens)):
+        assert launch.arguments["codes_ptr"].nbytes >= 2**31
+        listing = hot_loop.read(launch.kernel)
+        assert hot_loop.count(listing.loop, "global_load_dwordx4") >= 4
+        assert listing.spills == 0
+
+
+@pytest.mark.parametrize("arch", ["gfx1201", "gfx942"])
+def test_the_portable_variant_compiles_for_amd(arch):
+    with absent_gpu(arch):
+        gpu = current_gpu()
+    experts = pack_experts(**random_projections(SMALL, torch.Generator()))
+    plan = tiles.rule(gpu, Problem.of_experts(experts, SMALL.dtype, SMALL.top_k))
+    for tokens in (1, 16):
+        launches = compile_layer(arch, SMALL, tokens, plan=replace(plan, variant="portable"))
+        assert len(products(launches)) == 2
+        assert not any("extern_elementwise" in each.kernel.asm["ttir"] for each in launches)
+
+
+@pytest.fixture
+def trusting_selfcheck(monkeypatch):
+    """Nothing runs on an absent GPU, so there are no results to compare."""
+    monkeypatch.setattr(selfcheck, "relative_error", lambda actual, expected: 0.0)
+    monkeypatch.setattr(selfcheck, "_checked", {})
+
+
+def kernels(launches):
+    return {launch.kernel.hash for launch in launches}
+
+
+TOKEN_COUNTS = [*range(1, 70), 127, 128, 1000, 16384, 16385, 40000]
+
+
+@pytest.mark.usefixtures("trusting_selfcheck")
+def test_no_token_count_compiles_after_the_self_check():
+    experts = pack_experts(**random_projections(SMALL, torch.Generator()))
+    with absent_gpu("gfx1201") as checked:
+        plan = selfcheck.check_experts(experts, dtype=SMALL.dtype, top_k=2, backend="triton")
+
+    # As in vLLM: the result goes into a large workspace, and inputs are slices of buffers.
+    workspace = torch.empty(2**30, dtype=SMALL.dtype)
+    x = torch.empty(max(TOKEN_COUNTS) + 1, SMALL.hidden, dtype=SMALL.dtype)
+    weights, ids = torch.empty(len(x), 2), torch.empty(len(x), 2, dtype=torch.int32)
+    with absent_gpu("gfx1201") as served:
+        for tokens in TOKEN_COUNTS:
+            rows = slice(tokens % 2, tokens % 2 + tokens)
+            out = workspace[: tokens * SMALL.hidden].view(tokens, -1)
+            fused_moe(
+                x[rows], experts, weights[rows], ids[rows], backend="triton", out=out, plan=plan
+            )
+    assert kernels(served) == kernels(checked)
+
+
+@pytest.mark.usefixtures("trusting_selfcheck")
+def test_no_token_count_compiles_a_dense_layer_after_the_self_check():
+    shape = replace(SMALL, experts=1, bits=8)
+    matrix = pack_linear(random_weight(shape, 256, 128, torch.Generator()))
+    with absent_gpu("gfx1201") as checked:
+        plan = selfcheck.check_linear(matrix, dtype=shape.dtype, backend="triton")
+    with absent_gpu("gfx1201") as served:
+        for tokens in TOKEN_COUNTS:
+            linear(torch.empty(tokens, 128, dtype=shape.dtype), matrix, backend="triton", plan=plan)
+    assert kernels(served) == kernels(checked)
+
+
+def test_kernels_compile_under_a_jit_hook(monkeypatch):
+    """vLLM installs one, and Triton then writes each kernel's constants as JSON."""
+    seen = []
+
+    def hook(*, compile, **_):
+        seen.append(json.loads(compile["specialization_data"])["name"])
+
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+    compile_layer("gfx1201", replace(SMALL, experts=3, activation="swigluoai"), 1)
+    assert len(seen) == 2
+
+
+def test_the_ir_file_is_named_after_its_content():
+    """Else Triton's cache would serve kernels linked against an earlier version."""
+    (path,) = map(Path, EXTERN_LIBS.values())
+    assert path.name == f"amd-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}.ll"
