@@ -66,6 +66,7 @@ def write_checkpoint(folder: Path, layers: int, experts: int, with_data: bool) -
         weight_map |= dict.fromkeys(write_layer(folder / file, layer, experts, with_data), file)
     weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": GROUP}
     config = {
+        "model_type": "qwen3_moe",
         "hidden_size": HIDDEN,
         "moe_intermediate_size": INTERMEDIATE,
         "num_experts": experts,

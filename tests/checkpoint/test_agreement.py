@@ -81,6 +81,8 @@ CASES = {
     "float8": (float8, "vllm"),
     "actorder: dynamic": (lambda: edited({"actorder": "dynamic"}), "refused"),
     "a wrong group size": (lambda: edited({"group_size": 64}), "refused"),
+    "a group size of 7": (lambda: edited({"group_size": 7}), "refused"),
+    "zero points called symmetric": (lambda: edited({"symmetric": True}), "refused"),
     "no zero point": (lambda: edited(without=f"{EXPERT}.weight_zero_point"), "refused"),
     "no last expert": (lambda: edited(without=f"{PREFIX}.2."), "refused"),
     "sparse": (lambda: edited(section={"sparsity_config": {"format": "bitmask"}}), "refused"),

@@ -105,7 +105,7 @@ def test_a_nested_config_and_a_vision_tower_pass(tmp_path):
     for layer in range(30):
         checkpoint.plain(f"model.vision_tower.layers.{layer}.self_attn.q_proj", 16, 16)
     checkpoint.quantization["ignore"].append("re:.*vision_tower")
-    checkpoint.config = {"text_config": checkpoint.config}
+    checkpoint.config = {"model_type": "new", "text_config": checkpoint.config}
     assert len(passing_report(checkpoint, tmp_path)["expert_groups"][0]["layers"]) == 2
 
 
@@ -295,3 +295,21 @@ def test_zero_points_that_a_familys_loader_would_skip_are_refused(tmp_path):
 def test_a_dense_layers_width_is_judged_by_release(tmp_path, monkeypatch, version, expected):
     monkeypatch.setattr(checking, "this_machine", lambda: Machine(version, None, True, []))
     assert check(moe_checkpoint(bits=2).save(tmp_path / "model"))[0] == expected
+
+
+def test_a_config_without_a_family_is_refused(tmp_path):
+    checkpoint = moe_checkpoint()
+    del checkpoint.config["model_type"]
+    assert "model_type" in only_problem(checkpoint, tmp_path)
+
+
+def test_a_value_that_transformers_refuses_is_warned_of(tmp_path):
+    checkpoint = moe_checkpoint()
+    checkpoint.config["num_experts_per_tok"] = "2"
+    assert "num_experts_per_tok" in passing_report(checkpoint, tmp_path)["warnings"][0]
+
+
+def test_routers_that_the_config_targets_are_warned_of(tmp_path):
+    checkpoint = moe_checkpoint()
+    checkpoint.quantization["ignore"] = ["lm_head"]
+    assert "routers" in passing_report(checkpoint, tmp_path)["warnings"][0]

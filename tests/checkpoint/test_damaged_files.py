@@ -127,6 +127,8 @@ def test_an_encoding_that_vllm_cannot_read_fails_check_and_exports_cleanly(folde
     [
         ('"group_size": 32', '"group_size": "many"', "group_size"),
         ('"lm_head"', '"re:(lm_head"', "bad pattern"),
+        ('"symmetric": false', '"symmetric": true', "the config says symmetric"),
+        ('"pack-quantized"', '"packed"', "'packed'"),
         ('"group_size": 32', '"group_size": 32, "group_size": 64', "group size disagrees"),
     ],
 )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vllm_asym_moe.checkpoint.config import CheckpointError, WeightFormat
 from vllm_asym_moe.checkpoint.experts import ExpertFormats
 from vllm_asym_moe.checkpoint.inventory import ROLES, WEIGHT, ExpertLayer, Module, format_of_expert
-from vllm_asym_moe.checkpoint.tensor_rules import PACKED, SCALE, WeightRules
+from vllm_asym_moe.checkpoint.tensor_rules import PACKED, SCALE, ZERO_POINT, WeightRules
 
 _READS_HIDDEN = re.compile(r"\.\d+\.(self_attn\.[qkv]|mlp\.(gate|up))_proj$")
 _WRITES_HIDDEN = re.compile(r"\.\d+\.(self_attn\.o|mlp\.down)_proj$")
@@ -58,15 +58,25 @@ def expert_problems(
         if formats and not module.quantized:
             yield _disagreement(module, format_of_expert(formats, module))
         elif formats:
-            yield from module.problems(
-                WeightRules(format_of_expert(formats, module), rows, columns)
-            )
+            rules = WeightRules(format_of_expert(formats, module), rows, columns)
+            yield from weight_problems(module, rules)
         elif module.quantized:
             yield _disagreement(module, None)
         elif module.is_plain_matrix and sorted(module.shape(WEIGHT)) != sorted((rows, columns)):
             # Sorted, since some families store unquantized experts transposed.
             name, found = module.tensor_name(WEIGHT), list(module.shape(WEIGHT))
             yield f"{name} has shape {found}, but the config gives [{rows}, {columns}]."
+
+
+def weight_problems(module: Module, rules: WeightRules) -> Iterator[str]:
+    yield from module.problems(rules)
+    # Old releases saved plain zeros beside symmetric weights, but never packed them.
+    zero_point = module.tensors.get(ZERO_POINT)
+    if rules.format.symmetric and zero_point and zero_point.dtype == "I32":
+        yield (
+            f"{module.tensor_name(ZERO_POINT)} holds zero points, but the config says symmetric. "
+            'Set "symmetric": false, or the weights would be read wrongly.'
+        )
 
 
 def dense_rules(module: Module, stored: WeightFormat, hidden: int | None) -> WeightRules:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from vllm_asym_moe.checkpoint import stock
 from vllm_asym_moe.checkpoint.config import CheckpointError, parse_quantization
 from vllm_asym_moe.checkpoint.examination import Examination
+from vllm_asym_moe.checkpoint.hand_edits import config_problems, config_warnings
 from vllm_asym_moe.checkpoint.identify import compressed_tensors_section
 from vllm_asym_moe.checkpoint.inventory import take_inventory
 from vllm_asym_moe.checkpoint.locations import FileFault, Location, locate
@@ -34,7 +35,10 @@ def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
 def _examine(location: Location, report: Report) -> None:
     config = read_config(location)
     report.problems += encoding_faults(location)
-    quantization = parse_quantization(compressed_tensors_section(config))
+    section = compressed_tensors_section(config)
+    quantization = parse_quantization(section)
+    report.problems += config_problems(config, section)
+    report.warnings += config_warnings(config)
     report.formats = list(dict.fromkeys(map(str, quantization.targets.values())))
     if not report.formats:
         raise CheckpointError("The checkpoint is not quantized: no config group has weights.")

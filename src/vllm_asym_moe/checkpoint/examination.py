@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_asym_moe.checkpoint import audit, stock
-from vllm_asym_moe.checkpoint.config import CheckpointError, Quantization
+from vllm_asym_moe.checkpoint.config import CheckpointError, Quantization, WeightFormat
 from vllm_asym_moe.checkpoint.decoder import find_decoder, missing_modules
+from vllm_asym_moe.checkpoint.experts import ExpertFormats
 from vllm_asym_moe.checkpoint.inventory import ExpertLayer, Inventory, Module
 from vllm_asym_moe.checkpoint.memory import packed_expert_bytes, stored_bytes
 from vllm_asym_moe.checkpoint.moe_shape import declared_size, text_config
@@ -17,6 +18,14 @@ from vllm_asym_moe.checkpoint.tensor_rules import PACKED, WeightRules
 _ALWAYS_LINEAR = re.compile(r"\.([qkvo]|gate|up|down)_proj$")
 _SPLIT_BY_COLUMN = ("o_proj", "down_proj", "out_proj")
 _FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_HANDED_OVER = (
+    "The plugin leaves experts to vLLM, because {}. "
+    "The load stops if vLLM has no right kernel for them on this GPU."
+)
+_TARGETED_ROUTERS = (
+    "The routers are unquantized, but the config targets them, and some of vLLM's models then "
+    "fail to load. Add them to the config's ignore."
+)
 
 
 class Examination:
@@ -73,29 +82,48 @@ class Examination:
             for what in ("experts", "hidden", "intermediate")
         )
         sizes = audit.expert_sizes(layer, formats, (experts, hidden, intermediate))
-        served_by = "asym_moe" if formats else "vllm"
-        if formats and (fault := stock.loader_obstacle(self.model_type, formats.distinct)):
-            served_by = "nobody"
-            yield f"{layer.prefix} cannot be loaded: {fault}."
+        refusal = self._refusal(layer, formats) if formats else None
+        served_by = "nobody" if refusal else "vllm"
+        if refusal:
+            yield refusal
         elif formats and formats.obstacle:
-            machine = self.report.machine
-            fault = stock.handover_obstacle(formats.distinct, machine.release, machine.rocm)
-            served_by = "nobody" if fault else "vllm"
-            if fault:
-                yield (
-                    f"Our kernels do not serve {layer.prefix}, because {formats.obstacle}. "
-                    f"Nor does this vLLM: {fault}."
-                )
-            else:
-                self._warn_once(
-                    f"The plugin leaves experts to vLLM, because {formats.obstacle}. Their tensors "
-                    "are not checked, and the load stops if vLLM has no right kernel for this GPU."
-                )
+            self._warn_once(_HANDED_OVER.format(formats.obstacle))
+            if self._can_judge(layer.modules[0], formats.down[0]):
+                yield from audit.expert_problems(layer, formats, sizes)
         else:
+            served_by = "asym_moe" if formats else "vllm"
             yield from audit.expert_problems(layer, formats, sizes)
-        if self.decoder.is_draft(layer.prefix):
-            return
+        if not self.decoder.is_draft(layer.prefix):
+            self._list_experts(layer, formats, sizes, served_by)
 
+    def _refusal(self, layer: ExpertLayer, formats: ExpertFormats) -> str | None:
+        machine = self.report.machine
+        if fault := stock.loader_obstacle(self.model_type, formats.distinct):
+            return f"{layer.prefix} cannot be loaded: {fault}."
+        if formats.obstacle and (
+            fault := stock.handover_obstacle(formats.distinct, machine.release, machine.rocm)
+        ):
+            return (
+                f"Our kernels do not serve {layer.prefix}, because {formats.obstacle}. "
+                f"Nor does this vLLM: {fault}."
+            )
+        return None
+
+    def _can_judge(self, module: Module, stored: WeightFormat) -> bool:
+        """We know the tensors of packed integers only. Warns of any others."""
+        if not stored.obstacle or (PACKED in module.tensors and not stored.is_float):
+            return True
+        if module.quantized:
+            self._warn_once("Quantized weights that are not packed integers were not checked.")
+        return False
+
+    def _list_experts(
+        self,
+        layer: ExpertLayer,
+        formats: ExpertFormats | None,
+        sizes: audit.ExpertSizes,
+        served_by: str,
+    ) -> None:
         names = [str(each) for each in formats.distinct] if formats else []
         gated = len(layer.projections) == 3
         group = ExpertGroup(
@@ -123,16 +151,18 @@ class Examination:
 
         is_linear = in_decoder and _ALWAYS_LINEAR.search(module.name) is not None
         hidden = self.hidden if in_decoder else None
-        if stored and stored.obstacle:
-            if module.quantized:
-                self._warn_once(f"Some dense layers' tensors are not checked: {stored.obstacle}.")
-        elif problem := audit.dense_disagreement(module, stored, is_linear):
+        if stored and not self._can_judge(module, stored):
+            return
+        if problem := audit.dense_disagreement(module, stored, is_linear):
             yield problem
         elif stored and module.quantized:
             rules = audit.dense_rules(module, stored, hidden)
-            yield from list(module.problems(rules)) or self._kernel_problems(module, rules)
+            problems = list(audit.weight_problems(module, rules))
+            yield from problems or self._kernel_problems(module, rules)
         elif hidden and module.is_plain_matrix:
             yield from audit.plain_dense_problems(module, hidden)
+            if stored and module.leaf in ("gate", "router"):
+                self._warn_once(_TARGETED_ROUTERS)
         if is_linear:
             yield from self._fusion_problems(module)
 
