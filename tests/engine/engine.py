@@ -60,10 +60,19 @@ def run_on_cpu_host(arguments, *, python=sys.executable, cwd=ROOT, environment=N
     return log
 
 
-def serve(model, prompts, flags, *, new_tokens=4, data_parallel_size=1, environment=None):
-    """Complete the prompts greedily, all at once. Returns the completions and the server's log."""
+def serve(
+    model, prompts, flags, *, new_tokens=4, data_parallel_size=1, environment=None, start_on=None
+):
+    """Complete the prompts greedily, all at once. Returns the completions and the server's log.
+
+    With `start_on`, the server starts on that checkpoint and then reloads its weights from `model`.
+    """
+    calls = []
+    if start_on:
+        calls = [{"method": "reload_weights", "kwargs": {"weights_path": str(model)}}]
+        environment = {"VLLM_SERVER_DEV_MODE": "1", **(environment or {})}
     flags = ["--enforce-eager", "--max-model-len", "128", *flags]
-    flags += ["--data-parallel-size", str(data_parallel_size)]
+    flags += ["--data-parallel-size", str(data_parallel_size), "--api-server-count", "1"]
     requests = [
         {
             "headers": {"X-data-parallel-rank": str(index % data_parallel_size)},
@@ -81,16 +90,19 @@ def serve(model, prompts, flags, *, new_tokens=4, data_parallel_size=1, environm
     ]
     with tempfile.TemporaryDirectory() as scratch:
         exchange = Path(scratch, "exchange.json")
-        exchange.write_text(json.dumps(requests))
-        log = run_on_cpu_host(["-m", __name__, exchange, model, *flags], environment=environment)
+        exchange.write_text(json.dumps([calls, requests]))
+        arguments = ["-m", __name__, exchange, start_on or model, *flags]
+        log = run_on_cpu_host(arguments, environment=environment)
         responses = json.loads(exchange.read_bytes())
     return [Completion.from_response(response) for response in responses], log
 
 
 def main(exchange, model, *flags):
-    """Replace the requests in the file `exchange` by the server's responses."""
-    requests = json.loads(Path(exchange).read_bytes())
+    """Replace the calls and requests in the file `exchange` by the server's responses."""
+    calls, requests = json.loads(Path(exchange).read_bytes())
     with running_server(model, list(flags)) as port, ThreadPoolExecutor(len(requests)) as pool:
+        for call in calls:
+            request(port, "/collective_rpc", call)
         responses = list(pool.map(lambda one: request(port, "/v1/completions", **one), requests))
     Path(exchange).write_text(json.dumps(responses))
 

@@ -5,9 +5,11 @@ parallelism together. tests/plugin has the breadth.
 """
 
 import random
+import re
+import shutil
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from examples.quantize_granite import quantize_granite
 from tests.engine.engine import FIXTURE, serve
@@ -28,11 +30,18 @@ def with_one_wrong_zero_point(tensors):
     return tensors | {name: wrong}
 
 
+def ranks_with_our_layers(log, kind):
+    """vLLM starts each log line with the process's name, such as Worker_TP1_EP1."""
+    line = rf"_{kind}(\d)\w* pid=\d+\) [^(\n]*asym_moe is on: \d+ MoE layers"
+    return sorted(map(int, re.findall(line, log)))
+
+
 def assert_matches_transformers(model, *flags, dtype="float32", **options):
     """Returns the server's log."""
     generator = random.Random(0)
     prompts = [generator.choices(range(2, VOCABULARY_SIZE), k=length) for length in (40, 7, 2)]
     completions, log = serve(model, prompts, ["--dtype", dtype, *flags], **options)
+    print(log)
     assert [len(completion.tokens) for completion in completions] == [44, 11, 6]
 
     gap = logprob_gaps(load_reference(model), completions).max()
@@ -50,6 +59,14 @@ def test_llm_compressor_checkpoint_through_the_triton_kernels():
     log = assert_matches_transformers(
         FIXTURE, dtype="float16", environment={"TRITON_INTERPRET": "1"}
     )
+    assert re.search("asym_moe is on: 1 MoE layers.*Triton", log)
+
+
+def test_reloaded_weights_replace_the_first_ones(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    damaged = with_one_wrong_zero_point(load_file(FIXTURE / "model.safetensors"))
+    save_file(damaged, tmp_path / "model.safetensors")
+    assert_matches_transformers(FIXTURE, start_on=tmp_path)
 
 
 def test_tensor_parallel_with_a_split_group_a_shared_expert_and_int8_dense_layers(tmp_path):
@@ -65,20 +82,24 @@ def test_tensor_parallel_with_a_split_group_a_shared_expert_and_int8_dense_layer
     dense = scheme(r".*\.(self_attn|shared_expert)\.\w+_proj$", bits=8, group_size=32)
     quantize_in_place(tmp_path, scheme(EXPERTS, bits=4, group_size=64), dense)
     log = assert_matches_transformers(tmp_path, "--tensor-parallel-size", "2")
+    assert ranks_with_our_layers(log, "TP") == [0, 1]
 
 
 def test_expert_parallel_with_an_odd_number_of_ungated_relu2_experts(tmp_path):
     save_model(
         tmp_path,
         "nemotron_h",
-        hybrid_override_pattern="*E*E",
+        hybrid_override_pattern="*E*E",  # attention and experts: the CPU host has no Mamba
         head_dim=32,
         n_routed_experts=5,
         moe_intermediate_size=96,
         moe_shared_expert_intermediate_size=64,
     )
     quantize_in_place(tmp_path, scheme(EXPERTS, bits=4, group_size=32))
-    assert_matches_transformers(tmp_path, "--tensor-parallel-size", "2", "--enable-expert-parallel")
+    flags = ["--tensor-parallel-size", "2", "--enable-expert-parallel"]
+    flags += ["--no-enable-prefix-caching"]  # which in this family insists on a Mamba layer
+    log = assert_matches_transformers(tmp_path, *flags)
+    assert ranks_with_our_layers(log, "EP") == [0, 1]
 
 
 def test_data_parallel_with_granite_from_the_demos_quantizer(tmp_path):
@@ -91,7 +112,8 @@ def test_data_parallel_with_granite_from_the_demos_quantizer(tmp_path):
         intermediate_size=64,
     )
     quantize_granite(source, tmp_path / "quantized")
-    assert_matches_transformers(tmp_path / "quantized", data_parallel_size=2)
+    log = assert_matches_transformers(tmp_path / "quantized", data_parallel_size=2)
+    assert ranks_with_our_layers(log, "DP") == [0, 1]
 
 
 def test_pipeline_parallel_with_gelu_experts_and_widths_that_differ_by_layer(tmp_path):
@@ -115,4 +137,5 @@ def test_pipeline_parallel_with_gelu_experts_and_widths_that_differ_by_layer(tmp
         scheme(rf".*\.layers\.0{EXPERTS}", bits=4, group_size=32),
         scheme(rf".*\.layers\.1{EXPERTS}", bits=8, group_size=64),
     )
-    assert_matches_transformers(tmp_path, "--pipeline-parallel-size", "2")
+    log = assert_matches_transformers(tmp_path, "--pipeline-parallel-size", "2")
+    assert ranks_with_our_layers(log, "PP") == [0, 1]

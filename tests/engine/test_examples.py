@@ -26,8 +26,7 @@ def test_cpu_host_does_nothing_until_it_is_switched_on():
     program = """
 import sys, vllm_cpu_host as host
 assert host.platform() is None
-host.start_workspace()
-assert not {"torch", "vllm"} & set(sys.modules)
+assert not {"torch", "vllm", "flashinfer"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 

@@ -38,6 +38,7 @@ class HostPlatform(CpuPlatform):
         vllm_config.compilation_config.custom_ops = ["none"]  # rope, norms, activations in PyTorch
         if vllm_config.cache_config.kv_cache_memory_bytes is None:
             vllm_config.cache_config.kv_cache_memory_bytes = KV_CACHE_BYTES
+        vllm_config.parallel_config.worker_cls = "vllm_cpu_host.worker.HostWorker"
         executor = vllm_config.parallel_config.distributed_executor_backend
         super().check_and_update_config(vllm_config)
         # vLLM spawns a fresh process for each worker so as to bind OpenMP threads to cores. We
