@@ -67,11 +67,11 @@ def test_sound_kernels_pass_once_for_each_shape(caplog):
     ("old", "new", "complaint"),
     [
         ("<2 x half> %y, float %sum", "<2 x half> %x, float %sum", "decode kernel disagrees"),
-        ("fsub <2 x half> %codes, %zero2", "fsub <2 x half> %zero2, %codes", "grouped kernel disagrees"),
+        ("%codes, %zero2", "%zero2, %codes", "grouped kernel disagrees"),
         ("ret i32 %result", "not IR", "decode kernel does not compile"),
     ],
     ids=["decode", "grouped", "compiler"],
-)  # fmt: skip
+)
 def test_a_fault_in_the_amd_variant_falls_back_to_the_portable_one(
     plant, caplog, old, new, complaint
 ):

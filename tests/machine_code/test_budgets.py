@@ -11,11 +11,13 @@ from vllm_asym_moe.diagnostics.cases import PRESETS
 
 QWEN = PRESETS["qwen3-30b-a3b"]
 
-# Instructions for each weight and lane: decode, 16-row tile, large batch.
+# Instructions for each weight and lane, by family and width: decode, 16-row tile, large batch.
 BUDGETS = {
-    4: {"rdna4": (2.5, 3, 6.5), "rdna3": (2.5, 5.5, 11), "cdna": (4, 4.5, 9), "nvidia": (5.5, 5, 5)},
-    8: {"rdna4": (4, 3.5, 6.5), "rdna3": (4.5, 6.5, 11), "cdna": (4, 4.5, 9), "nvidia": (5.5, 5, 5)},
-}  # fmt: skip
+    "rdna4": {4: (2.5, 3, 6.5), 8: (4, 3.5, 6.5)},
+    "rdna3": {4: (2.5, 5.5, 11), 8: (4.5, 6.5, 11)},
+    "cdna": {4: (4, 4.5, 9), 8: (4, 4.5, 9)},
+    "nvidia": {4: (5.5, 5, 5), 8: (5.5, 5, 5)},
+}
 # Family, and compute units by the makers' data sheets.
 CARDS = {
     "gfx1201": ("rdna4", 64),
@@ -45,7 +47,7 @@ def loads_weights_wide(figures, bits):
 @pytest.mark.parametrize("arch", CARDS)
 def test_hot_loop(arch, form, kind):
     shape, (family, compute_units) = FORMS[form], CARDS[arch]
-    budget = dict(zip(TOKENS, BUDGETS[shape.bits][family], strict=True))[kind]
+    budget = dict(zip(TOKENS, BUDGETS[family][shape.bits], strict=True))[kind]
     launches = compile_layer(arch, shape, TOKENS[kind])
     assert len(products(launches)) == 2
 

@@ -24,5 +24,6 @@ def linear(
 
     from vllm_asym_moe.core import launch  # imports Triton
 
-    launch.linear(x, matrix, out, plan)
+    with torch.cuda.device_of(x):  # Triton launches on the current device
+        launch.linear(x, matrix, out, plan)
     return out

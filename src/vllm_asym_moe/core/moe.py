@@ -61,5 +61,6 @@ def fused_moe(
 
     from vllm_asym_moe.core import launch  # imports Triton
 
-    launch.moe(x, experts, topk_weights, topk_ids, activation, expert_map, out, plan)
+    with torch.cuda.device_of(x):  # Triton launches on the current device
+        launch.moe(x, experts, topk_weights, topk_ids, activation, expert_map, out, plan)
     return out

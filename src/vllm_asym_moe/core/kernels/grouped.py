@@ -214,9 +214,6 @@ def grouped_kernel(
         weights = _dequantize(word, zero, scale, BITS, AMD)
         total = tl.dot(_as_operand(weights, WARPS, LANES, DEPTH), x, total)
 
-    # Read again, in a way that the compiler cannot merge: kept through the loop, they would spill.
-    slot = _slots_of(block, order_ptr, slots, TOKENS, ".ca")
-    live, slot = slot >= 0, tl.maximum(slot, 0)
     y = tl.reshape(tl.permute(tl.reshape(total, [4, ROWS // 4, TOKENS]), [2, 1, 0]), [TOKENS, ROWS])
     row = tl.arange(0, ROWS)
     inside = first_panel * PANEL_ROWS + row < PANELS * PANEL_ROWS if PANELS % WARPS else None
@@ -232,7 +229,9 @@ def grouped_kernel(
         y = activation.gated(gate, up, ACTIVATION)
     elif ACTIVATION is not None:
         y = activation.nonlinear(y, ACTIVATION)
+    # Read again, in a way that the compiler cannot merge: kept through the loop, they would spill.
+    slot = _slots_of(block, order_ptr, slots, TOKENS, ".ca")
     column = stripe * y.shape[1] + tl.arange(0, y.shape[1])
-    keep = live[:, None] & (column < OUT_WIDTH)[None, :]
-    target = out_ptr + (slot * OUT_WIDTH)[:, None] + column[None, :]
+    keep = (slot >= 0)[:, None] & (column < OUT_WIDTH)[None, :]
+    target = out_ptr + (tl.maximum(slot, 0) * OUT_WIDTH)[:, None] + column[None, :]
     tl.store(target, _rounded(y, out_ptr.dtype.element_ty, AMD), keep)
