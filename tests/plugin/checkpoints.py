@@ -41,6 +41,11 @@ def pack_by_hand(values, bits, padded_words):
     return torch.stack(rows)
 
 
+def clamped_swiglu(gate, up, limit=7.0, alpha=1.702, beta=1.0):
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
+
+
 class Weight:
     """Random integers and scales for one [rows, columns] weight."""
 
@@ -117,6 +122,23 @@ class Experts:
         if self.biases:
             pair = [self.biases[key] for key in keys]
             tensors["bias"] = torch.stack(pair, int(interleaved)).flatten().clone()
+        return tensors
+
+    def stacked(self, separator, **storage):
+        """3-D tensors, with `separator` between a module and its kind of tensor."""
+        tensors = {}
+        for name in ("gate_up_proj", "down_proj"):
+            each = [
+                self.weights[expert, name].tensors(**storage)
+                if name == "down_proj"
+                else self.gate_up(expert, **storage)
+                for expert in range(self.count)
+            ]
+            for suffix in each[0]:
+                tensor = torch.stack([one[suffix] for one in each])
+                if suffix == "weight_shape":
+                    tensor = torch.tensor([self.count, *tensor[0]])
+                tensors[name + separator + suffix.removeprefix("weight_")] = tensor
         return tensors
 
     def inputs(self, tokens=5, top_k=2, dtype=torch.float32):

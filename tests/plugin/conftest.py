@@ -1,4 +1,4 @@
-import logging
+import logging.handlers
 
 import pytest
 
@@ -17,7 +17,8 @@ def rocm():
 def log(caplog):
     """The plugin's own lines. vLLM's loggers do not pass theirs on to pytest's handler."""
     logger = logging.getLogger("vllm.asym_moe")
-    logger.addHandler(caplog.handler)
+    handler = logging.handlers.BufferingHandler(capacity=1000)
+    logger.addHandler(handler)
     with caplog.at_level(logging.INFO, logger.name):
-        yield lambda: [r.getMessage() for r in caplog.records if r.name == logger.name]
-    logger.removeHandler(caplog.handler)
+        yield lambda: [r.getMessage() for r in handler.buffer]
+    logger.removeHandler(handler)

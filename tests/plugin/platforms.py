@@ -1,5 +1,6 @@
 """Pretended platforms: vLLM's own platform classes, with the tensors on the CPU."""
 
+import os
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -18,6 +19,17 @@ CARD = SimpleNamespace(
     minor=4,
     warp_size=64,
 )
+ENVIRONMENT = {
+    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
+    # These would be chosen without their compiled code.
+    "VLLM_DISABLED_KERNELS": "CPUWNA16LinearKernel,HummingLinearKernel",
+}
+ATTENTION = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+
+def silu_and_mul(out, x):
+    gate, up = x.float().chunk(2, -1)
+    out.copy_(torch.nn.functional.silu(gate) * up)
 
 
 def _platform_class(name):
@@ -32,6 +44,7 @@ def _platform_class(name):
         get_device_name = classmethod(lambda cls, *_: CARD.name)
         check_and_update_config = classmethod(lambda cls, *_: None)
         apply_config_platform_defaults = classmethod(lambda cls, *_: None)
+        get_attn_backend_cls = classmethod(lambda cls, *_, **__: ATTENTION)
         use_custom_allreduce = is_pin_memory_available = classmethod(lambda cls: False)
         if name == "cuda":
             get_device_capability = classmethod(lambda cls, *_, **__: DeviceCapability(8, 0))
@@ -45,7 +58,10 @@ def pretend(name):
     original = type(current_platform)
     with (
         mock.patch.object(torch.cuda, "get_device_properties", return_value=CARD),
+        mock.patch.dict(os.environ, ENVIRONMENT),
         mock.patch.object(torch.accelerator, "empty_cache"),
+        mock.patch.object(torch.accelerator, "max_memory_allocated", return_value=0),
+        mock.patch.object(torch.ops._C, "silu_and_mul", silu_and_mul, create=True),
         mock.patch.object(workspace, "_manager", workspace.WorkspaceManager(torch.device("cpu"))),
     ):
         current_platform.__class__ = _platform_class(name)

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from functools import reduce
 from inspect import signature
 from types import SimpleNamespace
 from unittest import mock
@@ -23,21 +24,44 @@ def quant_config(config=None, name="asym_moe"):
     return get_quantization_config(name).from_config(copy.deepcopy(config or section()))
 
 
+def peers(rank=0, size=1):
+    """A process group whose collectives hand back what they are given."""
+    return SimpleNamespace(
+        world_size=size,
+        rank_in_group=rank,
+        rank=rank,
+        is_first_rank=rank == 0,
+        is_last_rank=rank == size - 1,
+        device_group=SimpleNamespace(size=lambda: size, rank=lambda: rank),
+        device_communicator=SimpleNamespace(all2all_manager=SimpleNamespace(world_size=size)),
+        dispatch=lambda *tensors, **_: tensors,
+        combine=lambda result, **_: result,
+        combine_into_output=lambda result, output, **_: output.copy_(result),
+        allocate_combine_input=lambda *_, **__: None,
+    )
+
+
+def process_groups(rank=0, size=1, across=("_TP", "_EP")):
+    """The groups `across` have `size` ranks, and the others one."""
+    groups = {name: peers() for name in ("_TP", "_EP", "_DP", "_PCP", "_PP", "_DCP")}
+    groups |= {name: peers(rank, size) for name in across}
+    return mock.patch.multiple(parallel_state, **groups)
+
+
 @contextmanager
-def job(rank=0, size=1, **options):
-    """`options` are attributes of VllmConfig, such as load_config__load_format."""
-
-    def peers(rank=0, size=1):
-        return SimpleNamespace(world_size=size, rank_in_group=rank, rank=rank)
-
-    config = VllmConfig()
+def job(rank=0, size=1, across=("_TP", "_EP"), parts=None, **options):
+    """`parts` are VllmConfig's arguments; `options` its attributes, as in load_config__device."""
+    config = VllmConfig(**parts or {})
     for path, value in options.items():
         *parents, name = path.split("__")
-        setattr(getattr(config, parents[0]) if parents else config, name, value)
-    groups = {name: peers() for name in ("_DP", "_PCP", "_PP", "_DCP")}
-    groups |= {name: peers(rank, size) for name in ("_TP", "_EP")}
-    with mock.patch.multiple(parallel_state, **groups), set_current_vllm_config(config):
+        setattr(reduce(getattr, parents, config), name, value)
+    with process_groups(rank, size, across), set_current_vllm_config(config):
         yield config
+
+
+def run_layer(layer, vllm_config, x, weights, ids):
+    with set_forward_context(None, vllm_config):
+        return layer.quant_method.apply(layer, x, weights, ids, None, None).clone()
 
 
 class Rank:
@@ -61,21 +85,33 @@ class Rank:
                 has_bias=bool(experts.biases),
                 **defaults | layer,
             )
+        self._groups = process_groups(rank, size, ["_EP"])
         self.layer = self.runner.routed_experts
         self.method = self.layer.quant_method
+
+    @contextmanager
+    def running(self):
+        with self._groups, set_current_vllm_config(self.vllm_config):
+            yield
 
     def load(self, tensors):
         list(self.layer.load_weights(tensors.items()))
         return self.process()
 
     def process(self):
-        with set_current_vllm_config(self.vllm_config):
+        with self.running():
             self.method.process_weights_after_loading(self.layer)
         return self
 
     def __call__(self, x, weights, ids):
-        with set_forward_context(None, self.vllm_config):
-            return self.method.apply(self.layer, x, weights, ids, None, None).clone()
+        with self._groups:
+            return run_layer(self.layer, self.vllm_config, x, weights, ids)
+
+
+def as_a_model_passes_them_on(config, tensors):
+    named = ((f"{PREFIX}.{name}", tensor) for name, tensor in tensors.items())
+    renamed = config.get_cache_scale_mapper().apply(named)
+    return {name.removeprefix(f"{PREFIX}."): tensor for name, tensor in renamed}
 
 
 def assert_close(actual, expected):

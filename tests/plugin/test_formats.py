@@ -1,13 +1,21 @@
 """Every stored form of the weights gives the float64 answer through a real vLLM layer."""
 
 from functools import partial
+from inspect import signature
 
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, pack_by_hand, section
-from tests.plugin.ranks import Rank, assert_close, assert_serves, quant_config
+from tests.plugin.ranks import (
+    Rank,
+    as_a_model_passes_them_on,
+    assert_close,
+    assert_serves,
+    quant_config,
+)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -92,29 +100,6 @@ def test_int4_in_early_layers_and_int8_in_late_ones():
     assert_serves(Experts(bits=8), config, prefix=PREFIX.replace(".0.", ".1."))
 
 
-def stacked(experts, separator, interleaved=False, **storage):
-    tensors = {}
-    for name in ("gate_up_proj", "down_proj"):
-        each = [
-            experts.weights[expert, name].tensors(**storage)
-            if name == "down_proj"
-            else experts.gate_up(expert, interleaved, **storage)
-            for expert in range(experts.count)
-        ]
-        for suffix in each[0]:
-            tensor = torch.stack([one[suffix] for one in each])
-            if suffix == "weight_shape":
-                tensor = torch.tensor([experts.count, *tensor[0]])
-            tensors[name + separator + suffix.removeprefix("weight_")] = tensor
-    return tensors
-
-
-def as_a_model_passes_them_on(config, tensors):
-    named = ((f"{PREFIX}.{name}", tensor) for name, tensor in tensors.items())
-    renamed = config.get_cache_scale_mapper().apply(named)
-    return {name.removeprefix(f"{PREFIX}."): tensor for name, tensor in renamed}
-
-
 # With 64 channels, gate and up together are as tall as the hidden size, like granite's. vLLM 0.27
 # then takes the stack for transposed.
 @pytest.mark.parametrize("intermediate", [64, 96])
@@ -122,13 +107,13 @@ def as_a_model_passes_them_on(config, tensors):
 def test_stacked_tensors(separator, intermediate):
     experts = Experts(intermediate=intermediate)
     config = quant_config(section(group(targets=[r"re:.*experts\.(gate_up|down)_proj$"])))
-    tensors = as_a_model_passes_them_on(config, stacked(experts, separator))
+    tensors = as_a_model_passes_them_on(config, experts.stacked(separator))
     assert_serves(experts, config, size=2, tensors=tensors)
 
 
 def test_stacked_zero_points_that_vllm_cuts_inside_a_word():
     experts, config = Experts(intermediate=96, bits=3), quant_config(section(group(3)))
-    tensors = stacked(experts, "_", pack=partial(pack_by_hand, padded_words=True))
+    tensors = experts.stacked("_", pack=partial(pack_by_hand, padded_words=True))
     assert_serves(experts, config, size=2, tensors=as_a_model_passes_them_on(config, tensors))
 
 
@@ -156,3 +141,11 @@ def test_transformers_names_for_a_model_that_wants_w1():
     inputs = experts.inputs()
     rank.load(as_a_model_passes_them_on(config, tensors))
     assert_close(rank(*inputs), experts.answer(*inputs))
+
+
+def test_stacks_of_a_model_whose_unquantized_stacks_are_transposed():
+    if "is_fused_checkpoint_transposed" not in signature(RoutedExperts).parameters:
+        pytest.skip("this release goes by the shapes instead")
+    experts, config = Experts(intermediate=512), quant_config()  # down's zero points are square
+    tensors = as_a_model_passes_them_on(config, experts.stacked("_"))
+    assert_serves(experts, config, tensors=tensors, is_fused_checkpoint_transposed=True)

@@ -28,9 +28,12 @@ class WeightFormat:
     obstacle: str | None = None  # why we do not serve it; None if we do
     reordered: bool = False
     quantizes_activations: bool = False
+    is_float: bool = False
 
     def __str__(self) -> str:
         groups = f"g{self.group_size}" if self.group_size else "channel-wise"
+        if self.is_float:
+            return f"float{self.bits}"
         return f"int{self.bits} {groups} {'symmetric' if self.symmetric else 'asymmetric'}"
 
 
@@ -124,6 +127,19 @@ def reorders_groups(weights: Mapping[str, Any]) -> bool:
     return str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
 
 
+def with_group_formats(section: Mapping[str, Any]) -> dict[str, Any]:
+    """The config_groups of a valid section. Each that we serve says that it is pack-quantized."""
+
+    def is_packed(group: Mapping[str, Any]) -> bool:
+        has_weights = group.get("weights") is not None
+        return has_weights and _weight_format(group, section.get("format"), "").obstacle is None
+
+    return {
+        name: {**group, "format": "pack-quantized"} if is_packed(group) else group
+        for name, group in (section.get("config_groups") or {}).items()
+    }
+
+
 def parse_quantization(section: Mapping[str, Any]) -> Quantization:
     """Raises CheckpointError for a malformed config, and for weights stored sparsely."""
     sparsity = _mapping(section.get("sparsity_config") or {}, "sparsity_config")
@@ -163,6 +179,7 @@ def _weight_format(group: Mapping[str, Any], top_format: Any, where: str) -> Wei
         obstacle,
         reordered=reorders_groups(weights),
         quantizes_activations=_quantizes_activations(group),
+        is_float=args.type != "int",
     )
 
 

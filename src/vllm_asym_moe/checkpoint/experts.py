@@ -73,6 +73,8 @@ def _config_names(
             return other
         if all(map(quantization.ignores, first_expert)):
             return other
+    if quantization.targets_by_name(prefix):  # the one module that holds stacked experts
+        return [[prefix] * num_experts for _ in projections]
     return own
 
 

@@ -10,6 +10,7 @@ Release = tuple[int, ...]
 OLDEST_VLLM, NEWEST_VLLM = (0, 27), (0, 36)
 _ZERO_POINTS_ON_ROCM = (0, 29)  # the first release whose Triton MoE kernel gets them
 _WITHOUT_REORDERING = (0, 30)
+_DENSE_ODD_ZERO_POINTS = (0, 31)
 
 
 def parse_release(version: str) -> Release:
@@ -42,6 +43,27 @@ def handover_obstacle(
     if on_rocm and release < _ZERO_POINTS_ON_ROCM:
         return "it applies zero points on ROCm only from 0.29"
     return None
+
+
+def loader_obstacle(model_type: str, formats: Sequence[WeightFormat]) -> str | None:
+    """Why vLLM's own code for this model would not pass the experts' tensors on."""
+    if model_type == "gpt_oss" and not all(each.symmetric for each in formats):
+        return "vLLM's loader for gpt-oss skips zero points. Quantize it with symmetric: true"
+    return None
+
+
+def dense_width_obstacle(
+    weights: WeightFormat, columns: int, words: int, release: Release
+) -> str | None:
+    """Why vLLM does not load a dense weight whose rows hold `columns` codes in `words` words."""
+    bits = weights.bits
+    if words != -(-columns * bits // 32):
+        cause = f"its {bits}-bit codes are padded to whole words, which is served for experts only"
+    elif not weights.symmetric and bits not in (4, 8) and release < _DENSE_ODD_ZERO_POINTS:
+        cause = f"this vLLM takes no {bits}-bit dense layer with zero points"
+    else:
+        return None
+    return f"{cause}. Quantize the dense layers to 4 or 8 bits"
 
 
 def dense_obstacle(group_size: int | None, columns: int) -> str | None:

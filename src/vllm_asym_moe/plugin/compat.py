@@ -38,6 +38,12 @@ def projection_names(layer: Any) -> tuple[str, ...]:
     return names if layer.moe_config.is_act_and_mul else (names[0], names[2])
 
 
+def keep_stacks_upright(layer: Any) -> None:
+    """Qwen3-VL's unquantized stacks are stored transposed, but packed weights never are."""
+    if getattr(layer, "is_fused_checkpoint_transposed", False):
+        layer.is_fused_checkpoint_transposed = False
+
+
 def expert_map(layer: Any) -> Any:
     """On 0.27 with AITER on, `layer.expert_map` is a 0/1 mask instead."""
     return layer._expert_map

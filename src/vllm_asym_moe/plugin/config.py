@@ -16,9 +16,10 @@ from vllm_asym_moe.checkpoint.config import (
     has_zero_points,
     is_compressed_tensors,
     parse_quantization,
+    with_group_formats,
 )
 from vllm_asym_moe.checkpoint.experts import expert_formats
-from vllm_asym_moe.checkpoint.stock import reordering_obstacle
+from vllm_asym_moe.checkpoint.stock import loader_obstacle, reordering_obstacle
 from vllm_asym_moe.plugin import NAME, compat
 from vllm_asym_moe.plugin.messages import AsymMoEError, forward_package_log, reported
 from vllm_asym_moe.plugin.summary import Summary
@@ -68,7 +69,10 @@ class AsymMoEConfig(CompressedTensorsConfig):
             )
         # What is left of sparsity after parse_quantization is zeros in dense weights.
         dense = {**config, "sparsity_config": None, "ignore": list(quantization.ignore)}
-        with reported(Exception, about="vLLM cannot read the quantization config"):
+        dense["config_groups"] = with_group_formats(config)
+        ours = (each.obstacle for each in quantization.targets.values() if each.obstacle)
+        about = ", and ".join([*list(ours)[:1], "vLLM cannot read the quantization config"])
+        with reported(Exception, about=about):
             self = super().from_config(dense)
         self.quantization, self.summary = quantization, Summary()
         return self
@@ -127,6 +131,8 @@ class AsymMoEConfig(CompressedTensorsConfig):
             formats = expert_formats(self.quantization, prefix, names, count)
         if formats is None:
             return UnquantizedFusedMoEMethod(layer.moe_config)
+        if obstacle := loader_obstacle(self._model_type, formats.distinct):
+            raise AsymMoEError(obstacle)
         if reason := formats.obstacle or handover.deployment_obstacle(layer):
             stock = super().get_quant_method
             return handover.hand_over(layer, formats, reason, stock, self.summary)

@@ -12,8 +12,10 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
 )
 
 from vllm_asym_moe.checkpoint.config import WeightFormat
+from vllm_asym_moe.checkpoint.stock import dense_width_obstacle
 from vllm_asym_moe.checkpoint.tensor_rules import PACKED, SCALE, ZERO_POINT, WeightRules
 from vllm_asym_moe.core.bitpack import pack_codes
+from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.linear import register_kernel
 from vllm_asym_moe.plugin.messages import REDOWNLOAD, AsymMoEError, reported
 from vllm_asym_moe.plugin.summary import Summary
@@ -62,7 +64,7 @@ class CheckedWNA16(CompressedTensorsWNA16):
         self._marked = False
         super().process_weights_after_loading(layer)
         if not self.summary.layouts:
-            self.summary.announce(layer.weight_packed.device, "those for dense layers")
+            self.summary.announce(layer.weight_packed.device, plan=None)
 
     def _check_complete(self, layer: Any) -> None:
         sizes, required = layer.output_partition_sizes, self._rules.required
@@ -99,6 +101,16 @@ def _module_name(layer: Any, name: str, part: int) -> str:
     return f"{parent}.{parts[part]}" if len(parts) == len(layer.output_partition_sizes) else name
 
 
+def _check_codes(name: str, packed: torch.Tensor, rules: WeightRules) -> None:
+    rows, words = packed.shape
+    if rows > rules.out_features:
+        raise AsymMoEError(
+            f"{name} {rules.problem(PACKED, packed.dtype, packed.shape)}. {REDOWNLOAD}"
+        )
+    if obstacle := dense_width_obstacle(rules.format, rules.in_features, words, compat.release()):
+        raise AsymMoEError(f"{name}: {obstacle}")
+
+
 def _checking(
     stock: Callable[..., Any], layer_name: str, suffix: str, rules: WeightRules, dtype: torch.dtype
 ) -> Callable[..., Any]:
@@ -107,16 +119,13 @@ def _checking(
 
     @wraps(stock)
     def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        # A fused layer arrives in parts, so the number of rows is left for vLLM to check.
+        # A fused layer arrives in parts, so vLLM is left to notice too few rows.
         rows = len(loaded_weight) if loaded_weight.ndim else 0
         in_words = suffix == ZERO_POINT and loaded_weight.dtype != torch.int8
         part = WeightRules(rules.format, rows * 32 // bits if in_words else rows, rules.in_features)
         check_tensor(name, suffix, loaded_weight, part, dtype)
-        if suffix == PACKED and loaded_weight.shape[1] != -(-rules.in_features * bits // 32):
-            raise AsymMoEError(
-                f"{name} pads its {bits}-bit codes to whole words, which is served for experts "
-                "only. Quantize the dense layers to 4 or 8 bits"
-            )
+        if suffix == PACKED:
+            _check_codes(name, loaded_weight, rules)
         about = f"{name}, of shape {list(loaded_weight.shape)}, does not fit its layer"
         with reported(AssertionError, RuntimeError, ValueError, about=about):
             if suffix == ZERO_POINT and not in_words:

@@ -11,7 +11,7 @@ import torch
 
 from vllm_asym_moe.checkpoint.tensor_rules import ZERO_POINT, WeightRules
 from vllm_asym_moe.core.bitpack import unpack_codes
-from vllm_asym_moe.plugin.messages import reported
+from vllm_asym_moe.plugin.messages import AsymMoEError, reported
 from vllm_asym_moe.plugin.staging import Projection
 from vllm_asym_moe.plugin.validation import check_tensor
 
@@ -22,15 +22,22 @@ class GateUpJoiner:
         self._first_halves: dict[tuple[int, str], torch.Tensor] = {}
 
     def needs_whole(
-        self, tensor: torch.Tensor, suffix: str, projection: Projection, rules: WeightRules
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        suffix: str,
+        projection: Projection,
+        rules: WeightRules,
     ) -> bool:
-        if projection.places == 1:
+        if projection.places == 1 or tensor.numel() == 0 or tensor.ndim == 0:
             return False
+        if _is_transposed(tensor) and rules.problem(suffix, tensor.dtype, tensor.shape):
+            return True
         in_words = suffix == ZERO_POINT and tensor.dtype == torch.int32
-        bits = rules.format.bits
-        cut_in_word = in_words and (32 % bits or rules.out_features * bits % 32)
-        doubtful = self._interleaved or cut_in_word or _is_transposed(tensor)
-        return bool(doubtful) and _is_half(tensor, len(projection.formats))
+        cut_in_word = in_words and len(tensor) * 32 != rules.out_features * rules.format.bits
+        if not self._interleaved and not cut_in_word:
+            return False
+        return _is_half(name, tensor, len(projection.formats))
 
     def join(self, half: torch.Tensor, suffix: str, expert: int) -> torch.Tensor | None:
         """None for the first half, the tensor as it was stored for the second."""
@@ -66,9 +73,16 @@ def _is_transposed(tensor: torch.Tensor) -> bool:
     return tensor.ndim == 2 and tensor.shape[1] > 1 and tensor.stride(0) < tensor.stride(1)
 
 
-def _is_half(tensor: torch.Tensor, num_experts: int) -> bool:
+def _is_half(name: str, tensor: torch.Tensor, num_experts: int) -> bool:
     """vLLM passes a half under the same name as a whole, so only its memory tells them apart."""
     source = tensor._base
     size = tensor.untyped_storage().nbytes() if source is None else source.nbytes
-    share = size / max(tensor.nbytes, 1)
-    return round(share) == 2 or round(share / num_experts) == 2
+    share = size / tensor.nbytes
+    if round(share) == 2 or round(share / num_experts) == 2:
+        return True
+    if share in (1, num_experts):
+        return False
+    raise AsymMoEError(
+        f"{name} is part of a larger buffer, so we cannot tell whether gate and up were stored "
+        "as one tensor. Use --load-format safetensors"
+    )

@@ -11,6 +11,7 @@ from vllm_asym_moe.checkpoint.experts import ExpertFormats
 from vllm_asym_moe.checkpoint.stock import handover_obstacle
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.messages import AsymMoEError
+from vllm_asym_moe.plugin.stock_checks import with_checks
 from vllm_asym_moe.plugin.summary import Summary
 
 # These deliver a plain list of tokens. The others batch them by expert, or need a vendor's kernel.
@@ -56,6 +57,9 @@ def hand_over(
     if fault is not None:
         raise AsymMoEError(f"{refusal}: {fault}. {remedy}")
     summary.warn_once(f"asym_moe leaves experts to vLLM's own kernels, because {reason}")
+    (weights,) = formats.distinct
+    if "WNA16" in type(method).__name__ and not weights.is_float:
+        return with_checks(method, weights, refusal)
     return method
 
 

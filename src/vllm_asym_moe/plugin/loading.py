@@ -120,7 +120,9 @@ class ExpertLoader:
             for each in shard_ids:
                 share = self.projections[each].region(param)[index]
                 share.copy_(tensor.new_empty(share.shape, device="meta"))
-        elif shard_id == _GATE_UP or self._joiner.needs_whole(tensor, suffix, projection, rules):
+        elif shard_id == _GATE_UP or self._joiner.needs_whole(
+            name, tensor, suffix, projection, rules
+        ):
             whole = self._joiner.join(tensor, suffix, expert) if shard_id != _GATE_UP else tensor
             if whole is not None:
                 name = f"{self.layer_name}.{self.logical(expert)}.gate_up_proj.{suffix}"

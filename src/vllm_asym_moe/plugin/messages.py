@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 from vllm_asym_moe.checkpoint.config import CheckpointError
 
@@ -17,11 +16,13 @@ class _IntoVllmLog(logging.Handler):
             logger.handle(record)
 
 
-@cache
+_HANDLER = _IntoVllmLog()
+
+
 def forward_package_log() -> None:
     """Show in vLLM's log what the check of the kernels and the choice of tiles report."""
     package = logging.getLogger("vllm_asym_moe")
-    package.addHandler(_IntoVllmLog())
+    package.addHandler(_HANDLER)
     package.setLevel(logger.getEffectiveLevel())
 
 
@@ -46,5 +47,5 @@ def reported(*kinds: type[Exception], about: str = "") -> Iterator[None]:
     except AsymMoEError:
         raise
     except (CheckpointError, *kinds) as error:
-        text = str(error).rstrip(". \n") or type(error).__name__
+        text = str(error).rstrip(". \n") or "it gives no reason"
         raise AsymMoEError(f"{about}: {text}" if about else text) from error

@@ -15,7 +15,7 @@ from vllm_asym_moe.checkpoint.experts import ExpertFormats
 from vllm_asym_moe.checkpoint.tensor_rules import BIAS, GROUP_INDEX, SHAPE, ZERO_POINT
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.packing import pack_experts
-from vllm_asym_moe.diagnostics.selfcheck import KernelCheckError, check_experts, describe
+from vllm_asym_moe.diagnostics.selfcheck import KernelCheckError, check_experts
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.loading import ExpertLoader
 from vllm_asym_moe.plugin.messages import AsymMoEError, reported
@@ -49,6 +49,7 @@ class AsymMoEMethod(FusedMoEMethodBase):
                 f"--enable-eplb needs experts of one size in every layer, and the scheme of "
                 f"{layer.layer_name} differs from the layers before it. Serve without that"
             )
+        compat.keep_stacks_upright(layer)
         self.loader = ExpertLoader(
             layer.layer_name,
             projections,
@@ -156,7 +157,7 @@ class AsymMoEMethod(FusedMoEMethodBase):
                 activation=self.activation,
                 expert_map=compat.expert_map(layer),
             )
-        self.summary.announce(experts.device, describe(plan))
+        self.summary.announce(experts.device, plan)
 
         self.moe_quant_config = quant_config = self.get_fused_moe_quant_config(layer)
         dispatch = maybe_make_prepare_finalize(

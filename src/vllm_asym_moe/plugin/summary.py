@@ -6,6 +6,7 @@ import torch
 
 from vllm_asym_moe.checkpoint.config import WeightFormat
 from vllm_asym_moe.core.gpu import current_gpu
+from vllm_asym_moe.core.plan import Plan
 from vllm_asym_moe.plugin.messages import logger
 
 
@@ -19,13 +20,17 @@ class Summary:
     widening_bytes: int = 0
     said: set[str] = field(default_factory=set)
 
-    def announce(self, device: torch.device, kernels: str) -> None:
-        if not self._first_time("on"):
+    def announce(self, device: torch.device, plan: Plan | None) -> None:
+        """Speaks again only for a layer whose check at load chose other kernels."""
+        kernels = f"{plan.variant} Triton variant" if plan else "torch path"
+        if not self._first_time(kernels):
             return
-        architecture = current_gpu().arch if device.type == "cuda" else device.type
+        on_gpu = plan is not None or device.type == "cuda"
+        architecture = current_gpu().arch if on_gpu else device.type
         formats = ", ".join(dict.fromkeys(map(str, self.formats)))
         line = f"{len(self.layouts)} MoE layers of {formats}" if formats else "no MoE layer is ours"
-        line += f"; architecture {architecture}; kernels: {kernels}"
+        line += f"; architecture {architecture}"
+        line += f"; kernels: {kernels}" if formats else ""
         if self.widening_bytes:
             share = self.widening_bytes / (self.held_bytes - self.widening_bytes)
             line += (

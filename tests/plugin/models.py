@@ -1,0 +1,106 @@
+"""Whole vLLM models, built and loaded from a folder by vLLM's own loader, without an engine."""
+
+import json
+from importlib import import_module
+from unittest import mock
+
+import torch
+from safetensors.torch import save_file
+from vllm import ModelRegistry
+from vllm.config import LoadConfig, ModelConfig, set_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.model_loader import get_model_loader
+
+from tests.plugin.checkpoints import section
+from tests.plugin.ranks import assert_close, job, run_layer
+from vllm_asym_moe.plugin import register
+
+FAMILIES = {
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
+}
+
+
+def save(folder, tensors=None, family="qwen3_moe", **config):
+    """A model of Experts' default sizes. By default only the experts are quantized."""
+    defaults = {
+        "architectures": [FAMILIES[family]],
+        "model_type": family,
+        "quantization_config": section(ignore=["lm_head", "re:.*(attn|gate$|router)"]),
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "num_experts_per_tok": 2,
+        "vocab_size": 64,
+        "max_position_embeddings": 64,
+        **dict.fromkeys(("num_experts", "num_local_experts"), 3),
+        **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128),
+    }
+    written = {key: value for key, value in (defaults | config).items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(written))
+    if tensors:
+        save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def under(prefix, tensors):
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def model_config(folder, quantization=None, dtype="float32"):
+    register()
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    (family,) = (each for each in FAMILIES if FAMILIES[each] == name)
+    # A class that is registered by name is inspected in a new process, which takes many seconds.
+    model_class = getattr(import_module(f"vllm.model_executor.models.{family}"), name)
+    with mock.patch.dict(ModelRegistry.models):
+        ModelRegistry.register_model(name, model_class)
+        return ModelConfig(
+            str(folder),
+            quantization=quantization,
+            dtype=dtype,
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+        )
+
+
+class Model:
+    """`options` are job's."""
+
+    def __init__(self, folder, quantization=None, load_format="auto", dtype="float32", **options):
+        self.config = model_config(folder, quantization, dtype)
+        loading = LoadConfig(load_format=load_format, use_tqdm_on_load=False)
+        parts = dict(model_config=self.config, load_config=loading)
+        # The loader collects garbage, which takes longer than the rest with all that is imported.
+        with job(parts=parts, **options) as self.vllm_config, mock.patch("gc.collect"):
+            self.module = get_model_loader(loading).load_model(self.vllm_config, self.config)
+
+    @property
+    def layers(self):
+        """The experts of each MoE layer."""
+        return [each for each in self.module.modules() if isinstance(each, RoutedExperts)]
+
+    def assert_serves(self, *layers, formula=()):
+        for layer, experts in zip(self.layers, layers, strict=True):
+            if experts is None:
+                continue
+            inputs = experts.inputs(dtype=self.config.dtype)
+            expected = experts.answer(*inputs, *[formula] if formula else [])
+            assert_close(run_layer(layer, self.vllm_config, *inputs), expected)
+
+    def reload(self, tensors):
+        """As vLLM's workers do, in the way that this release chose when the model was loaded."""
+        from vllm.model_executor.model_loader import reload
+
+        with set_current_vllm_config(self.vllm_config):
+            if hasattr(reload, "start_reload"):
+                reload.start_reload(self.module)
+                self.module.load_weights(tensors.items())
+                reload.finish_reload(self.module, self.config, torch.device("cpu"))
+            else:
+                reload.initialize_layerwise_reload(self.module)
+                self.module.load_weights(tensors.items())
+                reload.finalize_layerwise_reload(self.module, self.config)

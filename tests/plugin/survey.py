@@ -1,0 +1,154 @@
+"""Stock vLLM beside the plugin, form by form: python -m tests.plugin.survey [WORD ...]
+
+Each case is one real MoE layer on a pretended gfx942, in fp16, with both sides' Triton kernels in
+the interpreter, against float64. The few C++ operators around stock's kernel are written in torch.
+Prints a JSON object a line. docs/checkpoints.md has the results.
+"""
+
+import os
+
+# vLLM turns Triton off without a GPU, unless it is told that they are all hidden.
+os.environ.update(TRITON_INTERPRET="1", HIP_VISIBLE_DEVICES="", CUDA_VISIBLE_DEVICES="")
+os.environ.update(VLLM_PLUGINS="", VLLM_LOGGING_LEVEL="ERROR")
+
+import json
+import sys
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from vllm.config import LoRAConfig
+
+from tests.plugin.checkpoints import GATED, Experts, clamped_swiglu, group, pack_by_hand, section
+from tests.plugin.platforms import pretend
+from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
+
+
+def align_blocks(ids, _experts, block, slots, block_experts, padded_count, expert_map=None, *_):
+    flat, start = ids.flatten() if expert_map is None else expert_map[ids.flatten()], 0
+    slots.fill_(len(flat))
+    block_experts.fill_(-1)
+    for expert in flat[flat >= 0].unique().tolist():
+        own = (flat == expert).nonzero()[:, 0]
+        blocks = -(-len(own) // block)
+        slots[start * block :][: len(own)] = own
+        block_experts[start : start + blocks] = expert
+        start += blocks
+    padded_count.fill_(start * block)
+
+
+def install_operators():
+    torch.ops._moe_C.moe_align_block_size = align_blocks
+    torch.ops._moe_C.moe_sum = lambda parts, out, *_: out.copy_(parts.float().sum(1))
+    torch.ops._C.relu_squared = lambda out, x: out.copy_(x.relu() ** 2)
+    torch.ops._C.silu_and_mul_with_clamp = lambda out, x, *parameters: out.copy_(
+        clamped_swiglu(*x.float().chunk(2, -1), *parameters)
+    )
+
+
+@dataclass
+class Case:
+    form: dict = field(default_factory=dict)  # of the weights, for Experts and for the config
+    experts: dict = field(default_factory=dict)  # Experts' other keywords
+    config: dict | None = None
+    tensors: object = Experts.tensors
+    ranks: int = 1
+    layer: dict = field(default_factory=dict)  # Rank's keywords
+    formula: object = None
+
+
+def without_a_zero_point(experts):
+    return {n: t for n, t in experts.tensors().items() if n != "0.down_proj.weight_zero_point"}
+
+
+def packed(padded_words):
+    return partial(Experts.tensors, pack=partial(pack_by_hand, padded_words=padded_words))
+
+
+BY_NAME = {"options": {"kernel_config__moe_backend": "triton"}}
+CLAMP, CLAMPED = {"swiglu_limit": 0.5}, partial(clamped_swiglu, limit=0.5, alpha=1, beta=0)
+
+CASES = {
+    "int4 g32": Case(),
+    "int4 g128": Case({"size": 128}),
+    "int4 g16": Case({"size": 16}),
+    "int4 g48": Case({"size": 48}, {"hidden": 192, "intermediate": 192}),
+    "int4 channel-wise": Case({"size": None}),
+    "int4 symmetric": Case({"symmetric": True}),
+    "int8 g32": Case({"bits": 8}),
+    "int2": Case({"bits": 2}),
+    "int3": Case({"bits": 3}, tensors=packed(padded_words=False)),
+    "int6, padded words": Case({"bits": 6}, tensors=packed(padded_words=True)),
+    "unpacked zero points": Case(tensors=partial(Experts.tensors, packed_zeros=False)),
+    "ragged last group": Case({"size": 128}, {"intermediate": 192}),
+    "stacked tensors": Case(
+        experts={"intermediate": 96}, tensors=lambda experts: experts.stacked(".weight_")
+    ),
+    "two ranks": Case(ranks=2),
+    "expert parallel": Case(
+        ranks=2, layer={"options": {"parallel_config__enable_expert_parallel": True}}
+    ),
+    "actorder: group": Case(config=section(group(actorder="group"))),
+    "a shard ends inside a group": Case({"size": 128}, ranks=2),
+    "schemes by projection": Case(
+        experts={"form_of": lambda _, name: {"size": 64} if name == "down_proj" else {}},
+        config=section(
+            group(targets=["re:.*(gate|up)_proj"]), group(size=64, targets=["re:.*down_proj"])
+        ),
+    ),
+    "schemes by expert": Case(
+        experts={"form_of": lambda expert, _: {"symmetric": expert == 1}},
+        config=section(
+            group(targets=[r"re:.*experts\.0\."]),
+            group(symmetric=True, targets=[r"re:.*experts\.1\."]),
+        ),
+    ),
+    "actorder: static": Case(config=section(group(actorder="static")), ranks=2),
+    "ungated relu2": Case(
+        experts={"names": GATED[1:]},
+        layer={"activation": "relu2_no_mul"},
+        formula=lambda up: up.relu() ** 2,
+    ),
+    "clamp": Case(layer=CLAMP, formula=CLAMPED),
+    "bias": Case(experts={"bias": True}),
+    "a missing zero point": Case(tensors=without_a_zero_point),
+    "--enable-lora": Case(layer={"options": {"lora_config": LoRAConfig()}}),
+    "--moe-backend triton": Case(layer=BY_NAME),
+    "--moe-backend triton, symmetric": Case({"symmetric": True}, layer=BY_NAME),
+    "--moe-backend triton, symmetric, clamp": Case(
+        {"symmetric": True}, layer=BY_NAME | CLAMP, formula=CLAMPED
+    ),
+    "--moe-backend triton, bias": Case(experts={"bias": True}, layer=BY_NAME),
+    "--moe-backend triton, a missing zero point": Case(tensors=without_a_zero_point, layer=BY_NAME),
+}
+
+
+def outcome(case, quantization):
+    """Whether the answer is "right" or "wrong", or else the error that stopped it."""
+    from tests.plugin.ranks import Rank, as_a_model_passes_them_on, quant_config
+
+    experts = Experts(2, **case.form, **case.experts)
+    inputs = experts.inputs(2, dtype=torch.float16)
+    try:
+        config = quant_config(case.config or section(group(**case.form)), quantization)
+        layer = {"params_dtype": torch.float16} | case.layer
+        ranks = [Rank(experts, config, rank, case.ranks, **layer) for rank in range(case.ranks)]
+        tensors = as_a_model_passes_them_on(config, case.tensors(experts))
+        total = sum(rank.load(tensors)(*inputs).double() for rank in ranks)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    expected = experts.answer(*inputs, *filter(None, [case.formula]))
+    return "right" if relative_error(total, expected) < TOLERANCE[torch.float16] else "wrong"
+
+
+def main(words):
+    with pretend("rocm"):
+        install_operators()
+        for name, case in CASES.items():
+            if not words or any(word in name for word in words):
+                sides = {side: outcome(case, side) for side in ("compressed-tensors", "asym_moe")}
+                print(json.dumps({"case": name} | sides), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

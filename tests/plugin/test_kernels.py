@@ -1,0 +1,94 @@
+"""The Triton kernels behind a real vLLM layer, and the check that they get at load."""
+
+import pytest
+import torch
+
+from tests.plugin.checkpoints import Experts, Weight, clamped_swiglu, group, section
+from tests.plugin.dense import assert_serves_dense, dense_layer
+from tests.plugin.ranks import Rank, assert_serves
+from vllm_asym_moe.core import launch, reference
+from vllm_asym_moe.core.gpu import Gpu
+from vllm_asym_moe.diagnostics import selfcheck
+from vllm_asym_moe.plugin import summary
+from vllm_asym_moe.plugin.messages import AsymMoEError
+
+pytestmark = pytest.mark.interpreter
+
+FP16 = {"params_dtype": torch.float16}
+
+
+@pytest.fixture(autouse=True)
+def nothing_checked_yet(monkeypatch):
+    monkeypatch.setattr(selfcheck, "_checked", {})
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The kernel of each call that reaches Triton."""
+    used, real = [], launch.moe
+
+    def recording(x, *arguments):
+        used.append(arguments[-1].step_for(len(x)).kernel)
+        real(x, *arguments)
+
+    monkeypatch.setattr(launch, "moe", recording)
+    return used
+
+
+def assert_both_kernels_serve(kernels, experts, config=None, size=1, **layer):
+    for tokens, kernel in ((1, "decode"), (24, "grouped")):
+        assert_serves(experts, config, size, tokens=tokens, **FP16, **layer)
+        assert kernels[-size:] == [kernel] * size
+
+
+def test_a_shard_that_ends_inside_a_group_with_bias_and_a_clamp(kernels):
+    experts, config = Experts(2, 64, 96, bias=True, size=64), section(group(size=64))
+    layer = dict(activation="swigluoai", formula=clamped_swiglu)
+    assert_both_kernels_serve(kernels, experts, config, size=2, **layer)
+
+
+def test_uneven_expert_parallel_with_widened_channel_wise_weights(kernels):
+    experts, config = Experts(3, 64, 32, bits=6, size=None), section(group(6, None))
+    options = {"parallel_config__enable_expert_parallel": True}
+    assert_both_kernels_serve(kernels, experts, config, size=2, options=options)
+
+
+def test_a_dense_layer():
+    assert_serves_dense(section(group(8)), dtype=torch.float16, bits=8)
+    assert len(selfcheck._checked) == 1
+
+
+@pytest.fixture
+def faulty(monkeypatch):
+    """On a pretended gfx1201, the variants in the returned set give wrong answers."""
+    variants = set()
+
+    def launch_or_fail(*arguments):
+        *inputs, out, plan = arguments
+        out.copy_(reference.moe(*inputs) * (1.1 if plan.variant in variants else 1))
+
+    monkeypatch.setattr(launch, "moe", launch_or_fail)
+    for module in (selfcheck, summary):
+        monkeypatch.setattr(module, "current_gpu", lambda: Gpu("gfx1201", 32))
+    return variants
+
+
+def test_a_faulty_amd_variant_gives_way_and_the_log_says_so(faulty, log):
+    faulty.add("amd")
+    assert_serves(Experts(2, 64, 32), tokens=1, **FP16)
+    warning, line = log()
+    assert "the amd variant of the decode kernel disagrees" in warning
+    assert line.endswith("architecture gfx1201; kernels: portable Triton variant")
+
+
+def test_two_faulty_variants_stop_the_start(faulty):
+    faulty.update(("amd", "portable"))
+    experts = Experts(2, 64, 32)
+    with pytest.raises(AsymMoEError, match="No kernel works on gfx1201"):
+        Rank(experts, **FP16).load(experts.tensors())
+
+
+def test_a_faulty_dense_kernel_stops_the_start(monkeypatch):
+    monkeypatch.setattr(launch, "linear", lambda x, matrix, out, plan: out.fill_(1))
+    with pytest.raises(AsymMoEError, match=r"o_proj: No kernel works"):
+        dense_layer(section(group(8)), Weight(64, 128, 8).tensors(), dtype=torch.float16)

@@ -1,0 +1,78 @@
+"""New weights through vLLM's own reload, at the addresses that captured graphs hold."""
+
+import pytest
+import torch
+
+from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, section
+from tests.plugin.models import Model, save, under
+from tests.plugin.ranks import Rank, assert_close
+from vllm_asym_moe.plugin.messages import AsymMoEError
+
+DENSE = "model.layers.0.self_attn.o_proj"
+
+
+@pytest.fixture(autouse=True, params=["auto", "layerwise"])
+def mode(request, monkeypatch):
+    """Where the release has a direct reload, "auto" takes that."""
+    monkeypatch.setenv("VLLM_RELOAD_MODE", request.param)
+
+
+def checkpoint(seed, **form):
+    experts, dense = Experts(intermediate=96, seed=seed, **form), Weight(128, 128, 8)
+    return experts, dense, under(PREFIX, experts.tensors()) | under(DENSE, dense.tensors())
+
+
+def start(folder, load_format="auto", dtype=torch.float16, **form):
+    groups = group(**form, targets=[r"re:.*\.experts\."]), group(8, targets=[DENSE])
+    tensors = checkpoint(0, dtype=dtype, **form)[2]
+    save(folder, tensors, moe_intermediate_size=96, quantization_config=section(*groups))
+    return Model(folder, load_format=load_format, dtype="float16")
+
+
+def addresses(model):
+    return {name: tensor.data_ptr() for name, tensor in model.module.named_parameters()}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {},
+        {"symmetric": True},
+        {"bits": 3, "size": 64},
+        {"dtype": torch.bfloat16},
+        {"dtype": torch.float32},
+    ],
+    ids=str,
+)
+def test_two_reloads(tmp_path, form):
+    model = start(tmp_path, **form)
+    before = addresses(model)
+    for seed in (1, 2):
+        experts, dense, tensors = checkpoint(seed, **form)
+        model.reload(tensors)
+        model.assert_serves(experts)
+        x = torch.randn(3, 128).half()
+        assert_close(model.module.get_submodule(DENSE)(x)[0], x.double() @ dense.values().T)
+        assert addresses(model) == before
+
+
+def test_real_weights_after_dummy_ones(tmp_path):
+    model = start(tmp_path, "dummy")
+    experts, _, tensors = checkpoint(1)
+    model.reload(tensors)
+    model.assert_serves(experts)
+
+
+def test_a_reload_that_lacks_a_tensor_names_it(tmp_path):
+    model, tensors = start(tmp_path), checkpoint(1)[2]
+    del tensors[name := f"{PREFIX}.1.up_proj.weight_zero_point"]
+    with pytest.raises(AsymMoEError, match=f"lacks {name}"):
+        model.reload(tensors)
+
+
+def test_weights_that_were_never_repacked_are_not_served():
+    experts = Experts()
+    rank = Rank(experts).load(experts.tensors())
+    list(rank.layer.load_weights(experts.tensors().items()))
+    with pytest.raises(AsymMoEError, match="never repacked"):
+        rank(*experts.inputs())
