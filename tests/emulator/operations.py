@@ -63,7 +63,8 @@ def permute_bytes(high, low, selectors):
         byte = both >> selector * 8 & 255
         if (selector > 7).any():
             sign = (both >> (selector & 3) * 16 + 15 & 1) * 255
-            byte = np.select([selector < 8, selector < 12, selector == 12], [byte, sign, 0], 255)
+            constant = (selector > 12) * np.uint64(255)
+            byte = np.where(selector < 8, byte, np.where(selector < 12, sign, constant))
         result = result | byte << shift
     return result
 

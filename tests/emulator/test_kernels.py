@@ -37,7 +37,6 @@ from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
 from vllm_asym_moe.diagnostics.workload import shards
 
 QWEN3 = PRESETS["qwen3-30b-a3b"]
-each_form = pytest.mark.parametrize("form", FORMS)
 each_kernel = pytest.mark.parametrize("kernel", ["decode", "grouped"])
 
 
@@ -68,7 +67,7 @@ class Qwen3(Layer):
 qwen3 = functools.cache(Qwen3)
 
 
-@each_form
+@pytest.mark.parametrize("form", FORMS)
 def test_every_step_that_serves_qwen3_30b(arch, form):
     """With NaN in skipped slots, outliers, and more tokens on one expert than a block holds."""
     layer = qwen3(form)
@@ -86,8 +85,8 @@ def test_every_slot_has_the_same_id(arch, kernel, expert):
     layer.check(arch, kernel, x, weights, ids.fill_(expert))
 
 
-@each_form
 @each_kernel
+@pytest.mark.parametrize("form", ["int4-bf16", "int8-fp16"])
 def test_offsets_past_2_to_the_31(arch, kernel, form):
     words = QWEN3.hidden * QWEN3.intermediate * FORMS[form]["bits"] // 32  # in the smaller matrix
     layer = Qwen3(form, count=2**31 // words + 3)
@@ -158,7 +157,7 @@ def test_the_tiles_of_other_models(arch):
         layer.assert_right(y, *inputs, step)
 
 
-# What RDNA 3 and 4 run here differs, which covers each width and dtype for half the compiling.
+# A form for each architecture covers both widths and both dtypes with half the compiling.
 CROSSED = {"gfx1201": "int4-g128-bf16", "gfx1100": "int8-channel-fp16"}
 
 

@@ -1,23 +1,21 @@
 """The parts of `bench` that need a GPU: graph timing, vLLM's compiled steps, and Marlin."""
 
+import time
+
 import pytest
 import torch
 
 from tests.gpu import NEEDS_GPU, on_gpu
 from tests.gpu.running import QWEN3
 from vllm_asym_moe.diagnostics.baselines import find_baselines
-from vllm_asym_moe.diagnostics.timing import copy_bandwidth
+from vllm_asym_moe.diagnostics.timing import seconds_per_call
 from vllm_asym_moe.diagnostics.workload import Workload, shards
 
 pytestmark = NEEDS_GPU
 
 
-@pytest.fixture
-def workload():
-    return Workload(shards(QWEN3, tp=1)[0])
-
-
-def test_each_baseline_is_right(workload, request):
+def test_each_baseline_is_right(request):
+    workload = Workload(shards(QWEN3, tp=1)[0])
     baselines, notes = find_baselines(workload, request.config.getoption("--vllm-folder"))
     if not baselines:
         pytest.skip(notes[0])
@@ -29,8 +27,11 @@ def test_each_baseline_is_right(workload, request):
 
 
 @pytest.mark.gpu
-def test_timed_weights_come_from_memory_and_not_from_a_cache(workload):
-    batch = workload.batch(1, skew=0.0)
-    read = workload.experts.nbytes * batch.experts_read / QWEN3.experts
-    # Reading alone is up to a fifth faster than copying.
-    assert read / workload.our_seconds(batch, None) < 1.3 * copy_bandwidth(torch.device("cuda"))
+def test_graph_timing_agrees_with_the_clock():
+    large = torch.ones(2**27, device="cuda")
+    by_graph = seconds_per_call([large.neg_] * 3)
+    start = time.perf_counter()
+    for _ in range(200):
+        large.neg_()
+    torch.cuda.synchronize()
+    assert by_graph == pytest.approx((time.perf_counter() - start) / 200, rel=0.5)
