@@ -313,3 +313,11 @@ def test_routers_that_the_config_targets_are_warned_of(tmp_path):
     checkpoint = moe_checkpoint()
     checkpoint.quantization["ignore"] = ["lm_head"]
     assert "routers" in passing_report(checkpoint, tmp_path)["warnings"][0]
+
+
+def test_a_layer_may_lack_keys_and_values_but_not_one_of_them(tmp_path):
+    checkpoint, attention = moe_checkpoint(), "model.layers.1.self_attn"
+    checkpoint.remove(f"{attention}.v_proj")
+    assert only_problem(checkpoint, tmp_path / "one").startswith(f"{attention}.v_proj is missing")
+    checkpoint.remove(f"{attention}.k_proj")
+    passing_report(checkpoint, tmp_path / "both")

@@ -29,7 +29,8 @@ def test_help_needs_no_torch():
 
 @pytest.mark.parametrize("command", ["check", "export-awq"])
 def test_a_missing_package_gets_a_plain_message(tmp_path, command):
-    result = run_without_torch(command, tmp_path, *[tmp_path / "awq"] * (command != "check"))
+    (source := tmp_path / "model").mkdir()
+    result = run_without_torch(command, source, *[tmp_path / "awq"] * (command != "check"))
     assert result.returncode == 2
     assert "which is not installed" in result.stderr
     assert "Traceback" not in result.stderr
@@ -45,6 +46,7 @@ def test_a_missing_package_gets_a_plain_message(tmp_path, command):
         (["check", "model/config.json"], "not a folder"),
         (["export-awq", "model"], "DST"),
         (["export-awq", "gone", "awq"], "not a folder"),
+        (["export-awq", "model", f"{__file__}/awq"], "is not a folder"),
     ],
 )
 def test_a_wrong_call_exits_with_2(tmp_path, monkeypatch, arguments, cause):

@@ -15,7 +15,6 @@ _OTHER_MODEL = re.compile(r"vis(ion|ual)|audio|talker|(^|\.)mtp[._]")
 # Parts that no family leaves out of a layer that is otherwise like its neighbours.
 _ESSENTIAL = re.compile(r"\w+\.(([qkvo]|gate|up|down)_proj|gate|router(\.\w+)?)|(\w+\.)?experts")
 _NORMS = ("input_layernorm", "post_attention_layernorm")
-_SHARED_KEYS_AND_VALUES = ("attention_k_eq_v", "num_kv_shared_layers", "use_cla")
 
 
 @dataclass(frozen=True)
@@ -60,22 +59,29 @@ def missing_modules(
             f"and only {len(parts)} have tensors."
         )
 
-    shares = any(text_config(config).get(key) for key in _SHARED_KEYS_AND_VALUES)
+    keys_are_values = bool(text_config(config).get("attention_k_eq_v"))
     for layer, own in parts.items():
         fuller = next((other for other, theirs in parts.items() if own < theirs), None)
         if fuller is None:
             continue
-        for part in sorted(parts[fuller] - own):
-            block, _, leaf = part.rpartition(".")
-            has_block = any(name.startswith(block) for name in own)
-            optional = shares and leaf in ("k_proj", "v_proj")
-            # A layer with no attention or no MLP has no norm for it either.
-            lone_norm = part in _NORMS and len(parts[fuller] - own) == 1
-            if lone_norm or (_ESSENTIAL.fullmatch(part) and has_block and not optional):
+        absent = parts[fuller] - own
+        for part in sorted(absent):
+            if _is_needed(part, own, absent, keys_are_values):
                 yield (
                     f"{decoder.stem}{layer}.{part} is missing: no tensor has that name, "
                     f"though layer {fuller} has one."
                 )
+
+
+def _is_needed(part: str, present: set[str], absent: set[str], keys_are_values: bool) -> bool:
+    block, _, leaf = part.rpartition(".")
+    if part in _NORMS:  # A layer with no attention or no MLP has no norm for it either.
+        return len(absent) == 1
+    if leaf in ("k_proj", "v_proj") and {f"{block}.k_proj", f"{block}.v_proj"} <= absent:
+        return False  # It reads another layer's KV cache.
+    if leaf == "v_proj" and keys_are_values:
+        return False
+    return bool(_ESSENTIAL.fullmatch(part)) and any(name.startswith(block) for name in present)
 
 
 def _missing_ends(config: Mapping[str, Any], inventory: Inventory) -> Iterator[str]:

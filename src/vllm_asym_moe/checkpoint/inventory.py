@@ -35,10 +35,7 @@ ROLES = {
 }
 _ONE_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(.+)")
 _BARE_PARAMETER = re.compile(r"(.*\bexperts\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
-_BARE_SUFFIXES = {
-    None: WEIGHT,
-    **{suffix.removeprefix("weight_"): suffix for suffix in QUANTIZED_SUFFIXES},
-}
+_BARE_SUFFIXES = {suffix.removeprefix("weight_"): suffix for suffix in QUANTIZED_SUFFIXES}
 
 
 @dataclass
@@ -178,5 +175,6 @@ def _split_tensor_name(name: str) -> tuple[str, str]:
     """Stacked experts may be bare parameters: experts.down_proj, experts.down_proj_scale."""
     module, _, suffix = name.rpartition(".")
     if "_proj" in suffix and (bare := _BARE_PARAMETER.fullmatch(name)):
-        return bare[1], _BARE_SUFFIXES.get(bare[2], bare[2])
+        module, suffix = bare[1], bare[2] or WEIGHT
+        return module, _BARE_SUFFIXES.get(suffix, suffix)
     return module, suffix

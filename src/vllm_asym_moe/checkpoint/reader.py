@@ -197,7 +197,10 @@ def _name_inside_folder(file: str) -> str:
 
 def _read_json_object(location: Location, name: str) -> dict[str, Any]:
     if location.size(name) is None:
-        raise FileFault(f"There is no {name}. Is this the checkpoint's own folder?")
+        raise FileFault(
+            f"There is no {name}. Is this the checkpoint's own folder? "
+            "In the Hub cache, that is one under snapshots/."
+        )
     reject_lfs_pointer(location, name)
     try:
         content = json.loads(location.read(name))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vllm_asym_moe.checkpoint.locations import locate
-from vllm_asym_moe.cli.common import FAILED, plain_errors
+from vllm_asym_moe.cli.common import FAILED, format_size, plain_errors
 
 if TYPE_CHECKING:
     from vllm_asym_moe.checkpoint.report import ExpertGroup, Report
@@ -58,13 +58,13 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         kinds = ", ".join(f"{count} {kind}" for kind, count in report.dense_layers.items())
         yield "vLLM keeps", f"dense layers, routers and embeddings: {kinds}"
     if memory := report.memory_per_rank:
-        total, ours = _size(memory.total_bytes), _size(memory.our_experts_bytes)
+        total, ours = format_size(memory.total_bytes), format_size(memory.our_experts_bytes)
         yield "Weights", f"about {total} a rank at --tp {report.tp}, {ours} of it our experts"
     machine = report.machine
     yield "vLLM", machine.vllm or "not installed"
     yield "Triton", machine.triton or "not installed"
     cards = [
-        f"{count} x {gpu.name} ({gpu.architecture}, {_size(gpu.memory_bytes)})"
+        f"{count} x {gpu.name} ({gpu.architecture}, {format_size(gpu.memory_bytes)})"
         for gpu, count in Counter(machine.gpus).items()
     ]
     yield "GPU", ", ".join(cards) or "none"
@@ -74,7 +74,7 @@ def _print_verdict(report: "Report") -> None:
     if report.warnings:
         _print_list("Warnings:", report.warnings, "yellow")
     if not report.ok:
-        _print_list("It will not serve:", report.problems, "red")
+        _print_list("It will not serve with this plugin:", report.problems, "red")
         return
     _print_list("Headers cannot show:", list(report.not_checked))
     typer.secho("\nThe config and headers pass. Serve with:", fg="green", bold=True)
@@ -121,7 +121,3 @@ def _name_runs(runs: list[list[int]]) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**27 else f"{nbytes / 2**20:.2f} MiB"

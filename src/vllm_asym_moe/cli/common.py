@@ -50,3 +50,7 @@ def plain_errors() -> Iterator[None]:
         fail(str(error), WRONG_CALL)
     except FileFault as error:
         fail(str(error))
+
+
+def format_size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**27 else f"{nbytes / 2**20:.2f} MiB"

@@ -11,8 +11,8 @@ import typer
 from rich import progress
 from rich.console import Console
 
-from vllm_asym_moe.checkpoint.awq.staging import BadDestination
-from vllm_asym_moe.cli.common import WRONG_CALL, fail, plain_errors
+from vllm_asym_moe.checkpoint.awq.staging import BadDestination, check_folders
+from vllm_asym_moe.cli.common import WRONG_CALL, fail, format_size, plain_errors
 
 
 def export_awq(
@@ -37,7 +37,8 @@ def export_awq(
 
     Exit status: 0 if DST is written, 1 if it is not, 2 for a wrong call.
     """
-    with plain_errors():
+    with plain_errors(), _export_errors(destination):
+        check_folders(source, destination)  # A wrong call need not wait for torch's import.
         from vllm_asym_moe.checkpoint.awq import export, weights
         from vllm_asym_moe.checkpoint.config import CheckpointError
 
@@ -50,17 +51,12 @@ def export_awq(
                     round_tiny_scales=round_tiny_scales,
                     progress=show,
                 )
-        except BadDestination as error:
-            fail(str(error), WRONG_CALL)
         except CheckpointError as error:
             fail(f"{error}\n{destination} was not written.")
-        except OSError as error:
-            where = f" ({error.filename})" if error.filename else ""
-            fail(f"{destination} was not written. {error.strerror or error}{where}.")
     typer.echo(
         f"Wrote {destination}: {result.converted_weights:,} weights converted and verified "
         f"(int4 g{result.group_size}), {result.kept_tensors:,} tensors and "
-        f"{result.copied_files:,} files copied, {result.nbytes / 2**30:.2f} GiB."
+        f"{result.copied_files:,} files copied, {format_size(result.nbytes)}."
     )
     if result.rounded_scales:
         typer.echo(
@@ -69,6 +65,17 @@ def export_awq(
         )
     for note in result.notes:
         typer.echo(f"Note: {note}")
+
+
+@contextmanager
+def _export_errors(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadDestination as error:
+        fail(str(error), WRONG_CALL)
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        fail(f"{destination} was not written. {error.strerror or error}{where}.")
 
 
 @contextmanager

@@ -14,17 +14,8 @@ from safetensors import safe_open
 from vllm_asym_moe.checkpoint.awq import gemm
 from vllm_asym_moe.checkpoint.awq.plan import Conversion, Plan, plan_export
 from vllm_asym_moe.checkpoint.awq.source import Source, open_source
-from vllm_asym_moe.checkpoint.awq.staging import (
-    BadDestination,
-    require_absent,
-    staged_folder,
-    work_folder_of,
-)
-from vllm_asym_moe.checkpoint.awq.tensor_files import (
-    ShardWriter,
-    new_entry,
-    read_tensor,
-)
+from vllm_asym_moe.checkpoint.awq.staging import check_folders, staged_folder
+from vllm_asym_moe.checkpoint.awq.tensor_files import ShardWriter, new_entry, read_tensor
 from vllm_asym_moe.checkpoint.awq.weights import WeightReader
 from vllm_asym_moe.checkpoint.config import CheckpointError
 from vllm_asym_moe.checkpoint.reader import CONFIG_FILE, INDEX_FILE, TensorEntry
@@ -66,10 +57,8 @@ def export_awq(
     progress: Progress = lambda done, total: None,
 ) -> Exported:
     """Raises NoSuchModel, BadDestination, FileFault, CheckpointError or OSError."""
-    require_absent(destination)
+    check_folders(source_folder, destination)
     destination = destination.resolve()
-    require_absent(destination)
-    _require_apart(source_folder.resolve(), destination)
     source = open_source(source_folder, follow_links)
     plan = plan_export(source)
     reader = WeightReader(source, round_tiny_scales)
@@ -106,13 +95,6 @@ def export_awq(
         rounded_scales=rounded,
         notes=plan.notes,
     )
-
-
-def _require_apart(source: Path, destination: Path) -> None:
-    if destination.is_relative_to(source) or source.is_relative_to(work_folder_of(destination)):
-        raise BadDestination(
-            f"Writing {destination} would change the source, {source}. Choose a place outside it."
-        )
 
 
 def _lay_out_shards(source: Source, plan: Plan) -> dict[str, _Shard]:

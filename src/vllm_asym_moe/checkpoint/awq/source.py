@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_asym_moe.checkpoint.locations import FileFault, Folder, NoSuchModel
+from vllm_asym_moe.checkpoint.locations import FileFault, Folder
 from vllm_asym_moe.checkpoint.reader import (
     CONFIG_FILE,
     INDEX_FILE,
@@ -33,8 +33,6 @@ class Source:
 
 
 def open_source(folder: Path, follow_links: bool = False) -> Source:
-    if not folder.is_dir():
-        raise NoSuchModel(f"{folder} is not a folder. For a Hub model, run `hf download` first.")
     folder = folder.resolve()
     files = list(_walk(folder, folder, follow_links, parents=()))
     location = Folder(folder)

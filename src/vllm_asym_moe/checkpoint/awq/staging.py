@@ -7,18 +7,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from vllm_asym_moe.checkpoint.locations import NoSuchModel
+
 
 class BadDestination(Exception):
     """The caller asked for a destination that must not be written."""
 
 
-def work_folder_of(destination: Path) -> Path:
-    return destination.with_name(f".{destination.name}.export-awq-partial")
-
-
-def require_absent(destination: Path) -> None:
-    if os.path.lexists(destination):
-        raise BadDestination(f"{destination} exists and is never overwritten. Choose another name.")
+def check_folders(source: Path, destination: Path) -> None:
+    """Raises NoSuchModel or BadDestination."""
+    if not source.is_dir():
+        raise NoSuchModel(f"{source} is not a folder. For a Hub model, run `hf download` first.")
+    _require_absent(destination)
+    source, destination = source.resolve(), destination.resolve()
+    _require_absent(destination)
+    if destination.is_relative_to(source) or source.is_relative_to(_work_folder_of(destination)):
+        raise BadDestination(
+            f"Writing {destination} would change the source, {source}. Choose a place outside it."
+        )
+    if not (parent := next(path for path in destination.parents if path.exists())).is_dir():
+        raise BadDestination(f"{destination} cannot be made, because {parent} is not a folder.")
 
 
 @contextmanager
@@ -28,7 +36,7 @@ def staged_folder(destination: Path) -> Iterator[Path]:
     The work folder has a fixed name, so that the next run clears what a killed one left behind.
     Its lock, which dies with its process, tells such remains from a run that is still going.
     """
-    work = work_folder_of(destination)
+    work = _work_folder_of(destination)
     if work.is_symlink():
         raise BadDestination(f"{work} is a link, where the export needs its work folder.")
     work.mkdir(parents=True, exist_ok=True)
@@ -42,11 +50,20 @@ def staged_folder(destination: Path) -> Iterator[Path]:
             for path in [*staged.rglob("*"), staged]:
                 _flush(path)
             # In the moment after this test, rename() could replace an empty folder, but no more.
-            require_absent(destination)
+            _require_absent(destination)
             staged.rename(destination)
             _flush(destination.parent)
         finally:
             shutil.rmtree(work, ignore_errors=True)
+
+
+def _work_folder_of(destination: Path) -> Path:
+    return destination.with_name(f".{destination.name}.export-awq-partial")
+
+
+def _require_absent(destination: Path) -> None:
+    if os.path.lexists(destination):
+        raise BadDestination(f"{destination} exists and is never overwritten. Choose another name.")
 
 
 @contextmanager
