@@ -55,7 +55,7 @@ def check(experts=EXPERTS):
 def test_sound_kernels_pass_once_for_each_shape(caplog):
     with absent_gpu("gfx1201", execute) as launches, caplog.at_level(logging.WARNING):
         plan = check()
-        assert selfcheck.describe(plan) == "gfx1201, amd Triton kernels"
+        assert plan.variant == "amd"
         assert {"decode_kernel", "grouped_kernel"} <= {launch.name for launch in launches}
         launches.clear()
         assert check(pack_experts(**Layer(2, 64, 32, seed=1).weights)) is plan

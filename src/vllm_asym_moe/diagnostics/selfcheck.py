@@ -86,12 +86,6 @@ def check_linear(matrix: PackedMatrix, *, dtype: torch.dtype, backend: str = "au
     return _working_plan(Problem.of_linear(matrix, dtype), _form(matrix), trial)
 
 
-def describe(plan: Plan | None) -> str:
-    if plan is None:
-        return "torch path"
-    return f"{current_gpu().arch}, {plan.variant} Triton kernels"
-
-
 def _form(matrix: PackedMatrix) -> Hashable:
     """What a kernel is compiled for, besides the problem."""
     large = (tensor.untyped_storage().nbytes() >= 2**31 for _, tensor in matrix.tensors())
