@@ -17,6 +17,7 @@ pytestmark = NEEDS_GPU
 UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 MEMCHECK = [
     "--tool=memcheck",
+    "--kernel-name=regex=^[a-z_]+_kernel$",  # ours, and none of torch's mangled names
     "--padding=256",
     "--error-exitcode=99",
     "--report-api-errors=no",
@@ -27,10 +28,10 @@ READ_PAST_A_TENSOR = """
 import torch, triton, triton.language as tl
 
 @triton.jit
-def copy_one_too_far(source, target):
+def faulty_kernel(source, target):
     tl.store(target, tl.load(source + 64))
 
-copy_one_too_far[(1,)](torch.ones(64, device="cuda"), torch.ones(1, device="cuda"))
+faulty_kernel[(1,)](torch.ones(64, device="cuda"), torch.ones(1, device="cuda"))
 torch.cuda.synchronize()
 """
 
