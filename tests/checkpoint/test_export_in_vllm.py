@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from tests.checkpoint.builder import HIDDEN, group, moe_checkpoint, run
 
 auto_awq = pytest.importorskip("vllm.model_executor.layers.quantization.auto_awq")
+UNFILLED = 99
 
 
 @pytest.fixture
@@ -112,8 +113,11 @@ def load_in_vllm(folder):
     ):
         get_tp_group().device = "cpu"
         model = initialize_model(vllm_config)
-        filled = model.load_weights(load_file(folder / "model.safetensors").items())
-    return model, dict(model.named_parameters()).keys() - filled
+        for parameter in model.parameters():
+            parameter.data.fill_(UNFILLED)
+        model.load_weights(load_file(folder / "model.safetensors").items())
+    parameters = model.named_parameters()
+    return model, {name for name, each in parameters if each.numel() and (each == UNFILLED).all()}
 
 
 def down_projection(layer, expert):
