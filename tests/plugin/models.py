@@ -91,16 +91,17 @@ class Model:
             expected = experts.answer(*inputs, *[formula] if formula else [])
             assert_close(run_layer(layer, self.vllm_config, *inputs), expected)
 
-    def reload(self, tensors):
+    def reload(self, tensors, load=None):
         """As vLLM's workers do, in the way that this release chose when the model was loaded."""
         from vllm.model_executor.model_loader import reload
 
+        load = load or self.module.load_weights
         with set_current_vllm_config(self.vllm_config):
             if hasattr(reload, "start_reload"):
                 reload.start_reload(self.module)
-                self.module.load_weights(tensors.items())
+                load(tensors.items())
                 reload.finish_reload(self.module, self.config, torch.device("cpu"))
             else:
                 reload.initialize_layerwise_reload(self.module)
-                self.module.load_weights(tensors.items())
+                load(tensors.items())
                 reload.finalize_layerwise_reload(self.module, self.config)

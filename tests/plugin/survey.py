@@ -61,6 +61,10 @@ def without_a_zero_point(experts):
     return {n: t for n, t in experts.tensors().items() if n != "0.down_proj.weight_zero_point"}
 
 
+def stacked(experts):
+    return {n: t for n, t in experts.stacked(".weight_").items() if "shape" not in n}
+
+
 def packed(padded_words):
     return partial(Experts.tensors, pack=partial(pack_by_hand, padded_words=padded_words))
 
@@ -81,9 +85,7 @@ CASES = {
     "int6, padded words": Case({"bits": 6}, tensors=packed(padded_words=True)),
     "unpacked zero points": Case(tensors=partial(Experts.tensors, packed_zeros=False)),
     "ragged last group": Case({"size": 128}, {"intermediate": 192}),
-    "stacked tensors": Case(
-        experts={"intermediate": 96}, tensors=lambda experts: experts.stacked(".weight_")
-    ),
+    "stacked tensors": Case(experts={"intermediate": 96}, tensors=stacked),
     "two ranks": Case(ranks=2),
     "expert parallel": Case(
         ranks=2, layer={"options": {"parallel_config__enable_expert_parallel": True}}

@@ -6,6 +6,7 @@ from inspect import signature
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from torch.profiler import profile
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, pack_by_hand, section
@@ -16,6 +17,7 @@ from tests.plugin.ranks import (
     assert_serves,
     quant_config,
 )
+from vllm_asym_moe.core import packing
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -149,3 +151,17 @@ def test_stacks_of_a_model_whose_unquantized_stacks_are_transposed():
     experts, config = Experts(intermediate=512), quant_config()  # down's zero points are square
     tensors = as_a_model_passes_them_on(config, experts.stacked("_"))
     assert_serves(experts, config, tensors=tensors, is_fused_checkpoint_transposed=True)
+
+
+def test_a_layer_is_never_repacked_all_at_once(monkeypatch):
+    monkeypatch.setattr(packing, "WEIGHTS_AT_ONCE", 2 * 256 * 128)  # two experts' gate and up
+
+    def largest_allocation(count):
+        experts = Experts(count)
+        rank, tensors, inputs = Rank(experts), experts.tensors(), experts.inputs()
+        with profile(profile_memory=True) as recorded:
+            rank.load(tensors)
+        assert_close(rank(*inputs), experts.answer(*inputs))
+        return max(event.self_cpu_memory_usage for event in recorded.events())
+
+    assert largest_allocation(8) == largest_allocation(2)

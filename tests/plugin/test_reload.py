@@ -1,5 +1,7 @@
 """New weights through vLLM's own reload, at the addresses that captured graphs hold."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -54,6 +56,22 @@ def test_two_reloads(tmp_path, form):
         x = torch.randn(3, 128).half()
         assert_close(model.module.get_submodule(DENSE)(x)[0], x.double() @ dense.values().T)
         assert addresses(model) == before
+
+
+def test_a_planned_transfer_still_goes_through_our_loader(tmp_path):
+    """vLLM traces the loaders once, and from then on repeats their plain copies without them."""
+    planning = pytest.importorskip("vllm.model_executor.model_loader.reload.plan")
+    model = start(tmp_path)
+    if not planning.reloads_directly(model.module):
+        pytest.skip("only a direct reload is planned")
+    experts, _, tensors = checkpoint(1)
+    declared = [SimpleNamespace(name=n, dtype=t.dtype, shape=t.shape) for n, t in tensors.items()]
+
+    def transfer(weights):
+        planning.load_planned(model.module, planning.plan_loads(model.module, declared), weights)
+
+    model.reload(tensors, transfer)
+    model.assert_serves(experts)
 
 
 def test_real_weights_after_dummy_ones(tmp_path):

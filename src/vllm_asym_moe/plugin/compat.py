@@ -25,13 +25,6 @@ def warn_if_untested() -> None:
         )
 
 
-def stock_keeps_activation_parameters() -> bool:
-    """Whether every stock kernel reads the clamp, alpha and beta from the layer's config."""
-    from vllm.model_executor.layers.fused_moe import activation
-
-    return hasattr(activation, "ApplyMoEActivationConfig")
-
-
 def projection_names(layer: Any) -> tuple[str, ...]:
     """(gate, up, down), or (up, down). Ungated experts name `up` first, then "" or None."""
     names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)

@@ -36,7 +36,7 @@ def checked(scheme: Any, summary: Summary) -> Any:
 
 class CheckedWNA16(CompressedTensorsWNA16):
     def __init__(self, stock: Any, summary: Summary) -> None:
-        vars(self).update(vars(stock))  # the constructor's arguments change between releases
+        self.__dict__.update(vars(stock))  # the constructor's arguments change between releases
         self.summary = summary
         self._marked = False
         group_size = self.group_size if self.group_size > 0 else None

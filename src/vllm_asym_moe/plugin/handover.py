@@ -82,8 +82,5 @@ def _stock_fault(layer: Any, weights: WeightFormat, method: Any) -> str | None:
     if weights.reordered and "MARLIN" not in backend:
         return "it would leave out the order of the columns"
     if moe.has_bias:
-        return "it would leave out the experts' bias"
-    parameters = (moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta)
-    if parameters != (None, None, None) and not compat.stock_keeps_activation_parameters():
-        return "it would leave out the activation's clamp"
+        return "not all of its kernels add the experts' bias"
     return None

@@ -114,6 +114,8 @@ class ExpertLoader:
         if suffix not in self._required(projection, expert):
             rows = rules.out_features * len(shard_ids)
             check_unused(name, suffix, tensor, replace(rules, out_features=rows))
+            if tensor.is_meta:  # vLLM's trace of a reload drops a tensor that is never copied
+                param.data.flatten()[:0].copy_(tensor.new_empty(0))
         elif param.is_meta or tensor.is_meta:
             # A reload's rehearsal. vLLM counts what is copied to tell when the layer is whole, and
             # would replay a plain copy without us: so copy the full share, from a new tensor.

@@ -42,10 +42,11 @@ class AsymMoEError(ValueError):
 @contextmanager
 def reported(*kinds: type[Exception], about: str = "") -> Iterator[None]:
     """Raise a CheckpointError, or any of `kinds`, again as an AsymMoEError."""
+    caught: tuple[type[Exception], ...] = (CheckpointError, *kinds)
     try:
         yield
     except AsymMoEError:
         raise
-    except (CheckpointError, *kinds) as error:
+    except caught as error:
         text = str(error).rstrip(". \n") or "it gives no reason"
         raise AsymMoEError(f"{about}: {text}" if about else text) from error

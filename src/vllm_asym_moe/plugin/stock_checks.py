@@ -1,7 +1,7 @@
 """For integer experts that we hand to vLLM: the checks on the tensors that its loader lacks."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -16,14 +16,11 @@ from vllm_asym_moe.plugin.validation import check_tensor
 
 def with_checks(method: Any, weights: WeightFormat, refusal: str) -> Any:
     """`refusal` starts the message for whatever vLLM then raises."""
-    checked: Any = object.__new__(_checked_class(type(method)))
+    stock = type(method)
+    kind = type(stock.__name__, (_Checks, stock), {})  # vLLM's loaders go by the class's name
+    checked: Any = object.__new__(kind)
     vars(checked).update(vars(method), _weights=weights, _refusal=refusal)
     return checked
-
-
-@cache
-def _checked_class(stock: type) -> type:
-    return type(stock.__name__, (_Checks, stock), {})  # vLLM's loaders go by the class's name
 
 
 class _Checks:
