@@ -3,7 +3,8 @@
     .venvs/vllm-0.36.0/bin/python -m benchmarks.granite_logprobs [DTYPE ...]
 
 vLLM runs the demo's checkpoint on the CPU host, so on the torch path. transformers runs in fp32 on
-compressed-tensors' own decompression of the same files. Needs about 12 GB of memory.
+compressed-tensors' own decompression of the same files. The last row is a control:
+what bf16 costs in transformers itself. Needs about 10 GB of memory.
 """
 
 import sys
@@ -12,7 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from examples.demo import granite_checkpoint
-from tests.engine.engine import serve
+from tests.engine.engine import Completion, serve
 from tests.engine.reference import load_reference, logprob_gaps
 
 QUESTIONS = [
@@ -26,13 +27,31 @@ NEW_TOKENS = 8
 
 @torch.no_grad()
 def agreeing_tokens(model, completions) -> int:
-    """How many of the generated tokens are transformers' likeliest too."""
+    """At how many of the generated positions the likeliest token is the reference's too."""
     agreeing = 0
     for completion in completions:
         tokens = torch.tensor(completion.tokens)
         likeliest = model(tokens[None]).logits[0, :-1].argmax(-1)
-        agreeing += int((likeliest == tokens[1:])[-NEW_TOKENS:].sum())
+        reported = torch.tensor([max(each, key=each.get) for each in completion.logprobs])
+        agreeing += int((likeliest == reported)[-NEW_TOKENS:].sum())
     return agreeing
+
+
+@torch.no_grad()
+def in_bfloat16(model, sequences) -> list[Completion]:
+    """What a server would report for these tokens, from transformers in bf16."""
+    weights = {name: weight.bfloat16() for name, weight in model.named_parameters()}
+    completions = []
+    for tokens in sequences:
+        logits = torch.func.functional_call(model, weights, torch.tensor([tokens])).logits
+        logprobs = [
+            {token: float(row[token]) for token in [following, *row.topk(5).indices.tolist()]}
+            for following, row in zip(
+                tokens[1:], logits[0, :-1].float().log_softmax(-1), strict=True
+            )
+        ]
+        completions.append(Completion(tokens, logprobs))
+    return completions
 
 
 def main(dtypes: list[str]) -> None:
@@ -45,17 +64,19 @@ def main(dtypes: list[str]) -> None:
         for question in QUESTIONS
     ]
     served = {
-        dtype: serve(checkpoint, prompts, ["--dtype", dtype], new_tokens=NEW_TOKENS)[0]
+        f"vLLM, {dtype}": serve(checkpoint, prompts, ["--dtype", dtype], new_tokens=NEW_TOKENS)[0]
         for dtype in dtypes
     }
     model = load_reference(checkpoint)
+    sequences = [completion.tokens for completion in served[f"vLLM, {dtypes[-1]}"]]
+    served["transformers, bfloat16"] = in_bfloat16(model, sequences)
 
-    print("| vLLM's dtype | Log-probabilities | Mean gap | Median | Largest | Same greedy token |")
+    print("| Run | Log-probabilities | Mean gap | Median | Largest | Same greedy token |")
     print("|---|---|---|---|---|---|")
-    for dtype, completions in served.items():
+    for name, completions in served.items():
         gaps = logprob_gaps(model, completions)
         print(
-            f"| {dtype} | {len(gaps)} | {gaps.mean():.1e} | {gaps.median():.1e} | {gaps.max():.1e} "
+            f"| {name} | {len(gaps)} | {gaps.mean():.1e} | {gaps.median():.1e} | {gaps.max():.1e} "
             f"| {agreeing_tokens(model, completions)} of {NEW_TOKENS * len(prompts)} |"
         )
 

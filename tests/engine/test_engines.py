@@ -7,6 +7,7 @@ parallelism together. tests/plugin has the breadth.
 import random
 import re
 import shutil
+from importlib.metadata import version
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -85,7 +86,22 @@ def test_tensor_parallel_with_a_split_group_a_shared_expert_and_int8_dense_layer
     assert ranks_with_our_layers(log, "TP") == [0, 1]
 
 
-def test_expert_parallel_with_an_odd_number_of_ungated_relu2_experts(tmp_path):
+def assert_matches_with_expert_parallel(folder, *flags):
+    quantize_in_place(folder, scheme(EXPERTS, bits=4, group_size=32))
+    flags = ["--tensor-parallel-size", "2", "--enable-expert-parallel", *flags]
+    log = assert_matches_transformers(folder, *flags)
+    assert ranks_with_our_layers(log, "EP") == [0, 1]
+
+
+def test_expert_parallel_with_an_odd_number_of_experts(tmp_path):
+    save_model(tmp_path, "mixtral", num_hidden_layers=2, num_local_experts=5, intermediate_size=64)
+    assert_matches_with_expert_parallel(tmp_path)
+
+
+@pytest.mark.skipif(
+    version("vllm").startswith("0.27."), reason="this vLLM builds ungated experts only on GPUs"
+)
+def test_expert_parallel_with_ungated_relu2_experts(tmp_path):
     save_model(
         tmp_path,
         "nemotron_h",
@@ -95,11 +111,8 @@ def test_expert_parallel_with_an_odd_number_of_ungated_relu2_experts(tmp_path):
         moe_intermediate_size=96,
         moe_shared_expert_intermediate_size=64,
     )
-    quantize_in_place(tmp_path, scheme(EXPERTS, bits=4, group_size=32))
-    flags = ["--tensor-parallel-size", "2", "--enable-expert-parallel"]
-    flags += ["--no-enable-prefix-caching"]  # which in this family insists on a Mamba layer
-    log = assert_matches_transformers(tmp_path, *flags)
-    assert ranks_with_our_layers(log, "EP") == [0, 1]
+    # In this family, prefix caching insists on a Mamba layer.
+    assert_matches_with_expert_parallel(tmp_path, "--no-enable-prefix-caching")
 
 
 def test_data_parallel_with_granite_from_the_demos_quantizer(tmp_path):
