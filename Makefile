@@ -6,7 +6,7 @@ OLDEST_TRITON := 3.6.0
 
 VLLM ?= $(NEWEST_VLLM)
 PYTHON ?= python3
-UV := $(or $(shell command -v uv),$(CURDIR)/.venvs/uv/bin/uv)
+UV := $(or $(shell command -v uv),.venvs/uv/bin/uv)
 export UV
 # Without cached bytecode, each process that imports vLLM spends half a minute compiling it.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,7 +16,8 @@ OLDEST_ENV := .venvs/vllm-$(OLDEST_VLLM)
 TRITON_FOLDER := .venvs/triton-$(OLDEST_TRITON)
 LLM_COMPRESSOR_ENV := .venvs/llm-compressor
 VLLM_TESTS := tests/plugin tests/engine --ignore tests/engine/test_install.py \
-	tests/checkpoint/test_agreement.py tests/checkpoint/test_export_in_vllm.py
+	tests/checkpoint/test_agreement.py tests/checkpoint/test_export_in_vllm.py \
+	tests/diagnostics/test_baselines.py
 TRITON_TESTS := tests/machine_code tests/emulator
 
 # Pinned where vLLM and llm-compressor leave a range, so that a new release cannot turn CI red.
@@ -50,11 +51,12 @@ test: $(ENV)/.ready
 	TRITON_INTERPRET=1 $(ENV)/bin/pytest -m interpreter
 
 test-oldest-vllm: $(OLDEST_ENV)/.ready
-	$(OLDEST_ENV)/bin/pytest $(VLLM_TESTS)
+	$(OLDEST_ENV)/bin/pytest -m "not interpreter" $(VLLM_TESTS)
+	TRITON_INTERPRET=1 $(OLDEST_ENV)/bin/pytest -m interpreter $(VLLM_TESTS)
 
 test-older-tritons: $(OLDEST_ENV)/.ready $(TRITON_FOLDER)/.ready
 	$(OLDEST_ENV)/bin/pytest $(TRITON_TESTS)
-	PYTHONPATH=$(CURDIR)/$(TRITON_FOLDER) $(OLDEST_ENV)/bin/pytest $(TRITON_TESTS)
+	PYTHONPATH="$(CURDIR)/$(TRITON_FOLDER)" $(OLDEST_ENV)/bin/pytest $(TRITON_TESTS)
 
 test-llm-compressor: $(LLM_COMPRESSOR_ENV)/.ready
 	$(LLM_COMPRESSOR_ENV)/bin/pytest tests/engine/test_llm_compressor.py
@@ -94,6 +96,6 @@ $(LLM_COMPRESSOR_ENV)/.ready: pyproject.toml Makefile | $(UV)
 	$(INSTALL) $(LLM_COMPRESSOR) $(TORCH) --group test
 	touch $@
 
-$(CURDIR)/.venvs/uv/bin/uv:
+.venvs/uv/bin/uv:
 	$(PYTHON) -m venv .venvs/uv
 	.venvs/uv/bin/pip install --quiet uv==0.14.0
