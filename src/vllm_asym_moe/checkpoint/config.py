@@ -148,7 +148,7 @@ def parse_quantization(section: Mapping[str, Any]) -> Quantization:
             f"sparsity_config stores the weights as {sparsity['format']!r}, "
             "and only dense storage is served"
         )
-    targets = {}
+    targets: dict[str, WeightFormat] = {}
     for name, group in _mapping(section.get("config_groups") or {}, "config_groups").items():
         where = f"config_groups.{name}"
         names = _patterns(_mapping(group, where).get("targets"), f"{where}.targets")
