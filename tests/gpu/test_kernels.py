@@ -60,6 +60,6 @@ def test_ragged_linear(name, kernel):
 def test_the_check_at_load_keeps_this_gpus_own_variant(caplog):
     layer = Layer(QWEN3, DEVICE)
     problem = problem_of(layer)
-    with caplog.at_level(logging.WARNING, "vllm_asym_moe"):
+    with caplog.at_level(logging.WARNING, "vllm.asym_moe"):
         plan = check_experts(layer.experts, dtype=problem.dtype, top_k=problem.top_k)
     assert (plan.variant, caplog.messages) == (current_gpu().variant, [])

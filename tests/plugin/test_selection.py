@@ -15,6 +15,7 @@ from tests.plugin.checkpoints import PREFIX, Experts, group, section
 from tests.plugin.models import Model, model_config, save, under
 from tests.plugin.platforms import pretend
 from tests.plugin.ranks import Rank, quant_config
+from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.plugin import compat, register
 from vllm_asym_moe.plugin.messages import AsymMoEError
 
@@ -104,16 +105,13 @@ def test_the_line_says_what_widening_costs(log):
     assert int(cost[2]) == pytest.approx(100 * 2 / (6 + 24 / 128), abs=1)
 
 
-@pytest.mark.parametrize("name", ["vllm.asym_moe", "vllm_asym_moe.diagnostics.selfcheck"])
-def test_the_packages_loggers_reach_vllms_own(monkeypatch, caplog, name):
+def test_the_packages_logger_reaches_vllms_own(monkeypatch, caplog):
     """vLLM gives a handler and a level to the logger "vllm", and to no other."""
     handler = logging.handlers.BufferingHandler(capacity=1000)
     monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [handler])
     with caplog.at_level(logging.INFO, "vllm"):
-        Rank(Experts())
-        handler.flush()
-        logging.getLogger(name).info("shown")
-        logging.getLogger(name).debug("hidden")
+        logger.info("shown")
+        logger.debug("hidden")
     assert [record.getMessage() for record in handler.buffer] == ["shown"]
 
 

@@ -148,11 +148,12 @@ def _fill(matrix: PackedMatrix, projections: list[_Stacks], lead: int) -> None:
         stop = min(start + at_once, layout.panels)
         rows = range(start * share - lead, stop * share - lead)
         parts = [[_normalise(stack, rows, layout) for stack in each] for each in projections]
-        codes, scale, zero = (
+        side_by_side = (
             torch.stack([torch.cat([getattr(c, name) for c in each]) for each in parts], 2)
             for name in ("codes", "scale", "zero")
         )
-        weight = Codes(*(t.flatten(1, 2) for t in (codes, scale, zero)), layout.group_size)
+        codes, scale, zero = (tensor.flatten(1, 2) for tensor in side_by_side)
+        weight = Codes(codes, scale, zero, layout.group_size)
         for name, tensor in to_panels(weight, layout.bits).items():
             getattr(matrix, name)[:, start:stop] = tensor
 

@@ -5,7 +5,6 @@ of the tuner never write over each other's results.
 """
 
 import json
-import logging
 import os
 import tempfile
 from dataclasses import asdict
@@ -15,12 +14,11 @@ from typing import Any
 
 from vllm_asym_moe.core import tiles
 from vllm_asym_moe.core.gpu import Gpu
+from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
 
 VERSION = 1
 SHIPPED = Path(__file__).parent / "tuned"
-
-logger = logging.getLogger(__name__)
 
 
 def user_folder() -> Path:

@@ -1,6 +1,7 @@
 """Synthetic layers and inputs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -44,7 +45,7 @@ def random_weight(
     shape: LayerShape, rows: int, columns: int, generator: torch.Generator
 ) -> QuantizedWeight:
     """Uniform codes and zero points, scaled so that an output is about as large as an input."""
-    where = {"generator": generator, "device": generator.device}
+    where: dict[str, Any] = {"generator": generator, "device": generator.device}
 
     def words(*size: int) -> torch.Tensor:
         octets = torch.randint(256, (*size[:-1], size[-1] * 4), dtype=torch.uint8, **where)

@@ -3,7 +3,6 @@
 That also compiles them all before the first request.
 """
 
-import logging
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
@@ -16,12 +15,11 @@ from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.gpu import current_gpu
 from vllm_asym_moe.core.layout import PackedExperts, PackedMatrix
 from vllm_asym_moe.core.linear import linear
+from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.moe import fused_moe
 from vllm_asym_moe.core.plan import Plan, Problem, Step
 from vllm_asym_moe.core.tuning_file import choose_plan
 from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
-
-logger = logging.getLogger(__name__)
 
 # Given a token count and a plan of one step: the kernels' result, the torch path's, and the torch
 # path's when it rounds wherever the kernels store a value.

@@ -1,6 +1,5 @@
 """Search this GPU's fastest tiles for a layer, and the token counts at which they change."""
 
-import logging
 import math
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ import torch
 
 from vllm_asym_moe.core import tiles
 from vllm_asym_moe.core.gpu import current_gpu
+from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.plan import GroupedTiles, Plan, Step, Tiles, Variant
 from vllm_asym_moe.core.tuning_file import path_in, save_plan, user_folder
 from vllm_asym_moe.diagnostics.error import TOLERANCE
@@ -23,8 +23,6 @@ from vllm_asym_moe.diagnostics.workload import (
     Workload,
     token_counts,
 )
-
-logger = logging.getLogger(__name__)
 
 # Each new step costs two compilations whenever a server starts, so it must gain this much.
 WORTH_A_STEP = 1.03

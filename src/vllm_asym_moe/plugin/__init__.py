@@ -8,7 +8,7 @@ NAME = "asym_moe"
 @cache  # vLLM may load its plugins more than once in a process
 def register() -> None:
     """The `vllm.general_plugins` entry point. An exception here would stop every model."""
-    from vllm_asym_moe.plugin.messages import logger
+    from vllm_asym_moe.core.log import logger
 
     try:
         from vllm.model_executor.layers.quantization import register_quantization_config

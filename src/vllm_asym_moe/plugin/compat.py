@@ -6,7 +6,7 @@ from typing import Any
 import vllm
 
 from vllm_asym_moe.checkpoint.stock import NEWEST_VLLM, OLDEST_VLLM, Release, parse_release
-from vllm_asym_moe.plugin.messages import logger
+from vllm_asym_moe.core.log import logger
 
 Renames = dict[re.Pattern[str], str | None]
 

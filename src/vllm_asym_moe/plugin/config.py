@@ -21,7 +21,7 @@ from vllm_asym_moe.checkpoint.config import (
 from vllm_asym_moe.checkpoint.experts import expert_formats
 from vllm_asym_moe.checkpoint.stock import loader_obstacle, reordering_obstacle
 from vllm_asym_moe.plugin import NAME, compat
-from vllm_asym_moe.plugin.messages import AsymMoEError, forward_package_log, reported
+from vllm_asym_moe.plugin.messages import AsymMoEError, reported
 from vllm_asym_moe.plugin.summary import Summary
 
 _PRESHARDED_FORMATS = ("sharded_state", "runai_streamer_sharded")
@@ -100,7 +100,6 @@ class AsymMoEConfig(CompressedTensorsConfig):
         return super().get_cache_scale_mapper() | WeightsMapper(orig_to_new_regex=renames)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        forward_package_log()
         load_format = get_current_vllm_config().load_config.load_format
         if load_format in _PRESHARDED_FORMATS:
             raise AsymMoEError(

@@ -1,30 +1,9 @@
-"""What the plugin says: its logger and its one error."""
+"""The plugin's one error."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vllm_asym_moe.checkpoint.config import CheckpointError
-
-# vLLM formats and shows only the loggers below its own.
-logger = logging.getLogger("vllm.asym_moe")
-
-
-class _IntoVllmLog(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if logger.isEnabledFor(record.levelno):
-            logger.handle(record)
-
-
-_HANDLER = _IntoVllmLog()
-
-
-def forward_package_log() -> None:
-    """Show in vLLM's log what the check of the kernels and the choice of tiles report."""
-    package = logging.getLogger("vllm_asym_moe")
-    package.addHandler(_HANDLER)
-    package.setLevel(logger.getEffectiveLevel())
-
 
 REDOWNLOAD = "Download or quantize the checkpoint again, with its own config.json"
 

@@ -6,8 +6,8 @@ import torch
 
 from vllm_asym_moe.checkpoint.config import WeightFormat
 from vllm_asym_moe.core.gpu import current_gpu
+from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.plan import Plan
-from vllm_asym_moe.plugin.messages import logger
 
 
 @dataclass

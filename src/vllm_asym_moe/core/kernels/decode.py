@@ -161,7 +161,7 @@ def decode_kernel(
         group = first_group + run // (GROUP_SIZE // DEPTH) * QUADS
         words, x = (), ()  # of int32 [THREADS, 4], and of int32 [THREADS] with two inputs in each
         for i in tl.static_range(WORDS):
-            words += (load4(codes_ptr, first_word + (run * WORDS + i) * QUADS),)
+            words += (load4(codes_ptr, first_word + (run * WORDS + i) * QUADS),)  # type: ignore
         for i in tl.static_range(DEPTH // 8):
             x += _split4(load4(x_ptr, first_input + run * (DEPTH // 8) + i))
         scale = load4(scale_ptr, group).to(tl.float32)
