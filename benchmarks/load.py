@@ -15,6 +15,7 @@ import psutil
 import torch
 import vllm
 
+from benchmarks.allocator import return_freed_memory
 from tests.plugin.checkpoints import Experts
 from tests.plugin.platforms import pretend
 from tests.plugin.ranks import Rank
@@ -43,6 +44,7 @@ def load(count):
 
 def main():
     torch.set_num_threads(1)
+    return_freed_memory()
     print(f"vLLM {vllm.__version__}, torch {torch.__version__}, one thread\n")
     print("| Experts | CPU s | ms an expert | Held MiB | Peak MiB | Temporary MiB |")
     print("|---|---|---|---|---|---|")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.allocator import return_freed_memory
 from vllm_asym_moe import pack_experts
 from vllm_asym_moe.diagnostics.cases import PRESETS, random_projections
 
@@ -29,6 +30,7 @@ def resident_mib(field: str) -> float:
 
 
 def main() -> None:
+    return_freed_memory()
     worst = 0.0
     for name, shape in LAYERS.items():
         weights = random_projections(shape, torch.Generator())

@@ -13,10 +13,11 @@ from vllm_asym_moe.plugin.messages import AsymMoEError
 DENSE = "model.layers.0.self_attn.o_proj"
 
 
-@pytest.fixture(autouse=True, params=["auto", "layerwise"])
+@pytest.fixture(autouse=True, params=["direct", "layerwise"])
 def mode(request, monkeypatch):
-    """Where the release has a direct reload, "auto" takes that."""
+    """Releases without a direct reload ignore this."""
     monkeypatch.setenv("VLLM_RELOAD_MODE", request.param)
+    return request.param
 
 
 def checkpoint(seed, **form):
@@ -58,12 +59,12 @@ def test_two_reloads(tmp_path, form):
         assert addresses(model) == before
 
 
-def test_a_planned_transfer_still_goes_through_our_loader(tmp_path):
+def test_a_planned_transfer_still_goes_through_our_loader(tmp_path, mode):
     """vLLM traces the loaders once, and from then on repeats their plain copies without them."""
     planning = pytest.importorskip("vllm.model_executor.model_loader.reload.plan")
-    model = start(tmp_path)
-    if not planning.reloads_directly(model.module):
+    if mode != "direct":
         pytest.skip("only a direct reload is planned")
+    model = start(tmp_path)
     experts, _, tensors = checkpoint(1)
     declared = [SimpleNamespace(name=n, dtype=t.dtype, shape=t.shape) for n, t in tensors.items()]
 
