@@ -40,6 +40,28 @@ def test_vllms_own_kernels_come_first():
     assert type(layer.scheme.kernel).__module__.startswith("vllm.")
 
 
+@pytest.mark.parametrize(("rows", "size"), [(32, 32), (8, 128), (8, None), (64, 32)])
+def test_square_zero_points_reach_the_kernel_upright(rows, size):
+    weight, x = Weight(rows, 128, size=size), torch.randn(3, 128).half()
+    layer = dense_layer(section(group(size=size)), weight.tensors(), (rows, 128), dtype=x.dtype)
+    if isinstance(layer.scheme.kernel, AsymLinearKernel):
+        assert_close(layer(x), x.double() @ weight.values().T)
+    else:  # it needs a GPU, and reads them as [groups, rows / 8]
+        assert type(layer.scheme.kernel).__name__ == "TritonW4A16LinearKernel"
+        assert torch.equal(layer.weight_zero_point, weight.tensors()["weight_zero_point"].T)
+
+
+def test_a_kernel_may_delete_the_checkpoints_parameters(monkeypatch, log):
+    """As Humming does before vLLM 0.34."""
+
+    def delete(_, layer):
+        del layer.weight_packed
+
+    monkeypatch.setattr(AsymLinearKernel, "process_weights_after_loading", delete)
+    dense_layer(INT8, Weight(64, 128, 8).tensors())
+    assert log() == ["asym_moe is on: no MoE layer is ours; architecture cpu"]
+
+
 def test_with_the_plugin_off_our_kernel_takes_nothing():
     dense_layer(INT8, None)  # registers it
     with pytest.raises(ValueError, match="Failed to find a kernel"):

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from vllm.config import LoRAConfig
+from vllm.config import CUDAGraphMode, LoRAConfig
 
 from tests.plugin.checkpoints import PREFIX, Experts, group, section
 from tests.plugin.dense import assert_serves_dense, dense_layer
-from tests.plugin.ranks import Rank, quant_config
+from tests.plugin.ranks import Rank, assert_serves, quant_config
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.messages import AsymMoEError
 
@@ -161,3 +161,12 @@ def test_a_layer_that_we_hand_over_is_computed_rightly():
     for row in rows:
         served_by_stock = row["compressed-tensors"] == "right"
         assert row["asym_moe"].startswith("right" if served_by_stock else "AsymMoEError"), row
+
+
+def test_float32_is_refused_where_graphs_would_capture_it():
+    gpu, mode = {"device_config__device_type": "cuda"}, "compilation_config__cudagraph_mode"
+    graphs = gpu | {mode: CUDAGraphMode.FULL_AND_PIECEWISE}
+    assert_serves(Experts(), options=gpu | {mode: CUDAGraphMode.NONE})
+    assert_serves(Experts(), options=graphs, params_dtype=torch.float16)
+    with pytest.raises(AsymMoEError, match="--enforce-eager"):
+        Rank(Experts(), options=graphs)

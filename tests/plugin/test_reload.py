@@ -95,3 +95,9 @@ def test_weights_that_were_never_repacked_are_not_served():
     list(rank.layer.load_weights(experts.tensors().items()))
     with pytest.raises(AsymMoEError, match="never repacked"):
         rank(*experts.inputs())
+
+
+def test_no_empty_parameter_is_left_for_offloading_to_pin(tmp_path):
+    model = start(tmp_path)
+    model.reload(checkpoint(1)[2])
+    assert [name for name, each in model.layers[0].named_parameters() if not each.numel()] == []

@@ -12,7 +12,7 @@ _FAMILIES = {
     "rdna4": ("gfx120",),
     "rdna3": ("gfx110", "gfx115"),
     "cdna": ("gfx90a", "gfx942", "gfx950"),
-    "nvidia": ("sm_",),
+    "nvidia": ("sm_8", "sm_9", "sm_1"),  # older cards have too little shared memory for large tiles
     "interpreter": ("interpreter",),
 }
 
@@ -60,10 +60,12 @@ def current_gpu() -> Gpu:
         return Gpu("interpreter", 32)
     from triton.runtime import driver
 
+    return _gpu(driver.active.get_current_device())
+
+
+@cache  # on ROCm, each question about the target goes to the driver
+def _gpu(current_device: int) -> Gpu:
+    from triton.runtime import driver
+
     target = driver.active.get_current_target()
-    return _gpu(target.backend, target.arch, target.warp_size)
-
-
-@cache
-def _gpu(backend: str, arch: str | int, warp_size: int) -> Gpu:
-    return Gpu(f"sm_{arch}" if backend == "cuda" else str(arch), warp_size)
+    return Gpu(f"sm_{target.arch}" if target.backend == "cuda" else target.arch, target.warp_size)

@@ -42,6 +42,15 @@ def expert_map(layer: Any) -> Any:
     return layer._expert_map
 
 
+def misreads_zero_points(kernel: Any) -> bool:
+    """Before 0.29, this dense kernel tells by their shape whether to transpose the zero points."""
+    if release() >= (0, 29) or type(kernel).__name__ != "TritonW4A16LinearKernel":
+        return False
+    columns, rows = kernel.config.partition_weight_shape
+    groups = columns // kernel.config.group_size if kernel.config.group_size > 0 else 1
+    return kernel.config.zero_points and groups == rows // 8
+
+
 def tensor_renames(model_type: str, wants_w1: bool) -> Renames:
     """Rewrites of published tensor names into those that this release's loaders know."""
     stacked = r"(\bexperts\.(?:gate_up_proj|up_proj|down_proj|w13|w2))"

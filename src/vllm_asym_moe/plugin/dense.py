@@ -15,8 +15,9 @@ from vllm_asym_moe.checkpoint.config import WeightFormat
 from vllm_asym_moe.checkpoint.stock import dense_width_obstacle
 from vllm_asym_moe.checkpoint.tensor_rules import PACKED, SCALE, ZERO_POINT, WeightRules
 from vllm_asym_moe.core.bitpack import pack_codes
+from vllm_asym_moe.diagnostics.selfcheck import KernelCheckError
 from vllm_asym_moe.plugin import compat
-from vllm_asym_moe.plugin.linear import register_kernel
+from vllm_asym_moe.plugin.linear import AsymLinearKernel, register_kernel
 from vllm_asym_moe.plugin.messages import REDOWNLOAD, AsymMoEError, reported
 from vllm_asym_moe.plugin.summary import Summary
 from vllm_asym_moe.plugin.validation import check_tensor
@@ -45,6 +46,8 @@ class CheckedWNA16(CompressedTensorsWNA16):
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         with reported(ValueError, AssertionError, about=f"no kernel serves {self.layer_name}"):
             super().create_weights(layer, **sizes)
+            if compat.misreads_zero_points(self.kernel):
+                self.kernel: Any = AsymLinearKernel(self.kernel.config, PACKED, SCALE, ZERO_POINT)
         self._rules = WeightRules(self._format, sizes["output_size"], sizes["input_size"])
         for suffix in self._rules.required:
             parameter = getattr(layer, suffix)
@@ -62,9 +65,11 @@ class CheckedWNA16(CompressedTensorsWNA16):
         if self._marked and layer.weight_packed.shape[0] == layer.output_size_per_partition:
             self._check_complete(layer)
         self._marked = False
-        super().process_weights_after_loading(layer)
+        device = layer.weight_packed.device  # some kernels delete this parameter
+        with reported(ValueError, KernelCheckError, about=self.layer_name):
+            super().process_weights_after_loading(layer)
         if not self.summary.layouts:
-            self.summary.announce(layer.weight_packed.device, plan=None)
+            self.summary.announce(device, plan=None)
 
     def _check_complete(self, layer: Any) -> None:
         sizes, required = layer.output_partition_sizes, self._rules.required

@@ -15,9 +15,8 @@ from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.plan import Plan
 from vllm_asym_moe.core.weight import QuantizedWeight
-from vllm_asym_moe.diagnostics.selfcheck import KernelCheckError, check_linear
+from vllm_asym_moe.diagnostics.selfcheck import check_linear
 from vllm_asym_moe.plugin.config import AsymMoEConfig
-from vllm_asym_moe.plugin.messages import reported
 from vllm_asym_moe.plugin.staging import SUFFIXES
 
 # What the check at load chose. An op's arguments are only tensors and numbers.
@@ -87,10 +86,9 @@ class AsymLinearKernel(MPLinearKernel):
             group_size=None if c.group_size == -1 else c.group_size,
             in_features=c.partition_weight_shape[0],
         )
-        with reported(ValueError, KernelCheckError, about=layer.prefix):
-            matrix = pack_linear(weight)
-            self.layout = matrix.layout
-            _plans[self.layout, c.act_type] = check_linear(matrix, dtype=c.act_type)
+        matrix = pack_linear(weight)
+        self.layout = matrix.layout
+        _plans[self.layout, c.act_type] = check_linear(matrix, dtype=c.act_type)
         for field, tensor in matrix.tensors():
             replace_parameter(layer, SUFFIXES[field], tensor)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
-from vllm.config import get_current_vllm_config
+from vllm.config import CUDAGraphMode, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
@@ -21,7 +21,7 @@ from vllm_asym_moe.plugin.loading import ExpertLoader
 from vllm_asym_moe.plugin.messages import AsymMoEError, reported
 from vllm_asym_moe.plugin.modular import AsymExperts, activation_of
 from vllm_asym_moe.plugin.sharding import plan_shard, widening_bytes
-from vllm_asym_moe.plugin.staging import EXPONENT, SUFFIXES, packed_matrix
+from vllm_asym_moe.plugin.staging import EXPONENT, PLACEHOLDER_WIDTH, SUFFIXES, packed_matrix
 from vllm_asym_moe.plugin.summary import Summary
 from vllm_asym_moe.plugin.validation import UNQUANTIZED
 
@@ -41,6 +41,11 @@ class AsymMoEMethod(FusedMoEMethodBase):
         self, layer: Any, num_experts: int, params_dtype: torch.dtype, **_: Any
     ) -> None:
         moe = self.moe
+        if params_dtype == torch.float32 and _captures_graphs():
+            raise AsymMoEError(
+                "float32 runs on plain torch, which a graph cannot capture. "
+                "Pass --dtype bfloat16, or --enforce-eager"
+            )
         with reported(ValueError, about=layer.layer_name):
             self.activation = activation_of(moe)
         self.layout, projections = plan_shard(moe, self.formats, compat.projection_names(layer))
@@ -129,14 +134,16 @@ class AsymMoEMethod(FusedMoEMethodBase):
     def _register(self, layer: Any, matrix: str, layout: MatrixLayout, count: int) -> None:
         device = torch.get_default_device()
         empty = PackedMatrix.empty(layout, count, self.loader.dtype, device, self.moe.has_bias)
-        # Tensors that we only check get a parameter of no size, so that vLLM passes them on.
+        held = {SUFFIXES[field]: each for field, each in empty.tensors() if field != "exponent"}
+        # Tensors that we only check get a placeholder, so that vLLM passes them on. It is not
+        # empty, because offloading insists on pinned memory, and zero bytes cannot be pinned.
         checked = (SHAPE, GROUP_INDEX, BIAS, UNQUANTIZED)
-        tensors = {suffix: torch.empty(count, 0) for suffix in checked}
-        tensors |= {SUFFIXES[field]: each for field, each in empty.tensors() if field != "exponent"}
-        for suffix, tensor in tensors.items():
+        placeholders = {suffix: torch.zeros(count, PLACEHOLDER_WIDTH) for suffix in checked}
+        symmetric = all(each.symmetric for each in self.formats.distinct)
+        for suffix, tensor in (placeholders | held).items():
             parameter = torch.nn.Parameter(tensor, requires_grad=False)
             attributes: dict[str, Any] = {"weight_loader": self.loader.weight_loader(suffix)}
-            if suffix == ZERO_POINT and all(each.symmetric for each in self.formats.distinct):
+            if suffix not in held or (suffix == ZERO_POINT and symmetric):
                 attributes["weight_loader_numel"] = 0  # a reload must not wait for them
             set_weight_attrs(parameter, attributes)
             layer.register_parameter(f"{matrix}_{suffix}", parameter)
@@ -171,3 +178,9 @@ class AsymMoEMethod(FusedMoEMethodBase):
             self.moe, quant_config, lambda: self.packed(held), self.activation, plan
         )
         self.moe_kernel = mk.FusedMoEKernel(dispatch, kernels)
+
+
+def _captures_graphs() -> bool:
+    config = get_current_vllm_config()
+    on_gpu = config.device_config.device_type == "cuda"
+    return on_gpu and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE

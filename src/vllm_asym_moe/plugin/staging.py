@@ -19,6 +19,7 @@ from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix
 from vllm_asym_moe.core.weight import QuantizedWeight
 
 EXPONENT = "weight_exponent"
+PLACEHOLDER_WIDTH = 1  # elements for each expert, in a parameter that holds nothing
 # The parameter that holds each tensor of a PackedMatrix.
 SUFFIXES = {"codes": PACKED, "scale": SCALE, "zero": ZERO_POINT, "exponent": EXPONENT, "bias": BIAS}
 
@@ -130,7 +131,7 @@ class Projection:
 def packed_matrix(layer: torch.nn.Module, matrix: str, layout: MatrixLayout) -> PackedMatrix:
     """The layer's parameters, read anew each time: offloading and reloading swap them."""
     tensors = {field: getattr(layer, f"{matrix}_{name}") for field, name in SUFFIXES.items()}
-    if tensors["bias"].shape[1] == 0:  # only there to refuse a bias
+    if tensors["bias"].shape[1] == PLACEHOLDER_WIDTH:  # only there to refuse a bias
         del tensors["bias"]
     return PackedMatrix(layout, **tensors)
 
