@@ -31,10 +31,10 @@ def with_one_wrong_zero_point(tensors):
     return tensors | {name: wrong}
 
 
-def ranks_with_our_layers(log, kind):
-    """vLLM starts each log line with the process's name, such as Worker_TP1_EP1."""
-    line = rf"_{kind}(\d)\w* pid=\d+\) [^(\n]*asym_moe is on: \d+ MoE layers"
-    return sorted(map(int, re.findall(line, log)))
+def assert_two_ranks_have_our_layers(log, kind):
+    """Workers' lines interleave, so a name such as Worker_TP1_EP1 may start another's message."""
+    assert set(re.findall(rf"_{kind}(\d)\w* pid=", log)) == {"0", "1"}
+    assert len(re.findall(r"asym_moe is on: \d+ MoE layers", log)) == 2
 
 
 def assert_matches_transformers(model, *flags, dtype="float32", **options):
@@ -83,14 +83,14 @@ def test_tensor_parallel_with_a_split_group_a_shared_expert_and_int8_dense_layer
     dense = scheme(r".*\.(self_attn|shared_expert)\.\w+_proj$", bits=8, group_size=32)
     quantize_in_place(tmp_path, scheme(EXPERTS, bits=4, group_size=64), dense)
     log = assert_matches_transformers(tmp_path, "--tensor-parallel-size", "2")
-    assert ranks_with_our_layers(log, "TP") == [0, 1]
+    assert_two_ranks_have_our_layers(log, "TP")
 
 
 def assert_matches_with_expert_parallel(folder, *flags):
     quantize_in_place(folder, scheme(EXPERTS, bits=4, group_size=32))
     flags = ["--tensor-parallel-size", "2", "--enable-expert-parallel", *flags]
     log = assert_matches_transformers(folder, *flags)
-    assert ranks_with_our_layers(log, "EP") == [0, 1]
+    assert_two_ranks_have_our_layers(log, "EP")
 
 
 def test_expert_parallel_with_an_odd_number_of_experts(tmp_path):
@@ -126,7 +126,7 @@ def test_data_parallel_with_granite_from_the_demos_quantizer(tmp_path):
     )
     quantize_granite(source, tmp_path / "quantized")
     log = assert_matches_transformers(tmp_path / "quantized", data_parallel_size=2)
-    assert ranks_with_our_layers(log, "DP") == [0, 1]
+    assert_two_ranks_have_our_layers(log, "DP")
 
 
 def test_pipeline_parallel_with_gelu_experts_and_widths_that_differ_by_layer(tmp_path):
@@ -151,4 +151,4 @@ def test_pipeline_parallel_with_gelu_experts_and_widths_that_differ_by_layer(tmp
         scheme(rf".*\.layers\.1{EXPERTS}", bits=8, group_size=64),
     )
     log = assert_matches_transformers(tmp_path, "--pipeline-parallel-size", "2")
-    assert ranks_with_our_layers(log, "PP") == [0, 1]
+    assert_two_ranks_have_our_layers(log, "PP")
