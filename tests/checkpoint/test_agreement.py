@@ -71,6 +71,14 @@ def ignored():
     return checkpoint
 
 
+def packed_zeros_called_symmetric():
+    checkpoint = edited({"symmetric": True})
+    for name, tensor in checkpoint.tensors.items():
+        if name.endswith("weight_zero_point"):
+            tensor.fill_(0x88888888 - 2**32)
+    return checkpoint
+
+
 CASES = {
     "int4": (edited, "asym_moe"),
     "int8 channel-wise": (lambda: edited(bits=8, group_size=None), "asym_moe"),
@@ -83,6 +91,7 @@ CASES = {
     "a wrong group size": (lambda: edited({"group_size": 64}), "refused"),
     "a group size of 7": (lambda: edited({"group_size": 7}), "refused"),
     "zero points called symmetric": (lambda: edited({"symmetric": True}), "refused"),
+    "packed zeros called symmetric": (packed_zeros_called_symmetric, "refused"),
     "no zero point": (lambda: edited(without=f"{EXPERT}.weight_zero_point"), "refused"),
     "no last expert": (lambda: edited(without=f"{PREFIX}.2."), "refused"),
     "sparse": (lambda: edited(section={"sparsity_config": {"format": "bitmask"}}), "refused"),

@@ -83,10 +83,11 @@ def test_no_default_replaces_the_checkpoints_group_size():
     assert "group size disagrees" in refusal(experts, experts.tensors(), section(group(size=32)))
 
 
-def test_zero_points_under_a_symmetric_config():
+@pytest.mark.parametrize(("packed", "said"), [(True, "holds zero points"), (False, "is not zero")])
+def test_zero_points_under_a_symmetric_config(packed, said):
     experts = Experts()
-    message = refusal(experts, experts.tensors(), section(group(symmetric=True)))
-    assert "weight_zero_point is not zero, but the config says symmetric" in message
+    message = refusal(experts, experts.tensors(packed_zeros=packed), section(group(symmetric=True)))
+    assert f"weight_zero_point {said}, but the config says symmetric" in message
 
 
 def test_a_stack_with_more_experts_than_the_config():

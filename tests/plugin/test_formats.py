@@ -59,12 +59,11 @@ def test_symmetric_weights(bits):
     assert_serves(Experts(bits=bits, symmetric=True), section(group(bits, symmetric=True)), 2)
 
 
-@pytest.mark.parametrize("packed_zeros", [False, True])
-def test_symmetric_weights_stored_with_idle_zero_points(packed_zeros):
+def test_symmetric_weights_stored_with_idle_zero_points():
     experts = Experts(symmetric=True)
     for weight in experts.weights.values():
         weight.symmetric = False
-    tensors = experts.tensors(packed_zeros=packed_zeros)
+    tensors = experts.tensors(packed_zeros=False)
     assert_serves(experts, section(group(symmetric=True)), tensors=tensors)
 
 

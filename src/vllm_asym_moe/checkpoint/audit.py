@@ -70,13 +70,9 @@ def expert_problems(
 
 def weight_problems(module: Module, rules: WeightRules) -> Iterator[str]:
     yield from module.problems(rules)
-    # Old releases saved plain zeros beside symmetric weights, but never packed them.
-    zero_point = module.tensors.get(ZERO_POINT)
-    if rules.format.symmetric and zero_point and zero_point.dtype == "I32":
-        yield (
-            f"{module.tensor_name(ZERO_POINT)} holds zero points, but the config says symmetric. "
-            'Set "symmetric": false, or the weights would be read wrongly.'
-        )
+    entry = module.tensors.get(ZERO_POINT)
+    if entry and (problem := rules.symmetry_problem(entry.dtype == "I32")):
+        yield f"{module.tensor_name(ZERO_POINT)} {problem}."
 
 
 def dense_rules(module: Module, stored: WeightFormat, hidden: int | None) -> WeightRules:

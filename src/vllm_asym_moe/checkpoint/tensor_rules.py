@@ -58,6 +58,12 @@ class WeightRules:
             message += f": the config's group size disagrees with its {shape[1]} groups a row"
         return message
 
+    def symmetry_problem(self, packed_zero_points: bool) -> str | None:
+        """Old releases saved plain zeros beside symmetric weights, but never packed them."""
+        if self.format.symmetric and packed_zero_points:
+            return 'holds zero points, but the config says symmetric. Set "symmetric": false'
+        return None
+
 
 def _word_counts(count: int, bits: int) -> list[int]:
     """Codes run across words since compressed-tensors 0.18; before, each word was padded."""

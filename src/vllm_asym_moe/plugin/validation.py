@@ -10,8 +10,7 @@ from vllm_asym_moe.checkpoint.tensor_rules import (
     ZERO_POINT,
     WeightRules,
 )
-from vllm_asym_moe.core.bitpack import unpack_codes
-from vllm_asym_moe.plugin.messages import REDOWNLOAD, AsymMoEError, reported
+from vllm_asym_moe.plugin.messages import REDOWNLOAD, AsymMoEError
 
 UNQUANTIZED = "weight"
 
@@ -49,6 +48,8 @@ def check_unused(name: str, suffix: str, tensor: torch.Tensor, rules: WeightRule
             f"{name} is stored unquantized, but the config makes it {rules.format}. "
             "If that is meant, add these experts to the config's ignore list"
         )
+    if suffix == ZERO_POINT and (problem := rules.symmetry_problem(tensor.dtype == torch.int32)):
+        raise AsymMoEError(f"{name} {problem}")
     if tensor.is_meta:
         return
     shape = [rules.out_features, rules.in_features]
@@ -62,18 +63,8 @@ def check_unused(name: str, suffix: str, tensor: torch.Tensor, rules: WeightRule
             f"{name} is not zero, but vLLM builds this model's experts without a bias. "
             "Use a vLLM release whose model has one"
         )
-    elif suffix == ZERO_POINT and not _is_neutral(name, tensor, rules):
+    elif suffix == ZERO_POINT and tensor.any():
         problem = "is not zero, but the config says symmetric: true"
     else:
         return
     raise AsymMoEError(f"{name} {problem}. {REDOWNLOAD}")
-
-
-def _is_neutral(name: str, zero_point: torch.Tensor, rules: WeightRules) -> bool:
-    if zero_point.dtype != torch.int32:
-        return not zero_point.any()
-    bits = rules.format.bits
-    with reported(ValueError, about=name):
-        return bool(
-            (unpack_codes(zero_point.mT, bits, rules.out_features) == 2 ** (bits - 1)).all()
-        )
