@@ -19,6 +19,7 @@ VLLM_TESTS := tests/plugin tests/engine --ignore tests/engine/test_install.py \
 	tests/checkpoint/test_agreement.py tests/checkpoint/test_export_in_vllm.py \
 	tests/diagnostics/test_baselines.py
 TRITON_TESTS := tests/machine_code tests/emulator
+TWO_WORKERS := --numprocesses 2 --dist worksteal
 
 # Pinned where vLLM and llm-compressor leave a range, so that a new release cannot turn CI red.
 TORCH := torch==2.14.0
@@ -47,8 +48,8 @@ demo-cpu: $(ENV)/.ready
 
 # Triton reads TRITON_INTERPRET on import, so the interpreter's tests are a run of their own.
 test: $(ENV)/.ready
-	$(ENV)/bin/pytest -m "not interpreter"
-	TRITON_INTERPRET=1 $(ENV)/bin/pytest -m interpreter
+	OMP_NUM_THREADS=1 $(ENV)/bin/pytest $(TWO_WORKERS) -m "not interpreter"
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(ENV)/bin/pytest $(TWO_WORKERS) -m interpreter
 
 test-oldest-vllm: $(OLDEST_ENV)/.ready
 	$(OLDEST_ENV)/bin/pytest -m "not interpreter" $(VLLM_TESTS)
