@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import triton
 
+from tests.emulator.assembly import read_listing
+
 _GLOBAL_LOAD = r"(global|buffer)_load|LDG"
 
 
@@ -39,13 +41,7 @@ def read(kernel) -> Listing:
 
 
 def _read_amd(text: str) -> Listing:
-    instructions, labels = [], {}
-    for line in text.split(".Lfunc_end")[0].splitlines():
-        line = line.split(";")[0].strip()
-        if line.endswith(":"):
-            labels[line[:-1]] = len(instructions)
-        elif line and not line.startswith("."):
-            instructions.append(line)
+    instructions, labels = read_listing(text)
 
     def field(name):
         return int(re.search(rf"\.{name}:\s*(\d+)", text)[1])

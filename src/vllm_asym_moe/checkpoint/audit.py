@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vllm_asym_moe.checkpoint.config import CheckpointError, WeightFormat
+from vllm_asym_moe.checkpoint.config import WeightFormat
 from vllm_asym_moe.checkpoint.experts import ExpertFormats
 from vllm_asym_moe.checkpoint.inventory import ROLES, WEIGHT, ExpertLayer, Module, format_of_expert
 from vllm_asym_moe.checkpoint.tensor_rules import PACKED, SCALE, ZERO_POINT, WeightRules
@@ -77,12 +77,7 @@ def weight_problems(module: Module, rules: WeightRules) -> Iterator[str]:
 
 def dense_rules(module: Module, stored: WeightFormat, hidden: int | None) -> WeightRules:
     """Headers do not hold a dense weight's shape, so it is inferred. Raises CheckpointError."""
-    if PACKED not in module.tensors:
-        raise CheckpointError(f"{module.tensor_name(PACKED)} is missing.")
-    if len(shape := module.shape(PACKED)) != 2 or 0 in shape:
-        name = module.tensor_name(PACKED)
-        raise CheckpointError(f"{name} has shape {list(shape)}, which is not a matrix.")
-    rows, words = shape
+    rows, words = module.packed_shape()
     if hidden and _WRITES_HIDDEN.search(module.name):
         rows = hidden
     if hidden and _READS_HIDDEN.search(module.name):

@@ -42,13 +42,7 @@ def _examine(location: Location, report: Report) -> None:
     report.formats = list(dict.fromkeys(map(str, quantization.targets.values())))
     if not report.formats:
         raise CheckpointError("The checkpoint is not quantized: no config group has weights.")
-    if any(each.reordered for each in quantization.targets.values()) and (
-        obstacle := stock.reordering_obstacle(report.machine.release)
-    ):
-        raise CheckpointError(
-            "The config's actorder scatters the columns of each group, which our kernels do not "
-            f"undo, and {obstacle}. Quantize with actorder: weight."
-        )
+    stock.check_reordering(quantization, report.machine.release)
 
     shards = read_shards(location)
     report.tensors, report.shards = len(shards.tensors), len(shards.files)

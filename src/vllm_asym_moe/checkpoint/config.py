@@ -10,7 +10,8 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.transform import TransformConfig
 from compressed_tensors.utils.match import match_name
 
-GROUP_MULTIPLE = 16
+from vllm_asym_moe.core.weight import GROUP_MULTIPLE
+
 LINEAR = ("Linear",)
 
 

@@ -73,6 +73,15 @@ class Module:
         """A tensor's shape; for stacked experts, that of one expert."""
         return self.tensors[suffix].shape[1 if self.stacked else 0 :]
 
+    def packed_shape(self) -> tuple[int, ...]:
+        """Rows and words of the codes. Raises CheckpointError unless they are a matrix."""
+        name = self.tensor_name(PACKED)
+        if PACKED not in self.tensors:
+            raise CheckpointError(f"{name} is missing.")
+        if len(shape := self.shape(PACKED)) != 2 or 0 in shape:
+            raise CheckpointError(f"{name} has shape {list(shape)}, which is not a matrix.")
+        return shape
+
     def problems(self, rules: WeightRules) -> Iterator[str]:
         """How the tensors differ from what the plugin's loader demands."""
         for suffix in rules.required:

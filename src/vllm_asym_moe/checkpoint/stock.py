@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from vllm_asym_moe.checkpoint.config import GROUP_MULTIPLE, WeightFormat
+from vllm_asym_moe.checkpoint.config import CheckpointError, Quantization, WeightFormat
+from vllm_asym_moe.core.weight import GROUP_MULTIPLE
 
 Release = tuple[int, ...]
 
@@ -17,11 +18,14 @@ def parse_release(version: str) -> Release:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
-def reordering_obstacle(release: Release) -> str | None:
-    """Why `actorder: group` stops the load, in whichever layer it is."""
-    if release >= _WITHOUT_REORDERING:
-        return "vLLM dropped actorder: group in 0.30"
-    return None
+def check_reordering(quantization: Quantization, release: Release) -> None:
+    """Raises CheckpointError where `actorder: group` stops the load, in whichever layer it is."""
+    reordered = any(each.reordered for each in quantization.targets.values())
+    if reordered and release >= _WITHOUT_REORDERING:
+        raise CheckpointError(
+            "the config's actorder scatters the columns of each group, which our kernels do not "
+            "undo, and vLLM dropped actorder: group in 0.30. Quantize with actorder: weight"
+        )
 
 
 def handover_obstacle(
@@ -34,7 +38,7 @@ def handover_obstacle(
     if len(formats) > 1:
         return "it gives every expert the first one's scheme"
     (weights,) = formats
-    if weights.reordered and (on_rocm or reordering_obstacle(release)):
+    if weights.reordered and (on_rocm or release >= _WITHOUT_REORDERING):
         return "only Marlin, on NVIDIA and before vLLM 0.30, applies actorder: group"
     if weights.symmetric:
         return None

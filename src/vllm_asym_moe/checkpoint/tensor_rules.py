@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_asym_moe.checkpoint.config import WeightFormat
+from vllm_asym_moe.core.bitpack import packed_widths
+from vllm_asym_moe.core.codes import group_count
 
 PACKED, SCALE, ZERO_POINT = "weight_packed", "weight_scale", "weight_zero_point"
 SHAPE, GROUP_INDEX, BIAS = "weight_shape", "weight_g_idx", "bias"
@@ -22,7 +24,7 @@ class WeightRules:
 
     @property
     def groups(self) -> int:
-        return -(-self.in_features // (self.format.group_size or self.in_features))
+        return group_count(self.in_features, self.format.group_size)
 
     @property
     def required(self) -> tuple[str, ...]:
@@ -66,8 +68,7 @@ class WeightRules:
 
 
 def _word_counts(count: int, bits: int) -> list[int]:
-    """Codes run across words since compressed-tensors 0.18; before, each word was padded."""
-    return sorted({-(-count * bits // 32), -(-count // (32 // bits))})
+    return sorted(set(packed_widths(count, bits)))
 
 
 def _describe(forms: list[Form]) -> str:

@@ -59,6 +59,11 @@ def unpack_codes(
     return ((window >> (start % 8).short()) & mask).to(torch.uint8)
 
 
+def as_unsigned(signed: torch.Tensor, bits: int) -> torch.Tensor:
+    """int8 -> uint8: plain zero points, with the offset that packed ones carry."""
+    return (signed.short() + 2 ** (bits - 1)).to(torch.uint8)
+
+
 def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """uint8 [..., count] -> int32 [..., words], for the widths that divide a byte."""
     if 8 % bits:

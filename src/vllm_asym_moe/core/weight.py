@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_asym_moe.core.bitpack import has_padded_words, packed_widths, unpack_codes
+from vllm_asym_moe.core.bitpack import as_unsigned, has_padded_words, packed_widths, unpack_codes
 from vllm_asym_moe.core.codes import Codes, group_count
 
 GROUP_MULTIPLE = 16
@@ -105,7 +105,7 @@ class QuantizedWeight:
         if stored is None:
             zero = torch.full_like(self.scale[:, rows], offset, dtype=torch.uint8)
         elif stored.dtype == torch.int8:
-            zero = (stored[:, rows].short() + offset).to(torch.uint8)
+            zero = as_unsigned(stored[:, rows], self.bits)
         else:
             if padded is None:  # one release wrote both tensors, so either may tell the packing
                 padded = has_padded_words(stored.shape[1], self.bits, self.rows)

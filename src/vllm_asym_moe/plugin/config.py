@@ -19,7 +19,7 @@ from vllm_asym_moe.checkpoint.config import (
     with_group_formats,
 )
 from vllm_asym_moe.checkpoint.experts import expert_formats
-from vllm_asym_moe.checkpoint.stock import loader_obstacle, reordering_obstacle
+from vllm_asym_moe.checkpoint.stock import check_reordering, loader_obstacle
 from vllm_asym_moe.plugin import NAME, compat
 from vllm_asym_moe.plugin.messages import AsymMoEError, reported
 from vllm_asym_moe.plugin.summary import Summary
@@ -60,13 +60,7 @@ class AsymMoEConfig(CompressedTensorsConfig):
     def from_config(cls, config: dict[str, Any]) -> "AsymMoEConfig":
         with reported():
             quantization = parse_quantization(config)
-        if any(each.reordered for each in quantization.targets.values()) and (
-            obstacle := reordering_obstacle(compat.release())
-        ):
-            raise AsymMoEError(
-                "the config's actorder scatters the columns of each group, which our kernels do "
-                f"not undo, and {obstacle}. Quantize with actorder: weight"
-            )
+            check_reordering(quantization, compat.release())
         # What is left of sparsity after parse_quantization is zeros in dense weights.
         dense = {**config, "sparsity_config": None, "ignore": list(quantization.ignore)}
         dense["config_groups"] = with_group_formats(config)

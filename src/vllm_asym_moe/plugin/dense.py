@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
 from vllm_asym_moe.checkpoint.config import WeightFormat
 from vllm_asym_moe.checkpoint.stock import dense_width_obstacle
 from vllm_asym_moe.checkpoint.tensor_rules import PACKED, SCALE, ZERO_POINT, WeightRules
-from vllm_asym_moe.core.bitpack import pack_codes
+from vllm_asym_moe.core.bitpack import as_unsigned, pack_codes
 from vllm_asym_moe.diagnostics.selfcheck import KernelCheckError
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.linear import AsymLinearKernel, register_kernel
@@ -134,8 +134,7 @@ def _checking(
         about = f"{name}, of shape {list(loaded_weight.shape)}, does not fit its layer"
         with reported(AssertionError, RuntimeError, ValueError, about=about):
             if suffix == ZERO_POINT and not in_words:
-                unsigned = (loaded_weight.short() + 2 ** (bits - 1)).to(torch.uint8)
-                loaded_weight = pack_codes(unsigned.mT, bits).mT
+                loaded_weight = pack_codes(as_unsigned(loaded_weight, bits).mT, bits).mT
             return stock(param, loaded_weight, *args, **kwargs)
 
     return load

@@ -14,7 +14,7 @@ import torch
 
 from vllm_asym_moe.checkpoint.config import WeightFormat
 from vllm_asym_moe.checkpoint.tensor_rules import BIAS, PACKED, SCALE, ZERO_POINT, WeightRules
-from vllm_asym_moe.core.bitpack import ceil_div, pack_codes, unpack_codes
+from vllm_asym_moe.core.bitpack import as_unsigned, ceil_div, pack_codes, unpack_codes
 from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix
 from vllm_asym_moe.core.weight import QuantizedWeight
 
@@ -76,7 +76,7 @@ class Projection:
             # The ranks' outputs are summed, so only the first adds a bias that all of them share.
             return tensor[rows] if self.columns.start == 0 else torch.zeros_like(tensor[rows])
         if tensor.dtype == torch.int8:
-            unsigned = (tensor[rows, groups].short() + 2 ** (format.bits - 1)).to(torch.uint8)
+            unsigned = as_unsigned(tensor[rows, groups], format.bits)
             return pack_codes(unsigned.mT, self.layout.bits).mT
         return self._codes(tensor[:, groups].mT, format.bits, self.shape[0], self.rows, device).mT
 

@@ -11,7 +11,6 @@ from vllm_asym_moe.checkpoint.awq.skip_list import LM_HEAD, modules_to_not_conve
 from vllm_asym_moe.checkpoint.awq.source import Source, first_of
 from vllm_asym_moe.checkpoint.awq.tensor_files import read_tensor
 from vllm_asym_moe.checkpoint.config import (
-    GROUP_MULTIPLE,
     CheckpointError,
     Quantization,
     WeightFormat,
@@ -35,6 +34,7 @@ from vllm_asym_moe.checkpoint.tensor_rules import (
     ZERO_POINT,
     WeightRules,
 )
+from vllm_asym_moe.core.weight import GROUP_MULTIPLE
 
 _USUAL_GROUP_SIZES = (32, 64, 128)
 _UNSTACKED_NAMES = {"gate_up_proj": ("gate_proj", "up_proj"), "w13": ("w1", "w3")}
@@ -149,12 +149,9 @@ def _rules(source: Source, module: Module, stored: WeightFormat | None) -> Weigh
     if stored.obstacle or stored.bits != 4:
         reason = stored.obstacle or f"it has {stored.bits} bits, and AutoAWQ has 4"
         raise CheckpointError(f"{name} cannot be converted: {reason}.")
-    if PACKED not in module.tensors:
-        raise CheckpointError(f"{module.tensor_name(PACKED)} is missing.")
-    if len(shape := module.shape(PACKED)) != 2 or 0 in shape:
-        raise CheckpointError(f"{name} has shape {list(shape)}, which is not a matrix.")
 
-    rows, columns = shape[0], shape[1] * COLUMNS_PER_WORD
+    rows, words = module.packed_shape()
+    columns = words * COLUMNS_PER_WORD
     if entry := module.tensors.get(SHAPE):  # Only this tells a padded last word from a full one.
         sizes = read_tensor(source.folder, entry).flatten().tolist()[-2:]
         if entry.dtype not in ("I32", "I64") or len(sizes) != 2 or min(sizes) < 1:
