@@ -17,7 +17,7 @@ TRITON_FOLDER := .venvs/triton-$(OLDEST_TRITON)
 LLM_COMPRESSOR_ENV := .venvs/llm-compressor
 VLLM_TESTS := tests/plugin tests/engine --ignore tests/engine/test_install.py \
 	tests/checkpoint/test_agreement.py tests/checkpoint/test_export_in_vllm.py \
-	tests/diagnostics/test_baselines.py
+	tests/tools/test_baselines.py
 TRITON_TESTS := tests/machine_code tests/emulator
 TWO_WORKERS := --numprocesses 2 --dist worksteal
 

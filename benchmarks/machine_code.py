@@ -14,7 +14,7 @@ import torch
 import triton
 
 from tests.machine_code.figures import TOKENS, compile_layer, compile_stock, measure, products
-from vllm_asym_moe.diagnostics.cases import PRESETS, LayerShape
+from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape
 
 TARGETS = ["gfx1201", "gfx1100", "gfx1151", "gfx90a", "gfx942", "gfx950", "sm_90"]
 

@@ -23,7 +23,7 @@ from examples.demo import granite_checkpoint
 from tests.emulator.harness import emulate_moe
 from tests.engine.reference import load_reference
 from vllm_asym_moe import QuantizedWeight, pack_experts
-from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
+from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 
 ARCH = "gfx1201"
 PROMPT = [{"role": "user", "content": "What is the capital of France?"}]

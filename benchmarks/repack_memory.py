@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.allocator import return_freed_memory
 from vllm_asym_moe import pack_experts
-from vllm_asym_moe.diagnostics.cases import PRESETS, random_projections
+from vllm_asym_moe.tools.bench.cases import PRESETS, random_projections
 
 TARGET_MIB = 512
 LAYERS = {

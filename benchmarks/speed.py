@@ -1,6 +1,6 @@
 """`vllm-asym-moe bench` and `tune` from a checkout, with nothing installed but torch and Triton.
 
-PYTHONPATH=src python benchmarks/speed.py mixtral-8x7b --vllm-folder FOLDER
+PYTHONPATH=. python benchmarks/speed.py mixtral-8x7b --vllm-folder FOLDER
 """
 
 import argparse
@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from vllm_asym_moe.diagnostics.bench import bench
-from vllm_asym_moe.diagnostics.cases import PRESETS
-from vllm_asym_moe.diagnostics.selfcheck import KernelCheckError
-from vllm_asym_moe.diagnostics.stock import StockNotFoundError
-from vllm_asym_moe.diagnostics.timing import NoGpuError
-from vllm_asym_moe.diagnostics.tune import tune
-from vllm_asym_moe.diagnostics.workload import MAX_TOKENS, shards
+from vllm_asym_moe.core.selfcheck import KernelCheckError
+from vllm_asym_moe.tools.bench.cases import PRESETS
+from vllm_asym_moe.tools.bench.run import bench
+from vllm_asym_moe.tools.bench.stock import StockNotFoundError
+from vllm_asym_moe.tools.bench.timing import NoGpuError
+from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, shards
+from vllm_asym_moe.tools.tune import tune
 
 SIZES = ("experts", "top_k", "hidden", "intermediate", "bits", "group_size")
 

@@ -10,8 +10,8 @@ from tests.checkpoint.builder import (
     check,
     moe_checkpoint,
 )
-from vllm_asym_moe.checkpoint import check as checking
-from vllm_asym_moe.checkpoint.machine import Machine
+from vllm_asym_moe.tools.check import run as checking
+from vllm_asym_moe.tools.check.machine import Machine
 
 vllm = pytest.importorskip("vllm")
 PREFIX = "model.layers.1.mlp.experts"
@@ -21,8 +21,8 @@ def plugins_verdict(checkpoint):
     from tests.plugin.checkpoints import Experts
     from tests.plugin.platforms import pretend
     from tests.plugin.ranks import Rank
-    from vllm_asym_moe.plugin.messages import AsymMoEError
-    from vllm_asym_moe.plugin.method import AsymMoEMethod
+    from vllm_asym_moe.plugin.errors import AsymMoEError
+    from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
 
     tensors = {
         name.removeprefix(f"{PREFIX}."): tensor

@@ -17,8 +17,8 @@ from tests.checkpoint.builder import (
     run,
 )
 from vllm_asym_moe import QuantizedWeight, pack_experts
-from vllm_asym_moe.checkpoint import check as checking
-from vllm_asym_moe.checkpoint.machine import Gpu, Machine
+from vllm_asym_moe.tools.check import run as checking
+from vllm_asym_moe.tools.check.machine import Gpu, Machine
 
 LAYER_0, LAYER_1 = "model.layers.0.mlp.experts", "model.layers.1.mlp.experts"
 

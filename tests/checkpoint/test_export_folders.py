@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.builder import INDEX, Checkpoint, check, moe_checkpoint, run
-from vllm_asym_moe.checkpoint.awq import export
-from vllm_asym_moe.checkpoint.awq.staging import BadDestination
+from vllm_asym_moe.tools.export_awq import export
+from vllm_asym_moe.tools.export_awq.staging import BadDestination
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from tests.checkpoint.builder import (
     moe_checkpoint,
     run,
 )
-from vllm_asym_moe.checkpoint.awq import gemm
+from vllm_asym_moe.tools.export_awq import gemm
 
 LAYER_0 = "model.layers.0.mlp.experts"
 

@@ -6,13 +6,14 @@ import torch.nn.functional as F
 
 from tests.core.oracle import GATED, Layer, quantized
 from vllm_asym_moe import Activation, fused_moe, pack_experts
-from vllm_asym_moe.core import launch, reference
+from vllm_asym_moe.core import reference
+from vllm_asym_moe.core.accuracy import relative_error
+from vllm_asym_moe.core.kernels import pipeline as launch
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.panels import from_panels
-from vllm_asym_moe.core.plan import DecodeTiles, GroupedTiles, Plan, Step
-from vllm_asym_moe.diagnostics.cases import PRESETS
-from vllm_asym_moe.diagnostics.error import relative_error
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Step
+from vllm_asym_moe.tools.bench.cases import PRESETS
 
 pytestmark = [
     pytest.mark.usefixtures("poisoned_memory"),

@@ -15,7 +15,7 @@ from vllm_asym_moe.core.codes import group_count
 from vllm_asym_moe.core.layout import plan_experts
 from vllm_asym_moe.core.panels import from_panels
 from vllm_asym_moe.core.weight import Scheme
-from vllm_asym_moe.diagnostics.cases import PRESETS
+from vllm_asym_moe.tools.bench.cases import PRESETS
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 groups = st.sampled_from([16, 32, 48, 64, 128, None])

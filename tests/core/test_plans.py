@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from vllm_asym_moe.core import tiles, tuning_file
-from vllm_asym_moe.core.gpu import Gpu
 from vllm_asym_moe.core.layout import plan_experts
-from vllm_asym_moe.core.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
-from vllm_asym_moe.core.tuning_file import choose_plan, save_plan
+from vllm_asym_moe.core.tiling import heuristic as tiles
+from vllm_asym_moe.core.tiling import tuning_file
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
+from vllm_asym_moe.core.tiling.tuning_file import choose_plan, save_plan
 from vllm_asym_moe.core.weight import Scheme
-from vllm_asym_moe.diagnostics.cases import PRESETS
+from vllm_asym_moe.tools.bench.cases import PRESETS
 
 GPU = Gpu("gfx1201", 32)
 NAME = "gfx1201/E128of128-top8_1536x2048-int4-g32_2048x768-int4-g32_bfloat16.json"

@@ -8,8 +8,8 @@ from tests.emulator import execute
 from tests.gpu.layer import first_step
 from tests.machine_code.absent_gpu import absent_gpu
 from vllm_asym_moe import fused_moe
-from vllm_asym_moe.core.gpu import Gpu
-from vllm_asym_moe.core.plan import Problem
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.plan import Problem
 
 
 def emulate_moe(arch, plan, experts, x, weights, ids, **options):

@@ -10,8 +10,8 @@ import triton.language as tl
 from tests.core.oracle import Layer
 from tests.emulator import EmulatorError, execute
 from tests.machine_code.absent_gpu import absent_gpu
-from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
-from vllm_asym_moe.diagnostics.stock import Stock, stock_matrices
+from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
+from vllm_asym_moe.tools.bench.stock import Stock, stock_matrices
 
 
 @pytest.mark.parametrize(

@@ -26,15 +26,15 @@ from tests.gpu.layer import (
 from tests.machine_code.absent_gpu import absent_gpu
 from tests.machine_code.figures import meta_experts
 from vllm_asym_moe import pack_experts
-from vllm_asym_moe.core import launch
-from vllm_asym_moe.core.gpu import Gpu
+from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
+from vllm_asym_moe.core.kernels import pipeline as launch
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
-from vllm_asym_moe.core.plan import Plan, Problem, Step
-from vllm_asym_moe.core.tiles import rule
-from vllm_asym_moe.diagnostics.cases import PRESETS, LayerShape
-from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
-from vllm_asym_moe.diagnostics.workload import shards
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.heuristic import rule
+from vllm_asym_moe.core.tiling.plan import Plan, Problem, Step
+from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape
+from vllm_asym_moe.tools.bench.workload import shards
 
 QWEN3 = PRESETS["qwen3-30b-a3b"]
 each_kernel = pytest.mark.parametrize("kernel", ["decode", "grouped"])

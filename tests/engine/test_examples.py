@@ -8,7 +8,7 @@ import torch
 
 from tests.engine.engine import FIXTURE, ROOT, run_on_cpu_host
 from tests.engine.reference import load_reference
-from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
+from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 
 cpu_host = pytest.importorskip("vllm_cpu_host")
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 
 from vllm_asym_moe import Activation, pack_experts
-from vllm_asym_moe.core.plan import Plan
-from vllm_asym_moe.core.tiles import rule
-from vllm_asym_moe.diagnostics.cases import LayerShape, random_inputs, random_projections
-from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
+from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
+from vllm_asym_moe.core.tiling.heuristic import rule
+from vllm_asym_moe.core.tiling.plan import Plan
+from vllm_asym_moe.tools.bench.cases import LayerShape, random_inputs, random_projections
 
 FP16, BF16 = torch.float16, torch.bfloat16
 FORMS = {

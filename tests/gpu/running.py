@@ -5,9 +5,9 @@ import pytest
 from tests.gpu import on_gpu
 from tests.gpu.layer import FP16, each_step, first_step
 from vllm_asym_moe import fused_moe
-from vllm_asym_moe.core.gpu import current_gpu
-from vllm_asym_moe.core.plan import Problem
-from vllm_asym_moe.diagnostics.cases import PRESETS, LayerShape
+from vllm_asym_moe.core.tiling.gpu import current_gpu
+from vllm_asym_moe.core.tiling.plan import Problem
+from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape
 
 QWEN3 = on_gpu(PRESETS["qwen3-30b-a3b"], LayerShape(3, 2, 64, 32, dtype=FP16))
 each_kernel = pytest.mark.parametrize("kernel", ["decode", "grouped"])

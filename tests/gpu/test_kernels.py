@@ -8,11 +8,11 @@ import pytest
 from tests.gpu import DEVICE, NEEDS_GPU, on_gpu
 from tests.gpu.layer import FORMS, RAGGED, Layer, assert_right, first_step, make_hard, mapped
 from tests.gpu.running import QWEN3, each_kernel, problem_of, run, steps_with_tokens
-from vllm_asym_moe.core.gpu import current_gpu
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
-from vllm_asym_moe.core.plan import Problem
-from vllm_asym_moe.diagnostics.selfcheck import check_experts
+from vllm_asym_moe.core.selfcheck import check_experts
+from vllm_asym_moe.core.tiling.gpu import current_gpu
+from vllm_asym_moe.core.tiling.plan import Problem
 
 pytestmark = [*NEEDS_GPU, pytest.mark.usefixtures("poisoned_memory")]
 each_ragged_shape = pytest.mark.parametrize("name", list(RAGGED)[: on_gpu(None, 1)])

@@ -8,7 +8,7 @@ import torch
 from tests.gpu import DEVICE, NEEDS_GPU, REHEARSAL, on_gpu
 from tests.gpu.layer import Layer, among_empty_experts, assert_right
 from tests.gpu.running import QWEN3, each_kernel, run
-from vllm_asym_moe.core import launch
+from vllm_asym_moe.core.kernels import pipeline as launch
 
 pytestmark = NEEDS_GPU
 

@@ -7,9 +7,9 @@ import torch
 
 from tests.gpu import NEEDS_GPU, on_gpu
 from tests.gpu.running import QWEN3
-from vllm_asym_moe.diagnostics.baselines import find_baselines
-from vllm_asym_moe.diagnostics.timing import seconds_per_call
-from vllm_asym_moe.diagnostics.workload import Workload, shards
+from vllm_asym_moe.tools.bench.baselines import find_baselines
+from vllm_asym_moe.tools.bench.timing import seconds_per_call
+from vllm_asym_moe.tools.bench.workload import Workload, shards
 
 pytestmark = NEEDS_GPU
 

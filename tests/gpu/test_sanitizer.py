@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.gpu import NEEDS_GPU, REHEARSAL, on_gpu
-from vllm_asym_moe.core.gpu import current_gpu
+from vllm_asym_moe.core.tiling.gpu import current_gpu
 
 pytestmark = NEEDS_GPU
 

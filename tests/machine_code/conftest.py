@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_asym_moe.core.tuning_file import choose_plan
+from vllm_asym_moe.core.tiling.tuning_file import choose_plan
 
 
 @pytest.fixture(autouse=True)

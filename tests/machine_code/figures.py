@@ -9,8 +9,8 @@ from tests.machine_code.absent_gpu import Launch, absent_gpu
 from vllm_asym_moe import PackedExperts, fused_moe
 from vllm_asym_moe.core.layout import PANEL_ROWS, PackedMatrix, plan_experts
 from vllm_asym_moe.core.weight import Scheme
-from vllm_asym_moe.diagnostics.cases import LayerShape
-from vllm_asym_moe.diagnostics.stock import Stock, StockMatrix
+from vllm_asym_moe.tools.bench.cases import LayerShape
+from vllm_asym_moe.tools.bench.stock import Stock, StockMatrix
 
 # A token count that reaches each kind of tile, at Qwen3-30B-A3B's shape.
 TOKENS = {"decode": 1, "16-row tile": 16, "large batch": 512}

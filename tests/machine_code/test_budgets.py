@@ -7,7 +7,7 @@ import torch
 
 from tests.machine_code.figures import TOKENS, compile_layer, compile_stock, measure, products
 from tests.machine_code.hot_loop import count, load_widths, loads_in_flight
-from vllm_asym_moe.diagnostics.cases import PRESETS
+from vllm_asym_moe.tools.bench.cases import PRESETS
 
 QWEN = PRESETS["qwen3-30b-a3b"]
 

@@ -13,14 +13,14 @@ from tests.machine_code import hot_loop
 from tests.machine_code.absent_gpu import absent_gpu
 from tests.machine_code.figures import compile_layer, products
 from vllm_asym_moe import fused_moe, pack_experts
-from vllm_asym_moe.core import tiles
-from vllm_asym_moe.core.gpu import current_gpu
+from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.kernels.amd import EXTERN_LIBS
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
-from vllm_asym_moe.core.plan import Problem
-from vllm_asym_moe.diagnostics import selfcheck
-from vllm_asym_moe.diagnostics.cases import PRESETS, LayerShape, random_projections, random_weight
+from vllm_asym_moe.core.tiling import heuristic as tiles
+from vllm_asym_moe.core.tiling.gpu import current_gpu
+from vllm_asym_moe.core.tiling.plan import Problem
+from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape, random_projections, random_weight
 
 QWEN = PRESETS["qwen3-30b-a3b"]
 SMALL = LayerShape(experts=16, top_k=2, hidden=256, intermediate=128)

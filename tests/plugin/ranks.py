@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedExperts
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 from tests.plugin.checkpoints import PREFIX, section
-from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
+from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 from vllm_asym_moe.plugin import register
 
 

@@ -21,7 +21,7 @@ from vllm.config import LoRAConfig
 
 from tests.plugin.checkpoints import GATED, Experts, clamped_swiglu, group, pack_by_hand, section
 from tests.plugin.platforms import pretend
-from vllm_asym_moe.diagnostics.error import TOLERANCE, relative_error
+from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 
 
 def align_blocks(ids, _experts, block, slots, block_experts, padded_count, expert_map=None, *_):

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from tests.plugin.checkpoints import Experts, clamped_swiglu
 from tests.plugin.ranks import Rank, assert_close, assert_serves
-from vllm_asym_moe.plugin.messages import AsymMoEError
+from vllm_asym_moe.plugin.errors import AsymMoEError
 
 UNGATED = {
     "silu": F.silu,

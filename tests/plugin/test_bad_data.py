@@ -7,7 +7,7 @@ import torch
 
 from tests.plugin.checkpoints import GATED, PREFIX, Experts, group, section
 from tests.plugin.ranks import Rank, assert_serves
-from vllm_asym_moe.plugin.messages import AsymMoEError
+from vllm_asym_moe.plugin.errors import AsymMoEError
 
 REQUIRED = ("weight_packed", "weight_scale", "weight_zero_point")
 

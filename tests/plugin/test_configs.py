@@ -10,7 +10,7 @@ from tests.plugin.checkpoints import GATED, PREFIX, Experts, group, section
 from tests.plugin.dense import assert_serves_dense
 from tests.plugin.models import Model, model_config, save, under
 from tests.plugin.ranks import Rank, assert_serves, job, quant_config
-from vllm_asym_moe.plugin.messages import AsymMoEError
+from vllm_asym_moe.plugin.errors import AsymMoEError
 
 LITERALS = [f"{PREFIX}.{expert}.{name}" for expert in range(3) for name in GATED]
 PACKED = {"format": "pack-quantized"}

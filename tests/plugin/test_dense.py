@@ -10,8 +10,8 @@ from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, section
 from tests.plugin.dense import NAME, assert_serves_dense, dense_layer
 from tests.plugin.models import Model, save, under
 from tests.plugin.ranks import assert_close, quant_config
-from vllm_asym_moe.plugin.linear import AsymLinearKernel
-from vllm_asym_moe.plugin.messages import AsymMoEError
+from vllm_asym_moe.plugin.dense.kernel import AsymLinearKernel
+from vllm_asym_moe.plugin.errors import AsymMoEError
 
 INT8 = section(group(8))
 ATTENTION = "model.layers.0.self_attn"

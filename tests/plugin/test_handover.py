@@ -13,7 +13,7 @@ from tests.plugin.checkpoints import PREFIX, Experts, group, section
 from tests.plugin.dense import assert_serves_dense, dense_layer
 from tests.plugin.ranks import Rank, assert_serves, quant_config
 from vllm_asym_moe.plugin import compat
-from vllm_asym_moe.plugin.messages import AsymMoEError
+from vllm_asym_moe.plugin.errors import AsymMoEError
 
 BY_NAME = {"kernel_config__moe_backend": "triton"}
 SYMMETRIC = section(group(symmetric=True))

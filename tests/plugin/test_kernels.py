@@ -6,11 +6,11 @@ import torch
 from tests.plugin.checkpoints import Experts, Weight, clamped_swiglu, group, section
 from tests.plugin.dense import assert_serves_dense, dense_layer
 from tests.plugin.ranks import Rank, assert_serves
-from vllm_asym_moe.core import launch, reference
-from vllm_asym_moe.core.gpu import Gpu
-from vllm_asym_moe.diagnostics import selfcheck
+from vllm_asym_moe.core import reference, selfcheck
+from vllm_asym_moe.core.kernels import pipeline as launch
+from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.plugin import summary
-from vllm_asym_moe.plugin.messages import AsymMoEError
+from vllm_asym_moe.plugin.errors import AsymMoEError
 
 pytestmark = pytest.mark.interpreter
 

@@ -6,7 +6,7 @@ import torch
 from tests.plugin.checkpoints import GATED, PREFIX, Experts, clamped_swiglu, group, section
 from tests.plugin.models import Model, save, under
 from tests.plugin.ranks import run_layer
-from vllm_asym_moe.plugin.messages import AsymMoEError
+from vllm_asym_moe.plugin.errors import AsymMoEError
 
 SECOND = "model.layers.1.mlp.experts"
 BLOCK = "model.layers.0.block_sparse_moe"

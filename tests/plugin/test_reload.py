@@ -8,7 +8,7 @@ import torch
 from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, section
 from tests.plugin.models import Model, save, under
 from tests.plugin.ranks import Rank, assert_close
-from vllm_asym_moe.plugin.messages import AsymMoEError
+from vllm_asym_moe.plugin.errors import AsymMoEError
 
 DENSE = "model.layers.0.self_attn.o_proj"
 

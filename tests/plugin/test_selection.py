@@ -17,7 +17,7 @@ from tests.plugin.platforms import pretend
 from tests.plugin.ranks import Rank, quant_config
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.plugin import compat, register
-from vllm_asym_moe.plugin.messages import AsymMoEError
+from vllm_asym_moe.plugin.errors import AsymMoEError
 
 OURS, STOCK = "asym_moe", "compressed-tensors"
 

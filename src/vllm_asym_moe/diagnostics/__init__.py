@@ -1,1 +1,0 @@
-"""Checking, measuring and tuning the kernels on the card at hand."""

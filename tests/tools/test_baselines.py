@@ -1,0 +1,151 @@
+"""What a baseline hands to vLLM's compiled kernels, which cannot run here.
+
+Their schemas are read from the installed libraries, and Marlin's layout from vLLM's own helpers.
+"""
+
+import mmap
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.gpu.layer import FP16, Layer, values
+from vllm_asym_moe import Activation
+from vllm_asym_moe.tools.bench import stock_steps
+from vllm_asym_moe.tools.bench.cases import LayerShape
+from vllm_asym_moe.tools.bench.marlin import Marlin, MarlinMatrix
+from vllm_asym_moe.tools.bench.stock import (
+    Stock,
+    StockMatrix,
+    StockNotFoundError,
+    installed_folder,
+    stock_matrices,
+)
+
+SHAPE = LayerShape(4, 2, 128, 64, dtype=FP16)
+
+
+def installed_schema(name):
+    for path in sorted(installed_folder().glob("_*C*.so"), key=lambda path: "moe" not in path.name):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if (start := data.find(f"\0{name}(Tensor".encode()) + 1) > 0:
+                return data[start : data.find(b"\0", start)].decode()
+    raise AssertionError(f"the installed vLLM has no kernel {name}")
+
+
+@pytest.fixture
+def define():
+    """Define one of vLLM's kernels for the CPU. It gets its arguments by their names there."""
+    library = torch.library.Library("stand_in", "DEF")
+
+    def define(name, function):
+        library.define(installed_schema(name))
+        op = getattr(torch.ops.stand_in, name)
+        names = [argument.name for argument in op.default._schema.arguments]
+        library.impl(name, lambda *given: function(**dict(zip(names, given, strict=False))), "CPU")
+        return op
+
+    yield define
+    library._destroy()
+
+
+def align(topk_ids, num_experts, block_size, sorted_token_ids, experts_ids, **rest):
+    slots, owners = [], []
+    for expert in range(num_experts):
+        mine = (topk_ids.flatten() == expert).nonzero()[:, 0].tolist()
+        slots += mine + [topk_ids.numel()] * (-len(mine) % block_size)
+        owners += [expert] * (len(slots) // block_size - len(owners))
+    sorted_token_ids[: len(slots)] = torch.tensor(slots)
+    experts_ids[: len(owners)] = torch.tensor(owners)
+    rest["num_tokens_post_pad"][0] = len(slots)
+
+
+def silu_and_mul(result, input):
+    gate, up = input.chunk(2, -1)
+    result.copy_(F.silu(gate) * up)
+
+
+def moe_sum(input, output):
+    output.copy_(input.sum(1))
+
+
+def test_marlins_layer_through_vllms_schemas(define):
+    from vllm.scalar_type import scalar_types
+
+    layer = Layer(SHAPE)
+    gate_up, down = stock_matrices(layer.weights, MarlinMatrix)
+
+    def marlin(a, c_or_none, b_q_weight, b_scales, b_zeros_or_none, topk_weights, **given):
+        matrix, names = (gate_up, ["gate", "up"]) if a.shape[1] == 128 else (down, ["down"])
+        assert [t.data_ptr() for t in (b_q_weight, b_scales, b_zeros_or_none)] == [
+            t.data_ptr() for t in (matrix.codes, matrix.scale, matrix.zero)
+        ]
+        assert all(t.is_contiguous() for t in (a, c_or_none, b_q_weight, b_scales, b_zeros_or_none))
+        assert given["b_type_id"] == scalar_types.uint4.id
+        assert (given["size_m"], given["size_k"]) == a.shape
+        assert (given["size_m"] * given["top_k"], given["size_n"]) == c_or_none.shape
+        for place, slot in enumerate(given["sorted_token_ids"][: given["num_tokens_past_padded"]]):
+            if slot < len(c_or_none):
+                expert = given["expert_ids"][place // given["moe_block_size"]]
+                weight = torch.cat([values(layer.weights[name], expert) for name in names])
+                factor = topk_weights.flatten()[slot] if given["mul_topk_weights"] else 1
+                c_or_none[slot] = weight @ a[slot // given["top_k"]].double() * factor
+        return c_or_none
+
+    ops = SimpleNamespace(
+        _C=SimpleNamespace(silu_and_mul=define("silu_and_mul", silu_and_mul)),
+        _moe_C=SimpleNamespace(
+            moe_align_block_size=define("moe_align_block_size", align),
+            moe_sum=define("moe_sum", moe_sum),
+        ),
+    )
+    steps = stock_steps.Steps(**stock_steps.compiled_steps(ops, Activation(), gated=True))
+    kernel = Marlin(define("moe_wna16_marlin_gemm", marlin), 132, torch.device("cpu"))
+    x, weights, ids = layer.inputs(21)
+    layer.assert_right(kernel.moe(x, gate_up, down, weights, ids, steps), x, weights, ids)
+
+    del ops._C.silu_and_mul
+    assert set(stock_steps.compiled_steps(ops, Activation(), gated=True)) == {"sort", "total"}
+
+
+def test_marlins_layout_is_vllms():
+    from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_test
+
+    rows, columns, groups = 192, 128, 4
+    codes, zero = (torch.randint(16, (2, rows, n), dtype=torch.uint8) for n in (columns, groups))
+    scale = torch.rand(2, rows, groups).half()
+    ours = MarlinMatrix.from_codes(codes, scale, zero, 4)
+
+    order = marlin_utils_test.get_weight_perm(4)
+    theirs = marlin_utils_test.marlin_weights(codes[1].T.int(), columns, rows, 4, order)
+    assert torch.equal(ours.codes[1], theirs)
+    theirs = marlin_utils.marlin_permute_scales(scale[1].T, columns, rows, columns // groups)
+    assert torch.equal(ours.scale[1], theirs)
+    theirs = marlin_utils.marlin_zero_points(zero[1].T.int(), groups, rows, 4)
+    assert torch.equal(ours.zero[1], theirs)
+
+
+def test_stock_takes_the_tile_table_of_the_card(tmp_path, monkeypatch):
+    def meta(rows, columns):
+        codes = torch.empty(128, rows, columns // 2, device="meta")
+        return StockMatrix(codes, codes, codes, bits=4, group_size=32)
+
+    table = tmp_path / "E=128,N=768,device_name=Some_Card,dtype=int4_w4a16.json"
+    table.write_text('{"1": {"BLOCK_SIZE_M": 48}}')
+    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path))
+    for card, rows in (("Some Card", 48), ("Another Card", 16)):
+        tiles = Stock(device_name=card).tiles(meta(1536, 2048), meta(2048, 768), 1, 8)
+        assert tiles["BLOCK_SIZE_M"] == rows
+
+
+def test_a_library_that_does_not_load_is_named(tmp_path):
+    (tmp_path / "_moe_C.abi3.so").write_text("not a library")
+    (fault,) = stock_steps.load_libraries(tmp_path)
+    assert fault.startswith("_moe_C.abi3.so does not load")
+
+
+def test_a_folder_that_is_not_vllms(tmp_path):
+    with pytest.raises(StockNotFoundError, match=re.escape(str(tmp_path))):
+        Stock(tmp_path)

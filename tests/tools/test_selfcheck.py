@@ -1,0 +1,113 @@
+"""The self-check, on gfx1201 machine code in the emulator, with faults planted in the kernels."""
+
+import logging
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.core.oracle import Layer, quantized
+from tests.emulator import execute
+from tests.machine_code.absent_gpu import absent_gpu
+from vllm_asym_moe import fused_moe, pack_experts
+from vllm_asym_moe.core import launchers, selfcheck
+from vllm_asym_moe.core.accuracy import relative_error
+from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.tiling import heuristic as tiles
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Step
+
+LAYER = Layer(2, 64, 32)
+EXPERTS = pack_experts(**LAYER.weights)
+
+
+@pytest.fixture(autouse=True)
+def small_plan(monkeypatch):
+    """One tile for each kernel, which spares the compiler and the emulator."""
+
+    def rule(gpu, problem):
+        count = len(problem.matrices)
+        decode, grouped = (DecodeTiles(64, 1),) * count, (GroupedTiles(16, 1, 32),) * count
+        return Plan(gpu.variant, (Step(1, decode), Step(3, grouped)))
+
+    monkeypatch.setattr(tiles, "rule", rule)
+    monkeypatch.setattr(selfcheck, "choose_plan", rule)
+    monkeypatch.setattr(selfcheck, "_checked", {})
+
+
+@pytest.fixture
+def plant(monkeypatch, tmp_path):
+    """Edit the IR that only the AMD variant links."""
+
+    def edit(old, new):
+        ((key, original),) = launchers.EXTERN_LIBS.items()
+        text, path = Path(original).read_text(), tmp_path / "planted.ll"
+        assert old in text
+        path.write_text(text.replace(old, new))
+        monkeypatch.setattr(launchers, "EXTERN_LIBS", {key: str(path)})
+
+    return edit
+
+
+def check(experts=EXPERTS):
+    return selfcheck.check_experts(experts, dtype=torch.float16, top_k=2, backend="triton")
+
+
+def test_sound_kernels_pass_once_for_each_shape(caplog):
+    with absent_gpu("gfx1201", execute) as launches, caplog.at_level(logging.WARNING):
+        plan = check()
+        assert plan.variant == "amd"
+        assert {"decode_kernel", "grouped_kernel"} <= {launch.name for launch in launches}
+        launches.clear()
+        assert check(pack_experts(**Layer(2, 64, 32, seed=1).weights)) is plan
+        assert not launches
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("<2 x half> %y, float %sum", "<2 x half> %x, float %sum", "decode kernel disagrees"),
+        ("%codes, %zero2", "%zero2, %codes", "grouped kernel disagrees"),
+        ("ret i32 %result", "not IR", "decode kernel does not compile"),
+    ],
+    ids=["decode", "grouped", "compiler"],
+)
+def test_a_fault_in_the_amd_variant_falls_back_to_the_portable_one(
+    plant, caplog, old, new, complaint
+):
+    plant(old, new)
+    x, weights, ids = LAYER.inputs(3)
+    with absent_gpu("gfx1201", execute), caplog.at_level(logging.WARNING):
+        plan = check()
+        y = fused_moe(x, EXPERTS, weights, ids, backend="triton", plan=plan)
+    assert plan.variant == "portable"
+    assert f"the amd variant of the {complaint}" in caplog.text
+    assert "Using the portable variant" in caplog.text
+    assert relative_error(y, LAYER(x, weights, ids)) < 2e-3
+
+
+def execute_then_zero_a_row(launch):
+    execute(launch)
+    if launch.name == "grouped_kernel":
+        launch.arguments["out_ptr"][0] = 0
+
+
+def test_a_fault_in_both_variants_refuses():
+    with (
+        absent_gpu("gfx1201", execute_then_zero_a_row),
+        pytest.raises(selfcheck.KernelCheckError, match=r"gfx1201.*amd variant.*portable variant"),
+    ):
+        check()
+
+
+def test_a_dense_layer_is_checked_too():
+    matrix = pack_linear(quantized(1, 64, 64, bits=8)[0])
+    options = {"dtype": torch.float16, "backend": "triton"}
+    with absent_gpu("gfx1201", execute_then_zero_a_row), pytest.raises(selfcheck.KernelCheckError):
+        selfcheck.check_linear(matrix, **options)
+    with absent_gpu("gfx1201", execute):
+        assert selfcheck.check_linear(matrix, **options).variant == "amd"
+
+
+def test_the_torch_path_needs_no_check():
+    assert selfcheck.check_experts(EXPERTS, dtype=torch.float16, top_k=2) is None

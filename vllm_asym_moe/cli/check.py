@@ -1,0 +1,123 @@
+"""`vllm-asym-moe check`"""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vllm_asym_moe.checkpoint.locations import locate
+from vllm_asym_moe.cli.common import FAILED, format_size, plain_errors
+
+if TYPE_CHECKING:
+    from vllm_asym_moe.tools.check.report import ExpertGroup, Report
+
+_SHOWN = 10
+_LABEL_WIDTH = 12
+_SERVERS = {"asym_moe": "We take", "vllm": "vLLM keeps", "nobody": "Not served"}
+
+
+def check(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.")],
+    tp: Annotated[int, typer.Option("--tp", min=1, help="Tensor-parallel size.")] = 1,
+    revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say whether MODEL will serve here, from its config and safetensors headers alone.
+
+    Exit status: 0 if they pass, 1 if it will not serve, 2 for a wrong call.
+    """
+    with plain_errors():
+        locate(model, revision)  # A mistyped folder need not wait for torch's import.
+        from vllm_asym_moe.tools.check import run as checking
+
+        report = checking.check(model, tp, revision)
+    if as_json:
+        typer.echo(json.dumps({"ok": report.ok, **asdict(report)}, indent=2))
+    else:
+        # Lines are never wrapped, so that a tensor's name or the command can be copied whole.
+        for label, text in _findings(report):
+            typer.echo(f"{label:<{_LABEL_WIDTH}}{text}")
+        _print_verdict(report)
+    raise typer.Exit(0 if report.ok else FAILED)
+
+
+def _findings(report: "Report") -> Iterator[tuple[str, str]]:
+    yield "Model", report.model
+    if report.formats:
+        yield "Format", f"compressed-tensors: {', '.join(report.formats)}"
+    if report.shards:
+        yield "Files", f"{_count(report.tensors, 'tensor')} in {_count(report.shards, 'shard')}"
+    for group in report.expert_groups:
+        yield _SERVERS[group.served_by], _name_layers(group.layers)
+        yield "", _describe(group)
+    if report.dense_layers:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in report.dense_layers.items())
+        yield "vLLM keeps", f"dense layers, routers and embeddings: {kinds}"
+    if memory := report.memory_per_rank:
+        total, ours = format_size(memory.total_bytes), format_size(memory.our_experts_bytes)
+        yield "Weights", f"about {total} a rank at --tp {report.tp}, {ours} of it our experts"
+    machine = report.machine
+    yield "vLLM", machine.vllm or "not installed"
+    yield "Triton", machine.triton or "not installed"
+    cards = [
+        f"{count} x {gpu.name} ({gpu.architecture}, {format_size(gpu.memory_bytes)})"
+        for gpu, count in Counter(machine.gpus).items()
+    ]
+    yield "GPU", ", ".join(cards) or "none"
+
+
+def _print_verdict(report: "Report") -> None:
+    if report.warnings:
+        _print_list("Warnings:", report.warnings, "yellow")
+    if not report.ok:
+        _print_list("It will not serve with this plugin:", report.problems, "red")
+        return
+    _print_list("Headers cannot show:", list(report.not_checked))
+    typer.secho("\nThe config and headers pass. Serve with:", fg="green", bold=True)
+    typer.echo(f"  {report.serve_command}")
+
+
+def _print_list(title: str, items: list[str], colour: str | None = None) -> None:
+    typer.secho(f"\n{title}", fg=colour, bold=True)
+    for item in items[:_SHOWN]:
+        typer.echo(f"  - {item}")
+    if len(items) > _SHOWN:
+        typer.echo(f"  ... and {len(items) - _SHOWN:,} more, which --json lists.")
+
+
+def _describe(group: "ExpertGroup") -> str:
+    return (
+        f"{group.experts} {'gated' if group.gated else 'ungated'} experts, "
+        f"hidden {group.hidden_size}, intermediate {group.intermediate_size}, "
+        f"{', '.join(group.formats) or 'unquantized'}"
+    )
+
+
+def _name_layers(names: list[str]) -> str:
+    """model.layers.{0-2,5}.mlp.experts"""
+    runs: dict[tuple[str, str], list[list[int]]] = defaultdict(list)
+    unnumbered = []
+    for name in names:
+        if not (parts := re.fullmatch(r"(.*\.)(\d+)(\..*)", name)):
+            unnumbered.append(name)
+            continue
+        own, number = runs[parts[1], parts[3]], int(parts[2])
+        if own and own[-1][-1] == number - 1:
+            own[-1][1:] = [number]
+        else:
+            own.append([number])
+    numbered = [before + _name_runs(own) + after for (before, after), own in runs.items()]
+    return ", ".join(numbered + unnumbered)
+
+
+def _name_runs(runs: list[list[int]]) -> str:
+    text = ",".join("-".join(map(str, run)) for run in runs)
+    return text if text.isdigit() else f"{{{text}}}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

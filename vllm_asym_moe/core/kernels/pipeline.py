@@ -1,0 +1,118 @@
+"""The Triton path: cut the tokens into chunks, and run each through the kernels of its step."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from vllm_asym_moe.core import launchers
+from vllm_asym_moe.core.activation import Activation
+from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.launchers import Blocks, Product, Routing
+from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
+from vllm_asym_moe.core.tiling.gpu import Gpu, current_gpu
+from vllm_asym_moe.core.tiling.heuristic import check_plan
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem
+from vllm_asym_moe.core.tiling.tuning_file import choose_plan
+
+# These also keep every offset into a chunk under 2**31.
+MAX_SCRATCH_BYTES = 2**30
+MAX_CHUNK_TOKENS = 2**14
+
+
+def moe(
+    x: torch.Tensor,
+    experts: PackedExperts,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    activation: Activation,
+    expert_map: torch.Tensor | None,
+    out: torch.Tensor,
+    plan: Plan | None,
+) -> None:
+    gpu, layout, top_k = current_gpu(), experts.layout, topk_ids.shape[1]
+    plan = _plan(gpu, Problem.of_experts(experts, x.dtype, top_k, expert_map), plan)
+    amd = plan.variant == "amd"
+    expert_map = None if expert_map is None else expert_map.contiguous()
+    gate_up = Product(experts.gate_up, activation, layout.gated)
+    width = layout.down.padded_columns
+    scratch_per_token = 2 * (top_k * (width + layout.hidden_size) + 2 * layout.hidden_size)
+
+    for chunk in _chunks(len(x), scratch_per_token):
+        inputs, y = _input(x[chunk], layout.gate_up), _alone(out[chunk])
+        ids = _alone(topk_ids[chunk].contiguous())
+        routing = Routing(ids, expert_map, experts.num_experts)
+        down = Product(experts.down, weights=_alone(topk_weights[chunk].contiguous()))
+        h = x.new_empty(ids.numel(), width)
+        match plan.step_for(len(inputs)).tiles:
+            case DecodeTiles() as first, DecodeTiles() as second:
+                launchers.decode(inputs, h, gate_up, routing, first, gpu, amd)
+                launchers.decode(h, y, down, routing, second, gpu, amd)
+            case GroupedTiles() as first, GroupedTiles() as second:
+                blocks = launchers.sort(ids, routing, first.tokens)
+                launchers.grouped(
+                    *launchers.as_fp16(inputs, in_place=False), h, gate_up, blocks, first, gpu, amd
+                )
+                parts = x.new_empty(ids.numel(), layout.hidden_size)
+                launchers.grouped(
+                    *launchers.as_fp16(h, in_place=True), parts, down, blocks, second, gpu, amd
+                )
+                launchers.topk_sum(parts, y, routing)
+                del parts
+        del h, inputs  # before the next chunk allocates its own
+
+
+def linear(x: torch.Tensor, matrix: PackedMatrix, out: torch.Tensor, plan: Plan | None) -> None:
+    gpu, layout, product = current_gpu(), matrix.layout, Product(matrix)
+    plan = _plan(gpu, Problem.of_linear(matrix, x.dtype), plan)
+    amd = plan.variant == "amd"
+    for chunk in _chunks(len(x), 2 * (2 * layout.padded_columns + layout.rows)):
+        inputs, y = _input(x[chunk], layout), _alone(out[chunk])
+        (tiles,) = plan.step_for(len(inputs)).tiles
+        if isinstance(tiles, DecodeTiles):
+            launchers.decode(inputs, y, product, Routing(), tiles, gpu, amd)
+        else:
+            blocks = Blocks(ceil_div(len(inputs), tiles.tokens))
+            launchers.grouped(
+                *launchers.as_fp16(inputs, in_place=False), y, product, blocks, tiles, gpu, amd
+            )
+
+
+_check_once = cache(check_plan)
+
+
+def _plan(gpu: Gpu, problem: Problem, given: Plan | None) -> Plan:
+    if given is None:
+        return choose_plan(gpu, problem)
+    _check_once(gpu, problem, given)
+    return given
+
+
+def _chunks(tokens: int, bytes_per_token: int) -> Iterator[slice]:
+    """Chunks of nearly equal size, so that none reads all the weights for just a few tokens."""
+    most = min(MAX_CHUNK_TOKENS, MAX_SCRATCH_BYTES // bytes_per_token)
+    # A multiple of 8 tokens keeps every chunk's start on a 16-byte boundary.
+    size = 8 * ceil_div(tokens, 8 * ceil_div(tokens, max(most // 8, 1) * 8))
+    return (slice(start, start + size) for start in range(0, tokens, size))
+
+
+def _input(x: torch.Tensor, layout: MatrixLayout) -> torch.Tensor:
+    """`x` as the kernels read it: contiguous, aligned, and as wide as the matrix."""
+    if x.shape[1] != layout.padded_columns:
+        x = F.pad(x, (0, layout.padded_columns - x.shape[1]))
+    if x.stride() != (x.shape[1], 1) or x.data_ptr() % 16:
+        x = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+    return _alone(x)
+
+
+def _alone(view: torch.Tensor) -> torch.Tensor:
+    """The same memory, cut loose from a storage of 2 GiB or more.
+
+    On AMD, Triton compiles a kernel again for a tensor in such a storage, and that would stall
+    the first large batch.
+    """
+    if view.untyped_storage().nbytes() < 2**31 or view.is_meta:
+        return view
+    return from_dlpack(to_dlpack(view))

@@ -1,0 +1,66 @@
+"""`fused_moe`: check the arguments, choose a path, run it."""
+
+import torch
+
+from vllm_asym_moe.core import reference
+from vllm_asym_moe.core.activation import Activation, as_activation
+from vllm_asym_moe.core.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, uses_triton
+from vllm_asym_moe.core.layout import PackedExperts
+from vllm_asym_moe.core.tiling.plan import Plan
+
+
+def fused_moe(
+    x: torch.Tensor,
+    experts: PackedExperts,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    *,
+    activation: Activation | str = "silu",
+    expert_map: torch.Tensor | None = None,
+    backend: str = "auto",
+    out: torch.Tensor | None = None,
+    plan: Plan | None = None,
+) -> torch.Tensor:
+    """For each token, the weighted sum of its chosen experts' outputs.
+
+    Args:
+        x: [tokens, hidden], float16 or bfloat16. The torch path also takes float32.
+        experts: from `pack_experts`.
+        topk_weights: float [tokens, top_k].
+        topk_ids: int32 or int64 [tokens, top_k]. An id that names no expert, such as -1, is
+            skipped, whatever its weight.
+        activation: a name, or an `Activation` with its parameters.
+        expert_map: for each global expert id, its index in `experts`, or -1 to skip it.
+        backend: "triton", "torch", or "auto": Triton for 16-bit tensors on a GPU or under
+            TRITON_INTERPRET=1, else torch.
+        out: a contiguous tensor like `x` for the result.
+        plan: kernel variant and tiles; by default those for the current GPU and this shape.
+    """
+    if not isinstance(experts, PackedExperts):
+        raise TypeError(f"experts must come from pack_experts, got {type(experts).__name__}")
+    device = experts.device
+    check_tensor("x", x, ("tokens", experts.layout.hidden_size), FLOAT_DTYPES, device)
+    check_tensor("topk_ids", topk_ids, (len(x), "top_k"), INDEX_DTYPES, device)
+    check_tensor("topk_weights", topk_weights, topk_ids.shape, FLOAT_DTYPES, device)
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, ("global experts",), INDEX_DTYPES, device)
+        if len(expert_map) == 0:
+            raise ValueError("expert_map must have an entry for each global expert, got none")
+    if out is None:
+        out = torch.empty(x.shape, dtype=x.dtype, device=device)
+    check_tensor("out", out, x.shape, (x.dtype,), device)
+    if not out.is_contiguous():
+        raise ValueError("out must be contiguous")
+    activation = as_activation(activation, experts.layout.gated)
+    on_triton = uses_triton(backend, device, x.dtype)
+
+    if topk_ids.numel() == 0 or experts.num_experts == 0:
+        return out.zero_()
+    if not on_triton:
+        return out.copy_(reference.moe(x, experts, topk_weights, topk_ids, activation, expert_map))
+
+    from vllm_asym_moe.core.kernels import pipeline as launch  # imports Triton
+
+    with torch.cuda.device_of(x):  # Triton launches on the current device
+        launch.moe(x, experts, topk_weights, topk_ids, activation, expert_map, out, plan)
+    return out

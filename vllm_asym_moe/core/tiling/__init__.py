@@ -1,0 +1,1 @@
+"""Which kernel and tiles serve a layer on a GPU."""

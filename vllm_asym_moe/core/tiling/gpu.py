@@ -1,0 +1,71 @@
+"""What the kernels need to know about a GPU, from the name of its architecture."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from vllm_asym_moe.core.arguments import interpreting
+from vllm_asym_moe.core.tiling.plan import Variant
+
+_FAMILIES = {
+    "rdna4": ("gfx120",),
+    "rdna3": ("gfx110", "gfx115"),
+    "cdna": ("gfx90a", "gfx942", "gfx950"),
+    "nvidia": ("sm_8", "sm_9", "sm_1"),  # older cards have too little shared memory for large tiles
+    "interpreter": ("interpreter",),
+}
+
+# Of the largest card of each architecture.
+_COMPUTE_UNITS = {
+    "gfx1100": 96,
+    "gfx1101": 60,
+    "gfx1150": 16,
+    "gfx1151": 40,
+    "gfx1200": 32,
+    "gfx1201": 64,
+    "gfx90a": 110,
+    "gfx942": 304,
+    "gfx950": 256,
+    "sm_90": 132,
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: str  # "gfx1201", "sm_90", or "interpreter"
+    warp_size: int
+
+    @property
+    def family(self) -> str:
+        names = (name for name, prefixes in _FAMILIES.items() if self.arch.startswith(prefixes))
+        return next(names, "other")
+
+    @property
+    def variant(self) -> Variant:
+        return "amd" if self.family in ("rdna4", "rdna3", "cdna") else "portable"
+
+    @property
+    def compute_units(self) -> int:
+        return _COMPUTE_UNITS.get(self.arch, 64)
+
+    def has_dot2(self, dtype: torch.dtype) -> bool:
+        """Whether it has v_dot2_f32_f16, or v_dot2_f32_bf16."""
+        lacks_bf16 = self.arch in ("gfx90a", "gfx942")
+        return self.variant == "amd" and not (dtype == torch.bfloat16 and lacks_bf16)
+
+
+def current_gpu() -> Gpu:
+    if interpreting():
+        return Gpu("interpreter", 32)
+    from triton.runtime import driver
+
+    return _gpu(driver.active.get_current_device())
+
+
+@cache  # on ROCm, each question about the target goes to the driver
+def _gpu(current_device: int) -> Gpu:
+    from triton.runtime import driver
+
+    target = driver.active.get_current_target()
+    return Gpu(f"sm_{target.arch}" if target.backend == "cuda" else target.arch, target.warp_size)

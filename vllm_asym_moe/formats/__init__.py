@@ -1,0 +1,1 @@
+"""Quantization formats: their configs and tensors. No files and no vLLM."""

@@ -1,0 +1,108 @@
+"""A kernel for the dense layers that no stock kernel takes, such as int8 with zero points."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_kernel
+from vllm.model_executor.utils import replace_parameter
+from vllm.platforms import PlatformEnum
+
+from vllm_asym_moe.checkpoint.stock import dense_obstacle
+from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix
+from vllm_asym_moe.core.linear import linear
+from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.selfcheck import check_linear
+from vllm_asym_moe.core.tiling.plan import Plan
+from vllm_asym_moe.core.weight import QuantizedWeight
+from vllm_asym_moe.plugin.config import AsymMoEConfig
+from vllm_asym_moe.plugin.moe.staging import SUFFIXES
+
+# What the check at load chose. An op's arguments are only tensors and numbers.
+_plans: dict[tuple[MatrixLayout, torch.dtype], Plan | None] = {}
+
+
+@cache
+def register_kernel() -> None:
+    """Append our kernel to vLLM's, which are tried first."""
+    for platform in (PlatformEnum.ROCM, PlatformEnum.CUDA, PlatformEnum.CPU):
+        register_linear_kernel(AsymLinearKernel, platform, "mp")
+
+
+@torch.library.custom_op("asym_moe::linear", mutates_args=())
+def linear_op(
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scale: torch.Tensor,
+    zero: torch.Tensor,
+    exponent: torch.Tensor,
+    rows: int,
+    bits: int,
+    group_size: int,
+) -> torch.Tensor:
+    """Opaque to torch.compile, so that the choice of kernel by token count stays at run time."""
+    layout = MatrixLayout(rows, x.shape[1], bits, group_size)
+    matrix = PackedMatrix(layout, codes, scale, zero, exponent)
+    return linear(x, matrix, plan=_plans.get((layout, x.dtype)))
+
+
+@linear_op.register_fake
+def _(
+    x: torch.Tensor, codes: Any, scale: Any, zero: Any, exponent: Any, rows: int, *_: int
+) -> torch.Tensor:
+    return x.new_empty(x.shape[0], rows)
+
+
+class AsymLinearKernel(MPLinearKernel):
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return -1
+
+    @classmethod
+    def can_implement(cls, c: Any) -> tuple[bool, str | None]:
+        serving = getattr(get_current_vllm_config_or_none(), "quant_config", None)
+        if serving is not None and not isinstance(serving, AsymMoEConfig):
+            return False, "it serves only with --quantization asym_moe"
+        if getattr(c, "has_g_idx", False):
+            return False, "actorder: group is not supported"
+        weight_type = c.weight_type
+        middle = 0 if c.zero_points else 2 ** (weight_type.size_bits - 1)
+        if not weight_type.is_integer() or weight_type.is_signed() or weight_type.bias != middle:
+            return False, f"the weight type {weight_type} is not supported"
+        if c.act_type not in (torch.float16, torch.bfloat16, torch.float32):
+            return False, f"activations of type {c.act_type} are not supported"
+        group_size = None if c.group_size == -1 else c.group_size
+        obstacle = dense_obstacle(group_size, c.partition_weight_shape[0])
+        return obstacle is None, obstacle
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        c = self.config
+        weight = QuantizedWeight(
+            packed=layer.weight_packed.data[None],
+            scale=layer.weight_scale.data[None],
+            zero_point=layer.weight_zero_point.data[None] if c.zero_points else None,
+            bits=c.weight_type.size_bits,
+            group_size=None if c.group_size == -1 else c.group_size,
+            in_features=c.partition_weight_shape[0],
+        )
+        matrix = pack_linear(weight)
+        self.layout = matrix.layout
+        _plans[self.layout, c.act_type] = check_linear(matrix, dtype=c.act_type)
+        for field, tensor in matrix.tensors():
+            replace_parameter(layer, SUFFIXES[field], tensor)
+
+    def apply_weights(
+        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        out = torch.ops.asym_moe.linear(
+            x.reshape(-1, x.shape[-1]),
+            layer.weight_packed,
+            layer.weight_scale,
+            layer.weight_zero_point,
+            layer.weight_exponent,
+            self.layout.rows,
+            self.layout.bits,
+            self.layout.group_size,
+        ).reshape(*x.shape[:-1], self.layout.rows)
+        return out if bias is None else out + bias

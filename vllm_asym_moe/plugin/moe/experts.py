@@ -1,0 +1,96 @@
+"""Our kernels behind vLLM's modular-kernel interface, which brings its dispatch between ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import vllm.model_executor.layers.fused_moe.modular_kernel as mk
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
+from vllm_asym_moe.core.activation import Activation
+from vllm_asym_moe.core.layout import PackedExperts
+from vllm_asym_moe.core.moe import fused_moe
+from vllm_asym_moe.core.tiling.plan import Plan
+
+
+def activation_of(moe: Any) -> Activation:
+    """Raises ValueError for an activation, or a parameter of one, that we would not apply."""
+    name = moe.activation.value.removesuffix("_no_mul")
+    up_cap = moe.activation_situ_linear_beta
+    return Activation(
+        # The same formula as swigluoai, but with SiLU's defaults.
+        "silu" if name == "swigluoai_uninterleave" else name,
+        limit=moe.swiglu_limit,
+        alpha=moe.swiglu_alpha,
+        beta=moe.swiglu_beta,
+        gate_cap=moe.activation_situ_beta,
+        up_cap=up_cap if up_cap is not None and up_cap > 0 else None,
+    )
+
+
+def _supported(*_: Any) -> bool:
+    return True
+
+
+class AsymExperts(mk.FusedMoEExpertsModular):
+    # Only vLLM's kernel oracles ask these, and we are chosen in config.py instead.
+    _supports_current_device = _supports_no_act_and_mul = staticmethod(_supported)
+    _supports_quant_scheme = _supports_activation = staticmethod(_supported)
+    _supports_parallel_config = staticmethod(_supported)
+
+    def __init__(
+        self,
+        moe_config: Any,
+        quant_config: Any,
+        weights: Callable[[], PackedExperts],
+        activation: Activation,
+        plan: Plan | None,
+    ) -> None:
+        super().__init__(moe_config=moe_config, quant_config=quant_config)
+        self._weights, self._activation, self._plan = weights, activation, plan
+
+    @staticmethod
+    def activation_format() -> Any:
+        return mk.FusedMoEActivationFormat.Standard
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()  # our kernels weight and sum the experts themselves
+
+    def moe_problem_size(
+        self, a1: torch.Tensor, w1: torch.Tensor, w2: torch.Tensor, topk_ids: torch.Tensor
+    ) -> tuple[int, ...]:
+        """Experts, tokens, gate and up's rows, hidden size, top-k."""
+        return len(w1), len(a1), w1.shape[1] * w1.shape[3], a1.shape[1], topk_ids.shape[1]
+
+    def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[tuple[int, ...], ...]:
+        return (1,), (1,), (M, K)  # only the output: fused_moe allocates its own bounded scratch
+
+    def apply(
+        self,
+        *,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        apply_router_weight_on_input: bool,
+        **_: Any,
+    ) -> None:
+        experts = self._weights()
+        if apply_router_weight_on_input:  # vLLM's prepare step has already scaled the tokens
+            topk_weights = torch.ones_like(topk_weights)
+        hidden = experts.layout.hidden_size
+        padded = hidden_states.shape[1] != hidden  # some all-to-all back ends round the size up
+        result = fused_moe(
+            hidden_states[:, :hidden] if padded else hidden_states,
+            experts,
+            # The kernels were compiled for these two dtypes before the first request.
+            topk_weights.float(),
+            topk_ids.int(),
+            activation=self._activation,
+            expert_map=expert_map,
+            out=None if padded else output,
+            plan=self._plan,
+        )
+        if padded:
+            output[:, :hidden], output[:, hidden:] = result, 0

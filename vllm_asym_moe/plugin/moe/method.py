@@ -1,0 +1,186 @@
+"""The MoE method: allocate a layer's parameters, repack them once they are loaded, and run."""
+
+import weakref
+from typing import Any
+
+import torch
+import vllm.model_executor.layers.fused_moe.modular_kernel as mk
+from vllm.config import CUDAGraphMode, get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.utils import replace_parameter, set_weight_attrs
+
+from vllm_asym_moe.checkpoint.experts import ExpertFormats
+from vllm_asym_moe.checkpoint.tensor_rules import BIAS, GROUP_INDEX, SHAPE, ZERO_POINT
+from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
+from vllm_asym_moe.core.packing import pack_experts
+from vllm_asym_moe.core.selfcheck import KernelCheckError, check_experts
+from vllm_asym_moe.plugin import compat
+from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.moe.experts import AsymExperts, activation_of
+from vllm_asym_moe.plugin.moe.loader import ExpertLoader
+from vllm_asym_moe.plugin.moe.staging import EXPONENT, PLACEHOLDER_WIDTH, SUFFIXES, packed_matrix
+from vllm_asym_moe.plugin.sharding import plan_shard, widening_bytes
+from vllm_asym_moe.plugin.summary import Summary
+from vllm_asym_moe.plugin.validation import UNQUANTIZED
+
+
+class AsymMoEMethod(FusedMoEMethodBase):
+    """Not a subclass of the stock method, whose class name makes vLLM's loaders transpose."""
+
+    supports_eplb = True  # every tensor of an expert is one slice of an expert-first parameter
+
+    def __init__(self, moe: Any, formats: ExpertFormats, summary: Summary) -> None:
+        super().__init__(moe)
+        self.formats, self.summary = formats, summary
+        self.moe_kernel: Any = None
+        self._dummy = get_current_vllm_config().load_config.load_format == "dummy"
+
+    def create_weights(
+        self, layer: Any, num_experts: int, params_dtype: torch.dtype, **_: Any
+    ) -> None:
+        moe = self.moe
+        if params_dtype == torch.float32 and _captures_graphs():
+            raise AsymMoEError(
+                "float32 runs on plain torch, which a graph cannot capture. "
+                "Pass --dtype bfloat16, or --enforce-eager"
+            )
+        with reported(ValueError, about=layer.layer_name):
+            self.activation = activation_of(moe)
+        self.layout, projections = plan_shard(moe, self.formats, compat.projection_names(layer))
+        if moe.moe_parallel_config.enable_eplb and set(self.summary.layouts) - {self.layout}:
+            raise AsymMoEError(
+                f"--enable-eplb needs experts of one size in every layer, and the scheme of "
+                f"{layer.layer_name} differs from the layers before it. Serve without that"
+            )
+        compat.keep_stacks_upright(layer)
+        self.loader = ExpertLoader(
+            layer.layer_name,
+            projections,
+            layer.expert_map_manager.map_global_to_local,
+            moe.num_experts,
+            params_dtype,
+            moe.has_bias,
+            interleaved=moe.activation.value == "swigluoai",
+        )
+        for matrix, layout in self._matrices().items():
+            self._register(layer, matrix, layout, num_experts)
+
+        self.summary.formats += self.formats.distinct
+        self.summary.layouts.append(self.layout)
+        self.summary.held_bytes += num_experts * self.layout.nbytes()
+        self.summary.widening_bytes += num_experts * widening_bytes(projections.values())
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Runs again on every reload, and then must leave each tensor at its address."""
+        first_load = self.moe_kernel is None
+        scales = {name: getattr(layer, f"{name}_weight_scale").dtype for name in self._matrices()}
+        self.loader.finish(scales, may_be_empty=self._dummy and first_load)
+        for matrix, layout in self._matrices().items():
+            self._add_exponents(layer, matrix, layout)
+            # Model code takes a parameter of this name for the weights themselves.
+            layer._parameters.pop(f"{matrix}_{UNQUANTIZED}", None)
+
+        experts = self.packed(layer)
+        local = [self.loader.logical(expert) for expert in self.loader.local_experts()]
+        if local:
+            *gate, up, down = (
+                each.stacks(experts.down if each.matrix == "w2" else experts.gate_up, local)
+                for each in self.loader.projections.values()
+            )
+            pack_experts(gate=gate[0] if gate else None, up=up, down=down, out=experts)
+        if first_load:
+            self._make_kernel(layer, experts)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        return FusedMoEQuantConfig.make()  # as vLLM sees it, nothing needs quantizing on the way
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if self.loader.is_loading:
+            raise AsymMoEError(
+                f"{layer.layer_name} got new weights that were never repacked. "
+                "Update weights through vLLM's reload_weights"
+            )
+        return self.moe_kernel.apply(
+            x,
+            layer.w13_weight_packed,
+            layer.w2_weight_packed,
+            topk_weights=topk_weights,
+            topk_ids=topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=compat.expert_map(layer),
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+        )
+
+    def packed(self, layer: Any) -> PackedExperts:
+        gate_up, down = (packed_matrix(layer, *each) for each in self._matrices().items())
+        return PackedExperts(self.layout, gate_up, down)
+
+    def _matrices(self) -> dict[str, MatrixLayout]:
+        return {"w13": self.layout.gate_up, "w2": self.layout.down}
+
+    def _register(self, layer: Any, matrix: str, layout: MatrixLayout, count: int) -> None:
+        device = torch.get_default_device()
+        empty = PackedMatrix.empty(layout, count, self.loader.dtype, device, self.moe.has_bias)
+        held = {SUFFIXES[field]: each for field, each in empty.tensors() if field != "exponent"}
+        # Tensors that we only check get a placeholder, so that vLLM passes them on. It is not
+        # empty, because offloading insists on pinned memory, and zero bytes cannot be pinned.
+        checked = (SHAPE, GROUP_INDEX, BIAS, UNQUANTIZED)
+        placeholders = {suffix: torch.zeros(count, PLACEHOLDER_WIDTH) for suffix in checked}
+        symmetric = all(each.symmetric for each in self.formats.distinct)
+        for suffix, tensor in (placeholders | held).items():
+            parameter = torch.nn.Parameter(tensor, requires_grad=False)
+            attributes: dict[str, Any] = {"weight_loader": self.loader.weight_loader(suffix)}
+            if suffix not in held or (suffix == ZERO_POINT and symmetric):
+                attributes["weight_loader_numel"] = 0  # a reload must not wait for them
+            set_weight_attrs(parameter, attributes)
+            layer.register_parameter(f"{matrix}_{suffix}", parameter)
+
+    def _add_exponents(self, layer: Any, matrix: str, layout: MatrixLayout) -> None:
+        """Registered late, because a reload waits for every parameter that it found at first."""
+        if not hasattr(layer, name := f"{matrix}_{EXPONENT}"):
+            codes = layer.w2_weight_packed
+            shape, dtype = layout.tensor_specs(self.loader.dtype)["exponent"]
+            replace_parameter(layer, name, codes.data.new_empty(len(codes), *shape, dtype=dtype))
+
+    def _make_kernel(self, layer: Any, experts: PackedExperts) -> None:
+        with reported(KernelCheckError, about=layer.layer_name):
+            plan = check_experts(
+                experts,
+                dtype=self.loader.dtype,
+                top_k=self.moe.experts_per_token,
+                activation=self.activation,
+                expert_map=compat.expert_map(layer),
+            )
+        self.summary.announce(experts.device, plan)
+
+        self.moe_quant_config = quant_config = self.get_fused_moe_quant_config(layer)
+        dispatch = maybe_make_prepare_finalize(
+            moe=self.moe,
+            quant_config=quant_config,
+            routing_tables=layer._expert_routing_tables(),
+            allow_new_interface=True,
+        )
+        held = weakref.proxy(layer)  # a cycle would keep a deleted model's memory until gc runs
+        kernels = AsymExperts(
+            self.moe, quant_config, lambda: self.packed(held), self.activation, plan
+        )
+        self.moe_kernel = mk.FusedMoEKernel(dispatch, kernels)
+
+
+def _captures_graphs() -> bool:
+    config = get_current_vllm_config()
+    on_gpu = config.device_config.device_type == "cuda"
+    return on_gpu and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE

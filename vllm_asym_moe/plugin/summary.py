@@ -1,0 +1,49 @@
+"""What the plugin has taken of one model, and the one log line that says so."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from vllm_asym_moe.checkpoint.config import WeightFormat
+from vllm_asym_moe.core.log import logger
+from vllm_asym_moe.core.tiling.gpu import current_gpu
+from vllm_asym_moe.core.tiling.plan import Plan
+
+
+@dataclass
+class Summary:
+    """Filled in as the layers are built, which is before any of them is processed."""
+
+    formats: list[WeightFormat] = field(default_factory=list)
+    layouts: list[object] = field(default_factory=list)  # one for each of our layers
+    held_bytes: int = 0
+    widening_bytes: int = 0
+    said: set[str] = field(default_factory=set)
+
+    def announce(self, device: torch.device, plan: Plan | None) -> None:
+        """Speaks again only for a layer whose check at load chose other kernels."""
+        kernels = f"{plan.variant} Triton variant" if plan else "torch path"
+        if not self._first_time(kernels):
+            return
+        on_gpu = plan is not None or device.type == "cuda"
+        architecture = current_gpu().arch if on_gpu else device.type
+        formats = ", ".join(dict.fromkeys(map(str, self.formats)))
+        line = f"{len(self.layouts)} MoE layers of {formats}" if formats else "no MoE layer is ours"
+        line += f"; architecture {architecture}"
+        line += f"; kernels: {kernels}" if formats else ""
+        if self.widening_bytes:
+            share = self.widening_bytes / (self.held_bytes - self.widening_bytes)
+            line += (
+                f"; widening the codes to 4 or 8 bits costs {self.widening_bytes / 2**20:.1f} MiB "
+                f"on this rank (+{share:.0%})"
+            )
+        logger.info("asym_moe is on: %s", line)
+
+    def warn_once(self, message: str) -> None:
+        if self._first_time(message):
+            logger.warning("%s", message)
+
+    def _first_time(self, key: str) -> bool:
+        first = key not in self.said
+        self.said.add(key)
+        return first

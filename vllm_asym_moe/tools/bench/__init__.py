@@ -1,0 +1,1 @@
+"""Check and time one layer on this GPU, beside vLLM's kernels."""

@@ -1,0 +1,1 @@
+"""Will this checkpoint serve here?"""

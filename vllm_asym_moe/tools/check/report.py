@@ -1,0 +1,58 @@
+"""What `check` found. `--json` prints these fields under these names."""
+
+from dataclasses import dataclass, field
+
+from vllm_asym_moe.tools.check.machine import Machine
+
+NOT_SHOWN_BY_HEADERS = (
+    "the tensors' values: a scale that is not finite, or too large for float16, stops the load",
+    "whether this vLLM knows the architecture, and finds each tensor that is particular to it",
+    "whether the kernels compile and agree on this GPU, which the plugin tests at load",
+    "memory for the KV cache and the activations",
+)
+
+
+@dataclass
+class ExpertGroup:
+    """MoE layers that are alike."""
+
+    experts: int
+    hidden_size: int
+    intermediate_size: int
+    gated: bool
+    formats: list[str]  # empty for unquantized experts
+    served_by: str  # "asym_moe", "vllm" or "nobody"
+    layers: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Memory:
+    """Weights on the fullest rank."""
+
+    our_experts_bytes: int = 0
+    other_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.our_experts_bytes + self.other_bytes
+
+
+@dataclass
+class Report:
+    model: str
+    tp: int
+    machine: Machine
+    formats: list[str] = field(default_factory=list)
+    tensors: int = 0
+    shards: int = 0
+    expert_groups: list[ExpertGroup] = field(default_factory=list)
+    dense_layers: dict[str, int] = field(default_factory=dict)  # counted by format
+    memory_per_rank: Memory | None = None
+    serve_command: str | None = None
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    not_checked: tuple[str, ...] = NOT_SHOWN_BY_HEADERS
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems

@@ -1,0 +1,208 @@
+"""Search this GPU's fastest tiles for a layer, and the token counts at which they change."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+
+import torch
+
+from vllm_asym_moe.core.accuracy import TOLERANCE
+from vllm_asym_moe.core.log import logger
+from vllm_asym_moe.core.selfcheck import KernelCheckError
+from vllm_asym_moe.core.tiling import heuristic as tiles
+from vllm_asym_moe.core.tiling.gpu import current_gpu
+from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step, Tiles, Variant
+from vllm_asym_moe.core.tiling.tuning_file import path_in, save_plan, user_folder
+from vllm_asym_moe.tools.bench.workload import (
+    MAX_TOKENS,
+    Batch,
+    Progress,
+    Shard,
+    Workload,
+    token_counts,
+)
+
+# Each new step costs two compilations whenever a server starts, so it must gain this much.
+WORTH_A_STEP = 1.03
+_SKEW = 0.5  # between the benchmark's two routings
+_MOST_DECODE_TOKENS = 64
+_BLOCKS = (16, 32, 64, 128)
+
+Choice = tuple[Tiles, ...]  # the tiles of each matrix
+
+
+@dataclass(frozen=True)
+class Tuned:
+    layer: str
+    plan: Plan
+    path: Path
+    microseconds: dict[int, tuple[float, float]]  # by token count: the rule's tiles, then these
+    rejected: int
+
+    def as_text(self) -> str:
+        lines = [f"Layer {self.layer}, {self.plan.variant} kernels"]
+        lines.append("tokens  default µs    tuned µs  tiles")
+        for tokens, (before, after) in self.microseconds.items():
+            chosen = ", ".join(map(str, self.plan.step_for(tokens).tiles))
+            lines.append(f"{tokens:6} {before:11.1f} {after:11.1f}  {chosen}")
+        if self.rejected:
+            lines.append(f"Left out {self.rejected} candidates that were wrong or did not compile.")
+        return "\n".join([*lines, f"Saved in {self.path}"])
+
+
+class Trials:
+    """Times candidates. One that is wrong once, or does not compile, takes forever from then on."""
+
+    def __init__(self, workload: Workload, variant: Variant) -> None:
+        self.workload, self.variant = workload, variant
+        self.rejected: set[Choice] = set()
+        self._seconds: dict[tuple[int, Choice], float] = {}
+        self._batch: Batch | None = None
+
+    def seconds(self, tokens: int, choice: Choice) -> float:
+        if choice in self.rejected:
+            return math.inf
+        if (tokens, choice) not in self._seconds:
+            if self._batch is None or len(self._batch.x) != tokens:
+                self._batch = self.workload.batch(tokens, _SKEW)
+            plan = Plan(self.variant, (Step(1, choice),))
+            if not self._is_right(self._batch, plan):
+                self.rejected.add(choice)
+                return math.inf
+            self._seconds[tokens, choice] = self.workload.our_seconds(self._batch, plan)
+        return self._seconds[tokens, choice]
+
+    def _is_right(self, batch: Batch, plan: Plan) -> bool:
+        try:
+            return self.workload.our_error(batch, plan) < TOLERANCE[batch.x.dtype]
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # Triton's compilers raise many unrelated types
+            logger.debug("%s failed", plan, exc_info=True)
+            return False
+
+
+def tune(
+    shard: Shard, progress: Progress, max_tokens: int = MAX_TOKENS, candidates: int | None = None
+) -> Tuned:
+    """Search and save. `candidates` limits the tiles tried for each matrix, kernel and block."""
+    workload, gpu = Workload(shard), current_gpu()
+    by_rule, counts = tiles.rule(gpu, workload.problem), token_counts(max_tokens)
+    _check_writable(path_in(user_folder(), gpu, workload.problem).parent)
+    progress("compiling", 0, len(counts))
+    trials = _working_variant(workload, by_rule, counts)
+
+    options: dict[int, list[Choice]] = {}
+    for done, tokens in enumerate(counts):
+        default = by_rule.step_for(tokens).tiles
+        options[tokens] = [default]
+        for start in _starting_points(workload, by_rule, tokens):
+            best = start
+            options[tokens].append(start)
+            for index in range(len(start)):  # the matrices' times add up, so each is searched alone
+                for tried in _alternatives(workload, start[index], index)[:candidates]:
+                    progress(f"{tokens} tokens: {tried}", done, len(counts))
+                    choice = (*best[:index], tried, *best[index + 1 :])
+                    options[tokens].append(choice)
+                    if trials.seconds(tokens, choice) < trials.seconds(tokens, best):
+                        best = choice
+
+    progress("finding the crossovers", len(counts), len(counts))
+    steps, rejected = [], -1
+    while len(trials.rejected) > rejected:  # again, if a winner proved wrong at another size
+        rejected = len(trials.rejected)
+        steps = _steps(trials, options)
+    if max_tokens < MAX_TOKENS:  # larger batches were not measured, and keep the rule's tiles
+        beyond = replace(by_rule.step_for(counts[-1] + 1), min_tokens=counts[-1] + 1)
+        steps += [beyond] if beyond.tiles != steps[-1].tiles else []
+        steps += [step for step in by_rule.steps if step.min_tokens > beyond.min_tokens]
+
+    plan = Plan(trials.variant, tuple(steps))
+    microseconds = {
+        tokens: (
+            1e6 * trials.seconds(tokens, by_rule.step_for(tokens).tiles),
+            1e6 * trials.seconds(tokens, plan.step_for(tokens).tiles),
+        )
+        for tokens in counts
+    }
+    path = save_plan(gpu, workload.problem, plan)
+    return Tuned(workload.problem.key, plan, path, microseconds, rejected)
+
+
+def _check_writable(folder: Path) -> None:
+    """Fail now, and not after the search."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        advice = "Set XDG_CACHE_HOME to a folder that you can write to."
+        raise OSError(f"Cannot save tiles in {folder}: {error.strerror}. {advice}") from error
+
+
+def _working_variant(workload: Workload, by_rule: Plan, counts: list[int]) -> Trials:
+    variants: list[Variant] = [by_rule.variant, "portable"]
+    for variant in dict.fromkeys(variants):
+        trials = Trials(workload, variant)
+        if all(trials.seconds(n, by_rule.step_for(n).tiles) < math.inf for n in counts):
+            return trials
+    raise KernelCheckError(
+        f"No kernel variant is right on {current_gpu().arch} for {workload.problem.key}, so "
+        "nothing was saved. `vllm-asym-moe bench` shows the fault."
+    )
+
+
+def _starting_points(workload: Workload, by_rule: Plan, tokens: int) -> Iterator[Choice]:
+    """The rule's tiles for each kernel and block size that could win at `tokens`."""
+    if tokens <= _MOST_DECODE_TOKENS:
+        decode = Plan(by_rule.variant, tuple(s for s in by_rule.steps if s.kernel == "decode"))
+        yield decode.step_for(tokens).tiles
+    slots_each = tokens * workload.shape.top_k / workload.shape.experts
+    wanted = min(max(slots_each, _BLOCKS[0] / 4), _BLOCKS[-1])
+    grouped = [tile for tile in by_rule.steps[-1].tiles if isinstance(tile, GroupedTiles)]
+    for block in _BLOCKS:
+        if wanted / 4 <= block <= wanted * 4:
+            yield tuple(replace(tile, tokens=block) for tile in grouped)
+
+
+def _alternatives(workload: Workload, start: Tiles, index: int) -> list[Tiles]:
+    """Candidates for one matrix, those most like `start` first."""
+    gpu, problem = current_gpu(), workload.problem
+    found: list[Tiles] = []
+    if isinstance(start, GroupedTiles):
+        found += tiles.grouped_candidates(gpu, problem, index, start.tokens)
+    else:
+        found += tiles.decode_candidates(gpu, problem, index)
+
+    def distance(other: Tiles) -> float:
+        pairs = zip(astuple(start), astuple(other), strict=True)
+        return sum(abs(math.log2(a / b)) for a, b in pairs)
+
+    return sorted(found, key=distance)
+
+
+def _steps(trials: Trials, options: dict[int, list[Choice]]) -> list[Step]:
+    steps: list[Step] = []
+    for tokens, choices in options.items():
+        times = {choice: trials.seconds(tokens, choice) for choice in choices}
+        best = min(times, key=times.__getitem__)
+        if times[best] == math.inf:
+            raise KernelCheckError(f"No candidate is right at {tokens} tokens; nothing was saved.")
+        if not steps:
+            steps.append(Step(1, best))
+        elif trials.seconds(tokens, steps[-1].tiles) > WORTH_A_STEP * times[best]:
+            steps.append(Step(_crossover(trials, steps[-1].tiles, best, tokens), best))
+    return steps
+
+
+def _crossover(trials: Trials, earlier: Choice, later: Choice, tokens: int) -> int:
+    """About the fewest tokens at which `later` wins. It lost at half of `tokens`."""
+    low, high = tokens // 2, tokens
+    while high - low > max(1, low // 8):
+        middle = (low + high) // 2
+        if trials.seconds(middle, later) < trials.seconds(middle, earlier):
+            high = middle
+        else:
+            low = middle
+    return high
