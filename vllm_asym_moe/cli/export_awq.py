@@ -2,16 +2,16 @@
 
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import progress
-from rich.console import Console
 
 from vllm_asym_moe.cli.common import WRONG_CALL, fail, format_size, plain_errors
+from vllm_asym_moe.cli.progress import progress_bar
 from vllm_asym_moe.tools.export_awq.staging import BadDestination, check_folders
 
 
@@ -43,13 +43,13 @@ def export_awq(
         from vllm_asym_moe.tools.export_awq import export, weights
 
         try:
-            with _exit_on_termination(), _progress_bar() as show:
+            with _exit_on_termination(), progress_bar() as show:
                 result = export.export_awq(
                     source,
                     destination,
                     follow_links=follow_links,
                     round_tiny_scales=round_tiny_scales,
-                    progress=show,
+                    progress=partial(show, "Converting"),
                 )
         except CheckpointError as error:
             fail(f"{error}\n{destination} was not written.")
@@ -89,28 +89,3 @@ def _exit_on_termination() -> Iterator[None]:
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal; in a log, a line for each tenth."""
-    console = Console(stderr=True)
-    columns = (
-        progress.TextColumn("Converting"),
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TimeRemainingColumn(),
-    )
-    bar = progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_interactive
-    )
-    task = bar.add_task("", total=None)
-
-    def show(done: int, total: int) -> None:
-        tenths_before = int(bar.tasks[0].percentage) // 10
-        bar.update(task, completed=done, total=total)
-        if bar.disable and int(bar.tasks[0].percentage) // 10 > tenths_before:
-            console.print(f"Converting: {int(bar.tasks[0].percentage)}%")
-
-    with bar:
-        yield show

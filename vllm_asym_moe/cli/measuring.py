@@ -8,10 +8,9 @@ from enum import Enum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from vllm_asym_moe.cli.common import WRONG_CALL, fail, plain_errors
+from vllm_asym_moe.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from vllm_asym_moe.tools.bench import workload
@@ -77,21 +76,8 @@ def measuring() -> "Iterator[workload.Progress]":
     from vllm_asym_moe.tools.bench.stock import StockNotFoundError
     from vllm_asym_moe.tools.bench.timing import NoGpuError
 
-    console = Console(stderr=True)
-    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_interactive)
-    task = bar.add_task("making weights", total=None)
-    shown = None
-
-    def show(doing: str, done: int, total: int) -> None:
-        nonlocal shown
-        bar.update(task, description=doing, completed=done, total=total)
-        if bar.disable and done != shown:  # a log gets a line for each step
-            typer.echo(f"[{done}/{total}] {doing}", err=True)
-        shown = done
-
     try:
-        with bar:
+        with progress_bar() as show:
             yield show
     except (NoGpuError, StockNotFoundError) as error:
         fail(str(error), WRONG_CALL)
