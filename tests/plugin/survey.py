@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from vllm.config import LoRAConfig
 
 from tests.plugin.checkpoints import GATED, Experts, clamped_swiglu, group, pack_by_hand, section
 from tests.plugin.platforms import pretend
@@ -114,7 +113,6 @@ CASES = {
     "clamp": Case(layer=CLAMP, formula=CLAMPED),
     "bias": Case(experts={"bias": True}),
     "a missing zero point": Case(tensors=without_a_zero_point),
-    "--enable-lora": Case(layer={"options": {"lora_config": LoRAConfig()}}),
     "--moe-backend triton": Case(layer=BY_NAME),
     "--moe-backend triton, symmetric": Case({"symmetric": True}, layer=BY_NAME),
     "--moe-backend triton, symmetric, clamp": Case(

@@ -36,10 +36,14 @@ def is_vllms(rank):
     return any(kind.__name__.startswith("CompressedTensors") for kind in type(rank.method).mro())
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [(BY_NAME, "--moe-backend triton"), ({"lora_config": LoRAConfig()}, "--enable-lora")],
-)
+@pytest.mark.parametrize("options", [{}, BY_NAME])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_lora_is_refused_since_no_kernel_would_apply_the_adapter(symmetric, options):
+    with pytest.raises(AsymMoEError, match=f"--enable-lora covers {PREFIX}"):
+        build(section(group(symmetric=symmetric)), options | {"lora_config": LoRAConfig()})
+
+
+@pytest.mark.parametrize(("options", "reason"), [(BY_NAME, "--moe-backend triton")])
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_options_that_need_vllms_kernels(log, symmetric, options, reason):
     config = quant_config(section(group(symmetric=symmetric)))
@@ -153,7 +157,7 @@ def test_dense_layers_of_odd_widths_with_zero_points():
 @pytest.mark.interpreter
 def test_a_layer_that_we_hand_over_is_computed_rightly():
     """In a process of its own, since vLLM decides on import whether it has Triton."""
-    command = [sys.executable, "-m", "tests.plugin.survey", "--moe-backend", "--enable-lora"]
+    command = [sys.executable, "-m", "tests.plugin.survey", "--moe-backend"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     rows = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]

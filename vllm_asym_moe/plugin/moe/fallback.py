@@ -26,7 +26,10 @@ def deployment_obstacle(layer: Any) -> str | None:
     if layer.expert_map_manager.num_fused_shared_experts:
         return "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS fuses the shared experts into them"
     if moe.is_lora_enabled:
-        return "--enable-lora is set"
+        raise AsymMoEError(
+            f"--enable-lora covers {layer.layer_name}. Our kernels apply no adapter, and vLLM's "
+            "for these weights would leave it out. Merge the adapter before you quantize"
+        )
     if moe.moe_backend != "auto":
         return f"--moe-backend {moe.moe_backend} asks for another kernel"
     if parallel.use_all2all_kernels and parallel.all2all_backend not in _ALL2ALL_BACKENDS:
