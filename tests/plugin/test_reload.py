@@ -89,6 +89,28 @@ def test_a_reload_that_lacks_a_tensor_names_it(tmp_path):
         model.reload(tensors)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "factor"),
+    [
+        (torch.bfloat16, torch.float32, 1),
+        (torch.bfloat16, torch.float16, 1),
+        (torch.float16, torch.bfloat16, 1e-5),
+    ],
+)
+def test_scales_that_the_held_dtype_would_round_stop_a_reload(tmp_path, first, second, factor):
+    model, tensors = start(tmp_path, dtype=first), checkpoint(1, dtype=first)[2]
+    name = f"{PREFIX}.1.up_proj.weight_scale"
+    tensors[name] = checkpoint(1, dtype=second)[2][name] * factor
+    with pytest.raises(AsymMoEError, match=f"{name} is {second}.*would round them"):
+        model.reload(tensors)
+
+
+def test_scales_of_another_dtype_reload_where_none_is_rounded(tmp_path):
+    model, (experts, _, tensors) = start(tmp_path), checkpoint(1, dtype=torch.bfloat16)
+    model.reload(tensors)
+    model.assert_serves(experts)
+
+
 def test_weights_that_were_never_repacked_are_not_served():
     experts = Experts()
     rank = Rank(experts).load(experts.tensors())

@@ -148,8 +148,9 @@ class ExpertLoader:
         rules, name = projection.rules(self.logical(expert)), self._name(expert, projection, suffix)
         if suffix == SCALE and tensor.is_floating_point():
             self._fit_scale_dtype(param, projection.matrix, tensor.dtype)
-        narrowest = param.dtype if suffix == SCALE and param.dtype == torch.float16 else self.dtype
-        check_tensor(name, suffix, tensor, rules, narrowest)
+        check_tensor(name, suffix, tensor, rules, self.dtype)
+        if suffix == SCALE and tensor.dtype != param.dtype:
+            _require_exact(name, tensor, param.dtype)
         with reported(ValueError, about=name):
             shard = projection.shard(tensor, suffix, rules.format, param.device)
         projection.staged(param, suffix, rules.format)[index].copy_(shard)
@@ -174,3 +175,11 @@ class ExpertLoader:
 
     def _name(self, expert: int, projection: Projection, suffix: str) -> str:
         return f"{self.layer_name}.{self.logical(expert)}.{projection.name}.{suffix}"
+
+
+def _require_exact(name: str, scale: torch.Tensor, held_as: torch.dtype) -> None:
+    if not torch.equal(scale.to(held_as).to(scale.dtype), scale):
+        raise AsymMoEError(
+            f"{name} is {scale.dtype}, and the running model holds these scales as {held_as}, "
+            "which would round them. Start the server on the new checkpoint"
+        )
