@@ -31,6 +31,15 @@ def test_tensor_parallel(bits, size, by):
     assert_serves_dense(section(group(bits, size)), "cpu", by, ranks=2, bits=bits, size=size)
 
 
+@pytest.mark.parametrize("value", [-(2.0**-13), 0.0, 2.0**-13])
+def test_no_scale_or_code_is_taken_for_one_that_was_never_loaded(value):
+    weight = Weight(64, 128, 8, size=None)
+    weight.scale[5] = value
+    weight.codes[6] = (torch.tensor([0x2C, 0x4D, 0x7B, 0x1E]) - 128).repeat(32)
+    layer = dense_layer(section(group(8, None)), weight.tensors())
+    assert torch.equal(layer(torch.eye(128)).T.double(), weight.values())
+
+
 def test_unpacked_zero_points():
     assert_serves_dense(INT8, by="column", ranks=2, packed_zeros=False, bits=8)
 

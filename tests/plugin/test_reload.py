@@ -82,10 +82,13 @@ def test_real_weights_after_dummy_ones(tmp_path):
     model.assert_serves(experts)
 
 
-def test_a_reload_that_lacks_a_tensor_names_it(tmp_path):
+@pytest.mark.parametrize("suffix", ["weight_packed", "weight_scale", "weight_zero_point"])
+@pytest.mark.parametrize("module", [f"{PREFIX}.1.up_proj", DENSE])
+def test_a_reload_that_lacks_a_tensor_names_it(tmp_path, module, suffix):
     model, tensors = start(tmp_path), checkpoint(1)[2]
-    del tensors[name := f"{PREFIX}.1.up_proj.weight_zero_point"]
-    with pytest.raises(AsymMoEError, match=f"lacks {name}"):
+    del tensors[name := f"{module}.{suffix}"]
+    # A direct reload is vLLM's to stop, where a whole parameter is absent.
+    with pytest.raises((AsymMoEError, RuntimeError), match=f"(lacks |did not load.*){name}"):
         model.reload(tensors)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsWNA16,
 )
@@ -17,14 +16,11 @@ from vllm_asym_moe.checkpoint.tensor_rules import PACKED, SCALE, ZERO_POINT, Wei
 from vllm_asym_moe.core.bitpack import as_unsigned, pack_codes
 from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.plugin import compat
+from vllm_asym_moe.plugin.arrivals import Arrivals, part_name
 from vllm_asym_moe.plugin.dense.kernel import AsymLinearKernel, register_kernel
 from vllm_asym_moe.plugin.errors import REDOWNLOAD, AsymMoEError, reported
 from vllm_asym_moe.plugin.summary import Summary
 from vllm_asym_moe.plugin.validation import check_tensor
-
-# Marks what no tensor has overwritten. Counting calls would not do: models swap weight loaders.
-_UNLOADED_WORD = 0x1E7B4D2C
-_UNLOADED_SCALE = -(2.0**-13)
 
 
 def checked(scheme: Any, summary: Summary) -> Any:
@@ -39,7 +35,6 @@ class CheckedWNA16(CompressedTensorsWNA16):
     def __init__(self, stock: Any, summary: Summary) -> None:
         self.__dict__.update(vars(stock))  # the constructor's arguments change between releases
         self.summary = summary
-        self._marked = False
         group_size = self.group_size if self.group_size > 0 else None
         self._format = WeightFormat(self.num_bits, group_size, bool(self.symmetric))
 
@@ -54,17 +49,16 @@ class CheckedWNA16(CompressedTensorsWNA16):
             parameter.weight_loader = _checking(
                 parameter.weight_loader, self.layer_name, suffix, self._rules, sizes["params_dtype"]
             )
-        # An output head may be tied to the embeddings, and dummy weights come from no checkpoint.
-        load_format = get_current_vllm_config().load_config.load_format
-        self._marked = isinstance(layer, LinearBase) and load_format != "dummy"
-        if self._marked:
-            for suffix in self._rules.required:
-                getattr(layer, suffix).data.fill_(_mark(suffix))
+        self._arrivals = Arrivals(layer)
+        for suffix in self._rules.required:
+            getattr(layer, suffix).data.zero_()  # for rows of padding
+            self._arrivals.watch(suffix, getattr(layer, suffix))
+        self._dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self._marked and layer.weight_packed.shape[0] == layer.output_size_per_partition:
+        if any(self._arrivals.seen.values()) or not self._dummy:
             self._check_complete(layer)
-        self._marked = False
+        self._arrivals.seen.clear()
         device = layer.weight_packed.device  # some kernels delete this parameter
         with reported(ValueError, KernelCheckError, about=self.layer_name):
             super().process_weights_after_loading(layer)
@@ -72,38 +66,10 @@ class CheckedWNA16(CompressedTensorsWNA16):
             self.summary.announce(device, plan=None)
 
     def _check_complete(self, layer: Any) -> None:
-        sizes, required = layer.output_partition_sizes, self._rules.required
-        missing: list[tuple[int, str]] = []
-        for suffix in required:
-            tensor = getattr(layer, suffix).data
-            unloaded = (tensor == _mark(suffix)).all(1)
-            scale = len(tensor) / sum(sizes)  # zero points are packed along the rows
-            for part, size in enumerate(sizes):
-                start = sum(sizes[:part])
-                rows = unloaded[round(start * scale) : round((start + size) * scale)]
-                if len(rows) and rows.all():
-                    missing.append((part, suffix))
-            tensor[unloaded] = 0  # rows of padding
-        # Layers that share another's KV cache store no keys or values.
-        shared_kv = {(part, suffix) for part in (1, 2) for suffix in required}
-        if not missing or (isinstance(layer, QKVParallelLinear) and set(missing) == shared_kv):
-            return
-        part, suffix = missing[0]
-        raise AsymMoEError(
-            f"the checkpoint lacks {_module_name(layer, self.layer_name, part)}.{suffix}. "
-            + REDOWNLOAD
-        )
-
-
-def _mark(suffix: str) -> float:
-    return _UNLOADED_SCALE if suffix == SCALE else _UNLOADED_WORD
-
-
-def _module_name(layer: Any, name: str, part: int) -> str:
-    """The checkpoint's name for one part of a layer that vLLM has fused."""
-    parent, _, fused = name.rpartition(".")
-    parts = layer.quant_config.packed_modules_mapping.get(fused, [])
-    return f"{parent}.{parts[part]}" if len(parts) == len(layer.output_partition_sizes) else name
+        for suffix in self._rules.required:
+            for part in self._arrivals.lacking(layer, suffix):
+                name = part_name(layer, self.layer_name, part)
+                raise AsymMoEError(f"the checkpoint lacks {name}.{suffix}. {REDOWNLOAD}")
 
 
 def _check_codes(name: str, packed: torch.Tensor, rules: WeightRules) -> None:
