@@ -116,6 +116,9 @@ def moe_checkpoint(layers=LAYERS, intermediate=INTERMEDIATE, int8=False, stem="m
             "num_hidden_layers": layers,
             "num_attention_heads": 4,
             "num_key_value_heads": 2,
+            "head_dim": 32,
+            "vocab_size": 48,
+            "max_position_embeddings": 64,
             "quantization_config": {
                 "quant_method": "compressed-tensors",
                 "format": "pack-quantized",
@@ -130,6 +133,9 @@ def moe_checkpoint(layers=LAYERS, intermediate=INTERMEDIATE, int8=False, stem="m
     for layer in range(layers):
         prefix = f"{stem}.layers.{layer}"
         checkpoint.plain(f"{prefix}.input_layernorm", HIDDEN)
+        checkpoint.plain(f"{prefix}.post_attention_layernorm", HIDDEN)
+        for name in ("q_norm", "k_norm"):
+            checkpoint.plain(f"{prefix}.self_attn.{name}", 32)
         checkpoint.plain(f"{prefix}.mlp.gate", EXPERTS, HIDDEN)
         for name, rows in (("q", HIDDEN), ("k", 64), ("v", 64), ("o", HIDDEN)):
             module = f"{prefix}.self_attn.{name}_proj"

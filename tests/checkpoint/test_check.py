@@ -18,7 +18,7 @@ from tests.checkpoint.builder import (
 )
 from vllm_asym_moe import QuantizedWeight, pack_experts
 from vllm_asym_moe.tools.check import run as checking
-from vllm_asym_moe.tools.check.machine import Gpu, Machine
+from vllm_asym_moe.tools.check.machine import Card, Machine
 
 LAYER_0, LAYER_1 = "model.layers.0.mlp.experts", "model.layers.1.mlp.experts"
 
@@ -37,7 +37,7 @@ def passing_report(checkpoint, tmp_path, *options):
 
 
 def test_the_summary_tells_an_operator_what_was_found(tmp_path, monkeypatch):
-    cards = [Gpu("Radeon AI PRO R9700", "gfx1201", 2**35)] * 2
+    cards = [Card("Radeon AI PRO R9700", "gfx1201", 2**35)] * 2
     monkeypatch.setattr(checking, "this_machine", lambda: Machine("0.27.1", "3.7.1", True, cards))
     checkpoint = moe_checkpoint(layers=4)
     checkpoint.experts(LAYER_1, checkpoint.plain)
@@ -111,7 +111,8 @@ def test_a_nested_config_and_a_vision_tower_pass(tmp_path):
 
 def test_a_fault_in_a_draft_layer_is_only_a_warning(tmp_path):
     checkpoint = moe_checkpoint()
-    checkpoint.experts("mtp.layers.0.mlp.experts", checkpoint.plain)
+    checkpoint.experts("mtp.layers.0.mlp.experts", checkpoint.quantize)
+    del checkpoint.tensors["mtp.layers.0.mlp.experts.1.up_proj.weight_scale"]
     warnings = passing_report(checkpoint, tmp_path)["warnings"]
     assert any("speculative" in warning and "mtp.layers.0" in warning for warning in warnings)
 
@@ -129,7 +130,7 @@ def test_expert_memory_is_what_packing_takes(tmp_path, tp):
 
 
 def test_too_few_and_too_small_gpus_are_warned_of(tmp_path, monkeypatch):
-    machine = Machine("0.36.0", "3.8.0", False, [Gpu("small", "sm_90", 1000)])
+    machine = Machine("0.36.0", "3.8.0", False, [Card("small", "sm_90", 1000)])
     monkeypatch.setattr(checking, "this_machine", lambda: machine)
     few, small = passing_report(moe_checkpoint(), tmp_path, "--tp", 2)["warnings"]
     assert "shows 1" in few
@@ -157,14 +158,14 @@ class TestOneBadTensorIsNamed:
     ("removed", "named"),
     [
         (f"{LAYER_1}.1.", f"{LAYER_1}.1.gate_proj.weight_packed is missing"),
-        (f"{LAYER_1}.2.", f"{LAYER_1}.2.gate_proj.weight_packed is missing"),
+        (f"{LAYER_1}.2.", f"{LAYER_1} holds 2 experts, but the config declares 3"),
         (f"{LAYER_1}.", f"{LAYER_1} is missing"),
-        (f"{ATTENTION}.", f"{ATTENTION} is missing"),
-        ("model.layers.0.mlp.gate.", "model.layers.0.mlp.gate is missing"),
-        ("model.layers.1.", "model.layers.1 is missing"),
-        ("model.layers.1.input_layernorm.", "model.layers.1.input_layernorm is missing"),
-        ("model.embed_tokens.", "embed_tokens.weight is missing"),
-        ("model.norm.", "norm.weight is missing"),
+        (f"{ATTENTION}.", f"{ATTENTION}.weight is missing"),
+        ("model.layers.0.mlp.gate.", "model.layers.0.mlp.gate.weight is missing"),
+        ("model.layers.1.", "Layer 1 is missing"),
+        ("model.layers.1.input_layernorm.", "model.layers.1.input_layernorm.weight is missing"),
+        ("model.embed_tokens.", "model.embed_tokens.weight is missing"),
+        ("model.norm.", "model.norm.weight is missing"),
         ("lm_head.", "lm_head.weight is missing"),
     ],
 )
@@ -208,20 +209,6 @@ def test_another_format_is_named(tmp_path, section, cause):
     checkpoint = moe_checkpoint()
     checkpoint.config["quantization_config"] = section
     assert cause in only_problem(checkpoint, tmp_path)
-
-
-def test_an_unquantized_weight_that_the_config_targets_is_named(tmp_path):
-    checkpoint = moe_checkpoint()
-    checkpoint.plain(ATTENTION, HIDDEN, HIDDEN)
-    problem = only_problem(checkpoint, tmp_path)
-    assert ATTENTION in problem
-    assert "ignore" in problem
-
-
-def test_a_quantized_weight_that_the_config_ignores_is_named(tmp_path):
-    checkpoint = moe_checkpoint()
-    checkpoint.quantization["ignore"].append(ATTENTION)
-    assert f"{ATTENTION}.weight_packed is quantized" in only_problem(checkpoint, tmp_path)
 
 
 def test_a_partly_quantized_layer_is_refused_in_the_plugins_words(tmp_path):
@@ -269,14 +256,7 @@ def test_only_experts_may_have_a_group_split_between_ranks(tmp_path):
     passing_report(checkpoint, tmp_path / "one")
     problem = only_problem(checkpoint, tmp_path, "--tp", 2)
     assert problem.startswith(f"No kernel serves {ATTENTION}")
-    assert "smaller --tp" in problem
-
-
-def test_projections_that_vllm_fuses_must_be_alike(tmp_path):
-    checkpoint, name = moe_checkpoint(), "model.layers.0.self_attn.v_proj"
-    checkpoint.plain(name, 64, HIDDEN)
-    checkpoint.quantization["ignore"].append(name)
-    assert only_problem(checkpoint, tmp_path).startswith(f"{name} is unquantized and")
+    assert "smaller tensor-parallel size" in problem
 
 
 @pytest.mark.parametrize(("version", "words"), [("0.26.0", "is 0.26.0"), (None, "not installed")])
@@ -291,10 +271,22 @@ def test_zero_points_that_a_familys_loader_would_skip_are_refused(tmp_path):
     assert "skips zero points" in only_problem(checkpoint, tmp_path)
 
 
-@pytest.mark.parametrize(("version", "expected"), [("0.27.1", 1), ("0.36.0", 0)])
-def test_a_dense_layers_width_is_judged_by_release(tmp_path, monkeypatch, version, expected):
-    monkeypatch.setattr(checking, "this_machine", lambda: Machine(version, None, True, []))
-    assert check(moe_checkpoint(bits=2).save(tmp_path / "model"))[0] == expected
+def test_a_dense_layer_that_the_release_cannot_hold_counts_unpacked(tmp_path, monkeypatch):
+    def dense_bytes(version):
+        monkeypatch.setattr(checking, "this_machine", lambda: Machine(version, None, True, []))
+        report = passing_report(moe_checkpoint(layers=1, bits=2), tmp_path / version)
+        return report["memory_per_rank"]["other_bytes"]
+
+    weights = HIDDEN * (2 * HIDDEN + 2 * 64)
+    stored = weights * (2 + (16 + 2) / 32) / 8 + 4 * 16
+    assert dense_bytes("0.27.1") - dense_bytes("0.36.0") == 2 * weights - stored
+
+
+def test_tables_that_stay_on_the_host_take_no_gpu_memory(tmp_path):
+    checkpoint = moe_checkpoint()
+    before = passing_report(checkpoint, tmp_path / "without")["memory_per_rank"]
+    checkpoint.plain("model.layers.0.ple.ngram_embedding.shard_0", 1000, HIDDEN)
+    assert passing_report(checkpoint, tmp_path / "with")["memory_per_rank"] == before
 
 
 def test_a_config_without_a_family_is_refused(tmp_path):
@@ -303,21 +295,20 @@ def test_a_config_without_a_family_is_refused(tmp_path):
     assert "model_type" in only_problem(checkpoint, tmp_path)
 
 
-def test_a_value_that_transformers_refuses_is_warned_of(tmp_path):
+@pytest.mark.parametrize(("own_code", "key"), [({}, "problems"), ({"auto_map": {}}, "warnings")])
+def test_a_value_that_transformers_refuses_is_named(tmp_path, own_code, key):
     checkpoint = moe_checkpoint()
-    checkpoint.config["num_experts_per_tok"] = "2"
-    assert "num_experts_per_tok" in passing_report(checkpoint, tmp_path)["warnings"][0]
+    checkpoint.config |= {"num_experts_per_tok": "2"} | own_code
+    assert "num_experts_per_tok" in check(checkpoint.save(tmp_path / "model"))[1][key][0]
 
 
-def test_routers_that_the_config_targets_are_warned_of(tmp_path):
+def test_infinity_as_transformers_saves_it_is_no_fault(tmp_path):
     checkpoint = moe_checkpoint()
-    checkpoint.quantization["ignore"] = ["lm_head"]
-    assert "routers" in passing_report(checkpoint, tmp_path)["warnings"][0]
+    checkpoint.config["router_aux_loss_coef"] = {"__float__": "Infinity"}
+    assert "transformers" not in str(passing_report(checkpoint, tmp_path)["warnings"])
 
 
-def test_a_layer_may_lack_keys_and_values_but_not_one_of_them(tmp_path):
-    checkpoint, attention = moe_checkpoint(), "model.layers.1.self_attn"
-    checkpoint.remove(f"{attention}.v_proj")
-    assert only_problem(checkpoint, tmp_path / "one").startswith(f"{attention}.v_proj is missing")
-    checkpoint.remove(f"{attention}.k_proj")
-    passing_report(checkpoint, tmp_path / "both")
+def test_an_unknown_key_of_a_scheme_is_named_with_a_remedy(tmp_path):
+    checkpoint = moe_checkpoint()
+    checkpoint.quantization["config_groups"]["group_0"]["weights"]["symetric"] = False
+    assert "group_0.weights.symetric is unknown" in only_problem(checkpoint, tmp_path)

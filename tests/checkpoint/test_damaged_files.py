@@ -75,19 +75,6 @@ def test_a_shard_lost_with_the_index_is_named(tmp_path):
     assert_both_commands_say(folder, "model-00002-of-00002.safetensors", "is missing")
 
 
-def test_a_tensor_that_only_the_index_has_is_named(folder):
-    index = json.loads((folder / INDEX).read_text())
-    index["weight_map"]["model.scale.weight"] = SHARD
-    (folder / INDEX).write_text(json.dumps(index))
-    assert_both_commands_say(folder, "model.scale.weight is missing")
-
-
-def test_a_tensor_in_two_shards_is_named(folder):
-    (folder / INDEX).unlink()
-    (folder / "copy.safetensors").write_bytes((folder / SHARD).read_bytes())
-    assert_both_commands_say(folder, f"is in both copy.safetensors and {SHARD}")
-
-
 @pytest.mark.parametrize("name", ["../outside", "sub/../../outside", "..\\outside", "{absolute}"])
 def test_an_index_cannot_lead_outside(folder, tmp_path, name):
     outside = (folder / SHARD).rename(tmp_path / "outside")

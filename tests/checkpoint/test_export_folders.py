@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.builder import INDEX, Checkpoint, check, moe_checkpoint, run
 from vllm_asym_moe.tools.export_awq import export
-from vllm_asym_moe.tools.export_awq.staging import BadDestination
+from vllm_asym_moe.tools.export_awq.destination import BadDestination
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_a_stale_copy_of_the_weights_is_refused(tmp_path):
     save_file({k: v.contiguous() for k, v in checkpoint.tensors.items()}, source / "x.safetensors")
     result = run("export-awq", source, tmp_path / "awq")
     assert result.exit_code == 1
-    assert "x.safetensors is not in" in result.stderr
+    assert "x.safetensors is not among" in result.stderr
 
 
 @pytest.mark.parametrize("store", ["models--a--b/blobs", "blobs/0f"])

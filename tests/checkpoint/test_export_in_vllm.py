@@ -55,8 +55,8 @@ def test_patterns_targets_and_ignored_experts(skipped_by_vllm):
     checkpoint = moe_checkpoint(layers=12)
     # All of layer 1 is ignored, which must not spread to layers 10 and 11.
     checkpoint.experts("model.layers.1.mlp.experts", checkpoint.plain)
-    for name in "qkvo":
-        checkpoint.plain(f"model.layers.1.self_attn.{name}_proj", HIDDEN, HIDDEN)
+    for name, rows in (("q", HIDDEN), ("k", 64), ("v", 64), ("o", HIDDEN)):
+        checkpoint.plain(f"model.layers.1.self_attn.{name}_proj", rows, HIDDEN)
     checkpoint.experts("model.layers.2.mlp.experts", checkpoint.plain)
     checkpoint.stack("model.layers.2.mlp.experts")
     checkpoint.quantization["ignore"] += [r"re:model\.layers\.1\.", r"re:.*\.2\.mlp\.experts"]
@@ -132,11 +132,6 @@ def down_projection(layer, expert):
 
 def test_vllms_own_model_loads_every_tensor_and_holds_the_same_experts(tmp_path):
     checkpoint = moe_checkpoint()
-    checkpoint.config |= {"vocab_size": 48, "max_position_embeddings": 64}
-    for layer in ("model.layers.0", "model.layers.1"):
-        checkpoint.plain(f"{layer}.post_attention_layernorm", HIDDEN)
-        for name in ("q_norm", "k_norm"):
-            checkpoint.plain(f"{layer}.self_attn.{name}", 32)
     checkpoint.plain("model.layers.0.self_attn.o_proj", HIDDEN, HIDDEN)
     assert run("export-awq", checkpoint.save(tmp_path / "model"), tmp_path / "awq").exit_code == 0
 

@@ -15,11 +15,12 @@ from tests.checkpoint.builder import (
     HIDDEN,
     INDEX,
     INTERMEDIATE,
+    check,
     group,
     moe_checkpoint,
     run,
 )
-from vllm_asym_moe.tools.export_awq import gemm
+from vllm_asym_moe.formats import awq as awq_format
 
 LAYER_0 = "model.layers.0.mlp.experts"
 
@@ -101,9 +102,15 @@ def test_every_weight_survives(tmp_path, form, group_size, shards):
 
 def test_a_dense_model_keeps_its_other_tensors_and_gets_a_true_index(tmp_path):
     checkpoint = moe_checkpoint()
-    for layer in range(2):
-        checkpoint.remove(f"model.layers.{layer}.mlp.")
-        checkpoint.quantize(f"model.layers.{layer}.mlp.gate_proj", 40, HIDDEN)
+    checkpoint.config |= {"num_experts": 0}
+    for mlp in ("model.layers.0.mlp", "model.layers.1.mlp"):
+        checkpoint.remove(f"{mlp}.")
+        for name, shape in {
+            "gate": (256, HIDDEN),
+            "up": (256, HIDDEN),
+            "down": (HIDDEN, 256),
+        }.items():
+            checkpoint.quantize(f"{mlp}.{name}_proj", *shape)
     checkpoint.tensors |= {
         f"{ATTENTION}.bias": torch.randn(HIDDEN),
         "odd.length": torch.arange(3, dtype=torch.uint8),
@@ -172,7 +179,6 @@ def test_a_quantized_head_is_declared(tmp_path):
 @pytest.mark.parametrize(
     ("value", "dtype"),
     [
-        (1e-7, torch.bfloat16),
         (1e5, torch.bfloat16),
         (0.1, torch.float32),
         (float("inf"), torch.float16),
@@ -186,17 +192,17 @@ def test_a_scale_that_float16_cannot_hold_is_refused(tmp_path, value, dtype):
     message = refusal(checkpoint, tmp_path)
     assert f"{name} holds" in message
     assert "row 5" in message
-    assert ("--round-tiny-scales" in message) == (value == 1e-7)
+    assert "--round-tiny-scales" not in message
 
 
-def test_only_tiny_scales_are_ever_rounded(tmp_path):
+def test_negligible_scales_are_rounded_and_counted(tmp_path):
     checkpoint, name = moe_checkpoint(), f"{EXPERT}.weight_scale"
     scale = checkpoint.tensors[name]
     before = scale[5].double()
     scale[5] = torch.tensor([1e-7, 1e-30])
     checkpoint.weights[EXPERT][5] *= (scale[5].double() / before).repeat_interleave(32)
     source = checkpoint.save(tmp_path / "model")
-    result = run("export-awq", source, tmp_path / "awq", "--round-tiny-scales")
+    result = run("export-awq", source, tmp_path / "awq")
     assert "2 tiny scales were rounded" in result.stdout
     written = weights_read_back(tmp_path / "awq")
     torch.testing.assert_close(written, checkpoint.weights, rtol=0, atol=4.5e-7)
@@ -204,6 +210,31 @@ def test_only_tiny_scales_are_ever_rounded(tmp_path):
     checkpoint.tensors[name] = scale.float().index_fill(0, torch.tensor(6), 0.1)
     (other := tmp_path / "other").mkdir()
     assert "row 6" in refusal(checkpoint, other, "--round-tiny-scales")
+
+
+def test_a_matrix_of_tiny_scales_is_rounded_only_on_request(tmp_path):
+    checkpoint, name = moe_checkpoint(), f"{EXPERT}.weight_scale"
+    checkpoint.tensors[name] *= 2.0**-14
+    checkpoint.weights[EXPERT] *= 2.0**-14
+    message = refusal(checkpoint, tmp_path)
+    assert f"{name} holds" in message
+    assert "--round-tiny-scales" in message
+    assert (
+        run("export-awq", tmp_path / "model", tmp_path / "awq", "--round-tiny-scales").exit_code
+        == 0
+    )
+    written = weights_read_back(tmp_path / "awq")
+    torch.testing.assert_close(written, checkpoint.weights, rtol=0, atol=4.5e-7)
+
+
+@pytest.mark.parametrize(
+    "removed", [f"{LAYER_0}.2.", f"{LAYER_0}.", "model.norm.", f"{ATTENTION}."]
+)
+def test_what_check_finds_incomplete_is_refused(tmp_path, removed):
+    checkpoint = moe_checkpoint()
+    checkpoint.remove(removed)
+    message = refusal(checkpoint, tmp_path)
+    assert check(tmp_path / "model")[1]["problems"][0] in message
 
 
 def test_a_tiny_scale_on_a_group_of_zeros_is_exact(tmp_path):
@@ -226,11 +257,11 @@ def test_a_tiny_scale_on_a_group_of_zeros_is_exact(tmp_path):
     ],
 )
 def test_a_weight_that_autoawq_cannot_hold_is_refused(tmp_path, shape, scheme, extra, cause):
-    checkpoint = moe_checkpoint()
-    checkpoint.quantize(ATTENTION, *shape, **scheme)
-    checkpoint.quantization["config_groups"]["other"] = group(ATTENTION, **scheme, **extra)
+    checkpoint, name = moe_checkpoint(), "visual.merger"
+    checkpoint.quantize(name, *shape, **scheme)
+    checkpoint.quantization["config_groups"]["other"] = group(name, **scheme, **extra)
     message = refusal(checkpoint, tmp_path)
-    assert f"{ATTENTION}.weight_packed" in message
+    assert f"{name}.weight_packed" in message
     assert cause in message
 
 
@@ -286,5 +317,5 @@ def test_a_partly_quantized_layer_is_refused(tmp_path):
 
 
 def test_verification_catches_a_wrong_packing(tmp_path, monkeypatch):
-    monkeypatch.setattr(gemm, "_COLUMN_OF_NIBBLE", list(range(8)))
+    monkeypatch.setattr(awq_format, "_ROW_OF_NIBBLE", list(range(8)))
     assert "differs from the source" in refusal(moe_checkpoint(), tmp_path)

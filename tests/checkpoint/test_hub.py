@@ -68,6 +68,8 @@ def hub(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
     checkpoint = moe_checkpoint()
     checkpoint.plain("model.embed_tokens", 20_000, 128)
+    checkpoint.plain("lm_head", 20_000, 128)
+    checkpoint.config["vocab_size"] = 20_000
     good = checkpoint.save(root / "good", shards=3)
     cut = shutil.copytree(good, root / "cut") / "part-0.safetensors"
     os.truncate(cut, cut.stat().st_size - 1)

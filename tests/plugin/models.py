@@ -1,10 +1,12 @@
 """Whole vLLM models, built and loaded from a folder by vLLM's own loader, without an engine."""
 
+import copy
 import json
 from importlib import import_module
 from unittest import mock
 
 import torch
+import transformers
 from safetensors.torch import save_file
 from vllm import ModelRegistry
 from vllm.config import LoadConfig, ModelConfig, set_current_vllm_config
@@ -23,7 +25,7 @@ FAMILIES = {
 }
 
 
-def save(folder, tensors=None, family="qwen3_moe", **config):
+def config_of(family="qwen3_moe", **config):
     """A model of Experts' default sizes. By default only the experts are quantized."""
     defaults = {
         "architectures": [FAMILIES[family]],
@@ -39,11 +41,27 @@ def save(folder, tensors=None, family="qwen3_moe", **config):
         **dict.fromkeys(("num_experts", "num_local_experts"), 3),
         **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128),
     }
-    written = {key: value for key, value in (defaults | config).items() if value is not None}
+    return {key: value for key, value in (defaults | config).items() if value is not None}
+
+
+def save(folder, tensors=None, family="qwen3_moe", **config):
+    written = config_of(family, **config)
     (folder / "config.json").write_text(json.dumps(written))
     if tensors:
-        save_file(tensors, folder / "model.safetensors")
+        save_file(completed(written, tensors), folder / "model.safetensors")
     return folder
+
+
+def completed(config, tensors):
+    """With unquantized weights for the modules, other than experts, that `tensors` leave out."""
+    model_class = getattr(transformers, config["architectures"][0])
+    with torch.device("meta"):
+        model = model_class(model_class.config_class.from_dict(copy.deepcopy(config)))
+    block = {"mixtral": ".block_sparse_moe."}.get(config["model_type"], ".mlp.")
+    shapes = {name.replace(".mlp.", block): t.shape for name, t in model.state_dict().items()}
+    given = {name.rpartition(".")[0].removesuffix(".layer") for name in tensors}
+    wanted = (n for n in shapes if ".experts." not in n and n.rpartition(".")[0] not in given)
+    return {name: torch.randn(shapes[name]).bfloat16() for name in wanted} | tensors
 
 
 def under(prefix, tensors):

@@ -13,10 +13,13 @@ from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedExperts
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.plugin.checkpoints import PREFIX, section
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 from vllm_asym_moe.plugin import register
+from vllm_asym_moe.plugin.claims import CLAIMS
+from vllm_asym_moe.plugin.stream import WeightStream
 
 
 def quant_config(config=None, name="asym_moe"):
@@ -75,7 +78,8 @@ class Rank:
         )
         config = quant_config(config) if config is None or isinstance(config, dict) else config
         defaults = dict(top_k=2, params_dtype=torch.float32, prefix=PREFIX)
-        with job(rank, size, **options or {}) as self.vllm_config:
+        dtype = set_default_torch_dtype(layer.get("params_dtype", torch.float32))
+        with dtype, job(rank, size, **options or {}) as self.vllm_config:
             self.runner = FusedMoEFactory(
                 num_experts=experts.count,
                 hidden_size=experts.hidden,
@@ -95,8 +99,15 @@ class Rank:
             yield
 
     def load(self, tensors):
-        list(self.layer.load_weights(tensors.items()))
+        self.feed(tensors)
         return self.process()
+
+    def feed(self, tensors):
+        """Through the plugin's stream, as a model's tensors come."""
+        prefix = f"{self.layer.layer_name}."
+        named = ((prefix + name, tensor) for name, tensor in tensors.items())
+        stream = WeightStream(self.runner)(named) if self.layer in CLAIMS else named
+        list(self.layer.load_weights((name.removeprefix(prefix), t) for name, t in stream))
 
     def process(self):
         with self.running():
@@ -106,12 +117,6 @@ class Rank:
     def __call__(self, x, weights, ids):
         with self._groups:
             return run_layer(self.layer, self.vllm_config, x, weights, ids)
-
-
-def as_a_model_passes_them_on(config, tensors):
-    named = ((f"{PREFIX}.{name}", tensor) for name, tensor in tensors.items())
-    renamed = config.get_cache_scale_mapper().apply(named)
-    return {name.removeprefix(f"{PREFIX}."): tensor for name, tensor in renamed}
 
 
 def assert_close(actual, expected):

@@ -125,7 +125,7 @@ CASES = {
 
 def outcome(case, quantization):
     """Whether the answer is "right" or "wrong", or else the error that stopped it."""
-    from tests.plugin.ranks import Rank, as_a_model_passes_them_on, quant_config
+    from tests.plugin.ranks import Rank, quant_config
 
     experts = Experts(2, **case.form, **case.experts)
     inputs = experts.inputs(2, dtype=torch.float16)
@@ -133,7 +133,7 @@ def outcome(case, quantization):
         config = quant_config(case.config or section(group(**case.form)), quantization)
         layer = {"params_dtype": torch.float16} | case.layer
         ranks = [Rank(experts, config, rank, case.ranks, **layer) for rank in range(case.ranks)]
-        tensors = as_a_model_passes_them_on(config, case.tensors(experts))
+        tensors = case.tensors(experts)
         total = sum(rank.load(tensors)(*inputs).double() for rank in ranks)
     except Exception as error:
         return f"{type(error).__name__}: {error}"

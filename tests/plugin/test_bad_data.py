@@ -58,6 +58,8 @@ def test_a_symmetric_checkpoint_under_an_asymmetric_config():
         ("weight_zero_point", lambda _: torch.full((128, 4), 8).char(), "between -8 and 7"),
         ("weight_shape", lambda t: t * 2, r"says \[256, 256\]"),
         ("weight_g_idx", lambda _: torch.arange(128).flip(0) // 32, "reorders the columns"),
+        ("weight_g_idx", lambda _: (torch.arange(128) + 16) // 48, "reorders the columns"),
+        ("weight_global_scale", lambda _: torch.ones(1), "is no tensor of an expert"),
         ("weight", lambda _: torch.zeros(128, 128), "stored unquantized.*ignore list"),
         ("bias", lambda _: torch.ones(128), "without a bias"),
     ],
@@ -83,11 +85,11 @@ def test_no_default_replaces_the_checkpoints_group_size():
     assert "group size disagrees" in refusal(experts, experts.tensors(), section(group(size=32)))
 
 
-@pytest.mark.parametrize(("packed", "said"), [(True, "holds zero points"), (False, "is not zero")])
-def test_zero_points_under_a_symmetric_config(packed, said):
+@pytest.mark.parametrize("packed", [True, False])
+def test_zero_points_under_a_symmetric_config(packed):
     experts = Experts()
     message = refusal(experts, experts.tensors(packed_zeros=packed), section(group(symmetric=True)))
-    assert f"weight_zero_point {said}, but the config says symmetric" in message
+    assert "weight_zero_point is not zero, but the config says symmetric" in message
 
 
 def test_a_stack_with_more_experts_than_the_config():
@@ -97,5 +99,10 @@ def test_a_stack_with_more_experts_than_the_config():
 
 def test_idle_tensors_change_nothing():
     experts = Experts()
-    idle = {"0.up_proj.weight_g_idx": torch.arange(128) // 32, "0.up_proj.bias": torch.zeros(128)}
+    idle = {
+        "0.up_proj.weight_g_idx": torch.arange(128) // 32,
+        "1.up_proj.weight_g_idx": torch.full((128,), -1),
+        "0.up_proj.bias": torch.zeros(128),
+        "0.down_proj.input_scale": torch.ones(1),
+    }
     assert_serves(experts, tensors=experts.tensors() | idle)

@@ -125,7 +125,7 @@ def test_a_fused_layer_in_a_model(tmp_path):
 @pytest.mark.parametrize("module", ["k_proj", "o_proj"])
 def test_a_missing_tensor_is_named(tmp_path, module, suffix):
     name = f"{ATTENTION}.{module}.{suffix}"
-    with pytest.raises(AsymMoEError, match=f"lacks {name}"):
+    with pytest.raises(AsymMoEError, match=f"{name} is missing"):
         Model(attention_checkpoint(tmp_path, without=name)[0])
 
 

@@ -12,7 +12,6 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, pack_by_hand, section
 from tests.plugin.ranks import (
     Rank,
-    as_a_model_passes_them_on,
     assert_close,
     assert_serves,
     quant_config,
@@ -108,14 +107,14 @@ def test_int4_in_early_layers_and_int8_in_late_ones():
 def test_stacked_tensors(separator, intermediate):
     experts = Experts(intermediate=intermediate)
     config = quant_config(section(group(targets=[r"re:.*experts\.(gate_up|down)_proj$"])))
-    tensors = as_a_model_passes_them_on(config, experts.stacked(separator))
+    tensors = experts.stacked(separator)
     assert_serves(experts, config, size=2, tensors=tensors)
 
 
 def test_stacked_zero_points_that_vllm_cuts_inside_a_word():
     experts, config = Experts(intermediate=96, bits=3), quant_config(section(group(3)))
     tensors = experts.stacked("_", pack=partial(pack_by_hand, padded_words=True))
-    assert_serves(experts, config, size=2, tensors=as_a_model_passes_them_on(config, tensors))
+    assert_serves(experts, config, size=2, tensors=tensors)
 
 
 def test_a_model_that_passes_its_own_share_of_a_stack():
@@ -140,7 +139,7 @@ def test_transformers_names_for_a_model_that_wants_w1():
         for name, tensor in experts.tensors().items()
     }
     inputs = experts.inputs()
-    rank.load(as_a_model_passes_them_on(config, tensors))
+    rank.load(tensors)
     assert_close(rank(*inputs), experts.answer(*inputs))
 
 
@@ -148,7 +147,7 @@ def test_stacks_of_a_model_whose_unquantized_stacks_are_transposed():
     if "is_fused_checkpoint_transposed" not in signature(RoutedExperts).parameters:
         pytest.skip("this release goes by the shapes instead")
     experts, config = Experts(intermediate=512), quant_config()  # down's zero points are square
-    tensors = as_a_model_passes_them_on(config, experts.stacked("_"))
+    tensors = experts.stacked("_")
     assert_serves(experts, config, tensors=tensors, is_fused_checkpoint_transposed=True)
 
 

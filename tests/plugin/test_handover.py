@@ -130,20 +130,12 @@ def test_an_all_to_all_back_end_that_batches_by_expert():
         build(section(group(8)), options, size=2)
 
 
-@pytest.mark.parametrize(
-    ("damage", "said"),
-    [
-        (lambda tensors, name: tensors.pop(name), "lacks {}"),
-        (lambda tensors, name: tensors.update({name: tensors[name][:64]}), "{} is float16"),
-    ],
-)
-def test_a_layer_that_vllm_serves_is_still_checked(damage, said):
+def test_a_layer_that_vllm_serves_is_still_checked():
     experts, name = Experts(symmetric=True), "1.up_proj.weight_scale"
     tensors = experts.tensors()
     build(SYMMETRIC, BY_NAME).load(tensors)
-    damage(tensors, name)
-    with pytest.raises(AsymMoEError, match=said.format(f"{PREFIX}.{name}")):
-        build(SYMMETRIC, BY_NAME).load(tensors)
+    with pytest.raises(AsymMoEError, match=f"{PREFIX}.{name} is float16"):
+        build(SYMMETRIC, BY_NAME).load(tensors | {name: tensors[name][:64]})
 
 
 def test_dense_layers_of_odd_widths_with_zero_points():

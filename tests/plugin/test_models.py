@@ -47,7 +47,7 @@ def test_mixtral_under_either_spelling(tmp_path, names):
 
 def test_names_that_the_models_loader_skips_stop_the_load(tmp_path):
     tensors = under(PREFIX, Experts(names=("fc1", "fc3", "fc2")).tensors())
-    with pytest.raises(AsymMoEError, match=r"lacks .*\.0\.gate_proj\.weight_packed.*not know"):
+    with pytest.raises(AsymMoEError, match=r"\.0\.fc\d is not a projection that we know"):
         Model(save(tmp_path, tensors))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, section
-from tests.plugin.models import Model, save, under
+from tests.plugin.models import Model, completed, config_of, save, under
 from tests.plugin.ranks import Rank, assert_close
 from vllm_asym_moe.plugin.errors import AsymMoEError
 
@@ -22,7 +22,8 @@ def mode(request, monkeypatch):
 
 def checkpoint(seed, **form):
     experts, dense = Experts(intermediate=96, seed=seed, **form), Weight(128, 128, 8)
-    return experts, dense, under(PREFIX, experts.tensors()) | under(DENSE, dense.tensors())
+    tensors = under(PREFIX, experts.tensors()) | under(DENSE, dense.tensors())
+    return experts, dense, completed(config_of(moe_intermediate_size=96), tensors)
 
 
 def start(folder, load_format="auto", dtype=torch.float16, **form):
@@ -117,7 +118,7 @@ def test_scales_of_another_dtype_reload_where_none_is_rounded(tmp_path):
 def test_weights_that_were_never_repacked_are_not_served():
     experts = Experts()
     rank = Rank(experts).load(experts.tensors())
-    list(rank.layer.load_weights(experts.tensors().items()))
+    rank.feed(experts.tensors())
     with pytest.raises(AsymMoEError, match="never repacked"):
         rank(*experts.inputs())
 

@@ -17,7 +17,6 @@ from tests.plugin.platforms import pretend
 from tests.plugin.ranks import Rank, quant_config
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.plugin import compat, register
-from vllm_asym_moe.plugin.errors import AsymMoEError
 
 OURS, STOCK = "asym_moe", "compressed-tensors"
 
@@ -80,10 +79,6 @@ def test_the_flag_on_an_unquantized_checkpoint(tmp_path):
 def test_the_flag_on_another_format(tmp_path):
     with pytest.raises(ValueError, match=r"\(fp8\) does not match"):
         model_config(save(tmp_path, quantization_config={"quant_method": "fp8"}), OURS)
-
-
-def test_every_error_names_the_way_out():
-    assert str(AsymMoEError("cause")).endswith("pass --quantization compressed-tensors.")
 
 
 def test_one_line_says_that_it_is_on(tmp_path, log):

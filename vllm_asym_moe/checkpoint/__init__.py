@@ -1,1 +1,1 @@
-"""Checkpoints on disk: reading, checking and exporting them."""
+"""A checkpoint on disk: its files, their headers, and the one description made from them."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -22,12 +22,13 @@ class NoSuchModel(Exception):
 class Location(Protocol):
     def top_level_files(self) -> list[str]: ...
 
+    def has_anywhere(self, pattern: str) -> bool:
+        """Whether a file at any depth has a name that matches this glob."""
+
     def size(self, name: str) -> int | None:
         """The file's length in bytes, or None if there is no such file."""
 
-    def read(self, name: str) -> bytes: ...
-
-    def read_start(self, name: str, length: int) -> bytes: ...
+    def read(self, name: str, start: int, length: int) -> bytes: ...
 
 
 def locate(model: str, revision: str | None = None) -> Location:
@@ -51,7 +52,7 @@ def locate(model: str, revision: str | None = None) -> Location:
 def reject_lfs_pointer(location: Location, name: str) -> None:
     size = location.size(name)
     is_small = size and size <= _LARGEST_LFS_POINTER
-    if is_small and location.read_start(name, len(_LFS_POINTER)) == _LFS_POINTER:
+    if is_small and location.read(name, 0, len(_LFS_POINTER)) == _LFS_POINTER:
         raise FileFault(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
@@ -68,17 +69,17 @@ class Folder:
         with _reading(name):
             return path.stat().st_size if path.is_file() else None
 
-    def read(self, name: str) -> bytes:
-        with _reading(name):
-            return (self.path / name).read_bytes()
+    def has_anywhere(self, pattern: str) -> bool:
+        return any(path.is_file() for path in self.path.rglob(pattern))
 
-    def read_start(self, name: str, length: int) -> bytes:
+    def read(self, name: str, start: int, length: int) -> bytes:
         with _reading(name), open(self.path / name, "rb") as file:
+            file.seek(start)
             return file.read(length)
 
 
 class HubRepository:
-    """Fetches small files whole, and of a safetensors file only the header."""
+    """Fetches only the bytes that are asked for."""
 
     def __init__(self, repo_id: str, revision: str | None = None) -> None:
         from huggingface_hub import HfApi
@@ -101,12 +102,12 @@ class HubRepository:
     def size(self, name: str) -> int | None:
         return self._sizes.get(name)
 
-    def read(self, name: str) -> bytes:
-        with _asking_hub(self._repo_id):
-            path = self._api.hf_hub_download(self._repo_id, name, revision=self._revision)
-            return Path(str(path)).read_bytes()
+    def has_anywhere(self, pattern: str) -> bool:
+        return any(PurePosixPath(name).match(pattern) for name in self._sizes)
 
-    def read_start(self, name: str, length: int) -> bytes:
+    def read(self, name: str, start: int, length: int) -> bytes:
+        if not length:
+            return b""
         # get_safetensors_metadata would hide the header's length, and so a file's missing end.
         from huggingface_hub import constants, get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
@@ -114,7 +115,7 @@ class HubRepository:
         with _asking_hub(self._repo_id):
             response = get_session().get(
                 hf_hub_url(self._repo_id, name, revision=self._revision),
-                headers={**build_hf_headers(), "Range": f"bytes=0-{length - 1}"},
+                headers={**build_hf_headers(), "Range": f"bytes={start}-{start + length - 1}"},
                 timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
             )
             hf_raise_for_status(response)

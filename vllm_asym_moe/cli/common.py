@@ -14,8 +14,10 @@ WRONG_CALL = 2
 # Left out of our requirements, so that installing us cannot replace a ROCm image's builds.
 _PACKAGES_THAT_VLLM_BRINGS = {
     "compressed_tensors",
+    "filelock",
     "huggingface_hub",
     "numpy",
+    "pydantic",
     "safetensors",
     "torch",
     "transformers",

@@ -12,7 +12,7 @@ import typer
 
 from vllm_asym_moe.cli.common import WRONG_CALL, fail, format_size, plain_errors
 from vllm_asym_moe.cli.progress import progress_bar
-from vllm_asym_moe.tools.export_awq.staging import BadDestination, check_folders
+from vllm_asym_moe.tools.export_awq.destination import BadDestination, check_folders
 
 
 def export_awq(
@@ -29,18 +29,19 @@ def export_awq(
     round_tiny_scales: Annotated[
         bool,
         typer.Option(
-            "--round-tiny-scales", help="Round scales too small for float16, and do not refuse."
+            "--round-tiny-scales",
+            help="Round all scales too small for float16, not only negligible ones.",
         ),
     ] = False,
 ) -> None:
-    """Convert a checkpoint to AutoAWQ's GEMM format without changing a weight.
+    """Convert a checkpoint to AutoAWQ's GEMM format. Only negligible scales are rounded.
 
     Exit status: 0 if DST is written, 1 if it is not, 2 for a wrong call.
     """
     with plain_errors(), _export_errors(destination):
         check_folders(source, destination)  # A wrong call need not wait for torch's import.
-        from vllm_asym_moe.checkpoint.config import CheckpointError
-        from vllm_asym_moe.tools.export_awq import export, weights
+        from vllm_asym_moe.formats.base import CheckpointError
+        from vllm_asym_moe.tools.export_awq import export, scales
 
         try:
             with _exit_on_termination(), progress_bar() as show:
@@ -61,7 +62,7 @@ def export_awq(
     if result.rounded_scales:
         typer.echo(
             f"Note: {result.rounded_scales:,} tiny scales were rounded. "
-            f"No weight moved by more than {weights.LARGEST_ROUNDING_ERROR:.1e}."
+            f"No weight moved by more than {scales.LARGEST_ROUNDING_ERROR:.1e}."
         )
     for note in result.notes:
         typer.echo(f"Note: {note}")

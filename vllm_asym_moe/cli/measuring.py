@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,25 +46,22 @@ def find_shards(model: str, tp: int, dtype: Dtype | None) -> "list[workload.Shar
 
 
 def _shape(model: str) -> "LayerShape":
-    import torch
-
-    from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape
+    from vllm_asym_moe.tools.bench.cases import PRESETS
 
     if not os.path.exists(model) and "/" not in model:
         if model.lower() not in PRESETS:
             fail(f"'{model}' is no folder, Hub id or preset: {', '.join(PRESETS)}.", WRONG_CALL)
         return PRESETS[model.lower()]
 
-    from vllm_asym_moe.checkpoint.config import CheckpointError
+    from vllm_asym_moe.checkpoint.files import read_config
     from vllm_asym_moe.checkpoint.locations import locate
-    from vllm_asym_moe.checkpoint.moe_shape import moe_shape
-    from vllm_asym_moe.checkpoint.reader import read_config
+    from vllm_asym_moe.formats.base import CheckpointError
+    from vllm_asym_moe.tools.layer_shape import layer_shape
 
     try:
-        found = moe_shape(read_config(locate(model)))
+        return layer_shape(read_config(locate(model)))
     except CheckpointError as error:
         fail(str(error))
-    return LayerShape(**asdict(found) | {"dtype": getattr(torch, found.dtype)})
 
 
 @contextmanager

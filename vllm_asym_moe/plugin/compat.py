@@ -1,28 +1,65 @@
-"""Every difference between the vLLM releases that we serve on."""
+"""Every difference between the vLLM releases that we serve on.
+
+`check` reads this where vLLM may be absent, so each function imports what it needs.
+"""
 
 import re
+from importlib.util import find_spec
 from typing import Any
 
-import vllm
-
-from vllm_asym_moe.checkpoint.stock import NEWEST_VLLM, OLDEST_VLLM, Release, parse_release
 from vllm_asym_moe.core.log import logger
 
-Renames = dict[re.Pattern[str], str | None]
+Release = tuple[int, ...]
+
+OLDEST_VLLM, NEWEST_VLLM = (0, 27), (0, 36)
+# The first release in which:
+EXPERT_ZERO_POINTS_ON_ROCM = (0, 29)  # the Triton MoE kernel is given zero points
+SQUARE_ZERO_POINTS = (0, 29)  # the dense Triton kernel no longer guesses their orientation
+NO_REORDERING = (0, 30)  # a config with `actorder: group` does not parse
+DENSE_ODD_ZERO_POINTS = (0, 31)  # dense layers of other widths than 4 and 8 may have them
+
+
+def parse_release(version: str) -> Release:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 def release() -> Release:
+    import vllm
+
     return parse_release(vllm.__version__)
 
 
+def untested(version: str) -> str | None:
+    if OLDEST_VLLM <= parse_release(version) <= NEWEST_VLLM:
+        return None
+    oldest, newest = (".".join(map(str, each)) for each in (OLDEST_VLLM, NEWEST_VLLM))
+    return f"asym_moe is tested on vLLM {oldest} to {newest}, and this is {version}"
+
+
 def warn_if_untested() -> None:
-    if not OLDEST_VLLM <= release() <= NEWEST_VLLM:
-        logger.warning(
-            "asym_moe is tested on vLLM %d.%d to %d.%d, and this is %s",
-            *OLDEST_VLLM,
-            *NEWEST_VLLM,
-            vllm.__version__,
-        )
+    import vllm
+
+    if warning := untested(vllm.__version__):
+        logger.warning("%s", warning)
+
+
+def download(model: str, revision: str | None, load_config: Any) -> str:
+    """The folder that vLLM will load from. Releases differ in what else they return."""
+    from vllm.config import LoadConfig
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    settings = ("load_format", "download_dir", "ignore_patterns")
+    loader = DefaultModelLoader(LoadConfig(**{key: getattr(load_config, key) for key in settings}))
+    return loader._prepare_weights(model, None, revision, True, None)[0]
+
+
+def reads_config_with_transformers(model_type: str) -> bool:
+    """Each release has config classes of its own for some families."""
+    if find_spec("vllm") is None:
+        return False
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    return model_type not in _CONFIG_REGISTRY
 
 
 def projection_names(layer: Any) -> tuple[str, ...]:
@@ -31,53 +68,42 @@ def projection_names(layer: Any) -> tuple[str, ...]:
     return names if layer.moe_config.is_act_and_mul else (names[0], names[2])
 
 
-def keep_stacks_upright(layer: Any) -> None:
-    """Qwen3-VL's unquantized stacks are stored transposed, but packed weights never are."""
-    if getattr(layer, "is_fused_checkpoint_transposed", False):
-        layer.is_fused_checkpoint_transposed = False
-
-
 def expert_map(layer: Any) -> Any:
     """On 0.27 with AITER on, `layer.expert_map` is a 0/1 mask instead."""
     return layer._expert_map
 
 
+def asks_for_quantized_activations(vllm_config: Any) -> bool:
+    """Whether --quantization-config does so for the MoE layer that is being built."""
+    from vllm.config import quantization
+
+    if hasattr(quantization, "user_activation_override"):  # it also knows the layer's own entry
+        return quantization.user_activation_override("moe", vllm_config)[0] is not None
+    moe = getattr(getattr(vllm_config.model_config, "quantization_config", None), "moe", None)
+    return getattr(moe, "activation", None) is not None
+
+
 def misreads_zero_points(kernel: Any) -> bool:
-    """Before 0.29, this dense kernel tells by their shape whether to transpose the zero points."""
-    if release() >= (0, 29) or type(kernel).__name__ != "TritonW4A16LinearKernel":
+    if release() >= SQUARE_ZERO_POINTS or type(kernel).__name__ != "TritonW4A16LinearKernel":
         return False
     columns, rows = kernel.config.partition_weight_shape
     groups = columns // kernel.config.group_size if kernel.config.group_size > 0 else 1
     return kernel.config.zero_points and groups == rows // 8
 
 
-def tensor_renames(model_type: str, wants_w1: bool) -> Renames:
+def tensor_renames(model_type: str, wants_w1: bool) -> dict[re.Pattern[str], str]:
     """Rewrites of published tensor names into those that this release's loaders know."""
-    stacked = r"(\bexperts\.(?:gate_up_proj|up_proj|down_proj|w13|w2))"
-    # The shape of a stack has three entries, which vLLM would split as if they were experts.
-    renames: Renames = {re.compile(stacked + r"(?:\.weight)?_shape$"): None}
-    if not _maps_stacked_modules():
-        renames[re.compile(stacked + r"\.weight_(packed|scale|zero_point)$")] = r"\1_\2"
-
-    pairs = [("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")]
+    renames, pairs = {}, [("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")]
     if model_type == "granitemoe":
         from vllm.model_executor.models.granitemoe import GraniteMoeModel
 
         # Granite's first loader has names of its own, whatever its MoE layer says.
-        wants_w1 = not hasattr(GraniteMoeModel, "hf_to_vllm_mapper")
-        if wants_w1:
-            renames[re.compile(r"\.router\.weight$")] = ".router.layer.weight"
-        else:
+        if hasattr(GraniteMoeModel, "hf_to_vllm_mapper"):
             pairs = [(new, old) for old, new in pairs]
+        else:
+            renames[re.compile(r"\.router\.weight$")] = ".router.layer.weight"
     elif not wants_w1:
         pairs = []
     return renames | {
         re.compile(rf"(\bexperts\.\d+)\.{old}\."): rf"\1.{new}." for old, new in pairs
     }
-
-
-def _maps_stacked_modules() -> bool:
-    """Whether the MoE layer loads `experts.gate_up_proj.weight_packed` under that name."""
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
-
-    return ".w13_weight." in RoutedExperts.load_weights.__code__.co_consts

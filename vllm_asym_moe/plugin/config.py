@@ -1,52 +1,57 @@
-"""The `asym_moe` quantization config: which checkpoints and layers we take."""
+"""The `asym_moe` quantization config: which checkpoints we take, and how each layer is built."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+    CompressedTensorsWNA16,
+)
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
-from vllm_asym_moe.checkpoint.config import (
-    Quantization,
-    has_zero_points,
-    is_compressed_tensors,
-    parse_quantization,
-    with_group_formats,
-)
-from vllm_asym_moe.checkpoint.experts import expert_formats
-from vllm_asym_moe.checkpoint.stock import check_reordering, loader_obstacle
-from vllm_asym_moe.plugin import NAME, compat
+from vllm_asym_moe.formats.base import WeightScheme
+from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
+from vllm_asym_moe.formats.config import Patterns, QuantConfig
+from vllm_asym_moe.plugin import NAME, compat, support
+from vllm_asym_moe.plugin.claims import CLAIMS, DenseClaim, ExpertsClaim
+from vllm_asym_moe.plugin.dense.claim import claim_dense
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.matching import Matcher
+from vllm_asym_moe.plugin.moe.claim import claim_experts
+from vllm_asym_moe.plugin.source import Origin, Source, open_source
 from vllm_asym_moe.plugin.summary import Summary
-
-_PRESHARDED_FORMATS = ("sharded_state", "runai_streamer_sharded")
 
 
 class AsymMoEConfig(CompressedTensorsConfig):
-    """vLLM's compressed-tensors config, but for the experts.
+    """vLLM's compressed-tensors config, but that the checkpoint's tensors decide for each layer.
 
     `get_name` stays "compressed-tensors", because model code branches on it. The modules that
     serve are imported only once a layer is built, so a model that we do not take never loads them.
     """
 
-    quantization: Quantization
     summary: Summary
-    _model_type = ""
-    _wants_w1 = False
+    _stored: QuantConfig  # in the files' names
+    _renamed: QuantConfig  # in vLLM's
+    _vllm_schemes: dict[WeightScheme, dict[str, Any]]  # vLLM's own record of each of our schemes
+    _mappers: tuple[Any, ...] = ()
+    _origin: Origin | None = None
 
     @classmethod
     def override_quantization_method(
         cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None
     ) -> str | None:
         if user_quant == NAME:  # also a draft model, which inherits the name
-            return NAME if is_compressed_tensors(hf_quant_cfg) else None
+            return NAME if compressed_tensors.matches(hf_quant_cfg) else None
         by_default = user_quant is None and current_platform.is_rocm()
-        return NAME if by_default and has_zero_points(hf_quant_cfg) else None
+        return NAME if by_default and compressed_tensors.has_zero_points(hf_quant_cfg) else None
 
     @classmethod
     def get_config_filenames(cls) -> list[str]:
@@ -59,74 +64,134 @@ class AsymMoEConfig(CompressedTensorsConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "AsymMoEConfig":
         with reported():
-            quantization = parse_quantization(config)
-            check_reordering(quantization, compat.release())
-        # What is left of sparsity after parse_quantization is zeros in dense weights.
-        dense = {**config, "sparsity_config": None, "ignore": list(quantization.ignore)}
-        dense["config_groups"] = with_group_formats(config)
-        ours = (each.obstacle for each in quantization.targets.values() if each.obstacle)
-        about = ", and ".join([*list(ours)[:1], "vLLM cannot read the quantization config"])
+            parsed = compressed_tensors.parse(config)
+        if refusal := support.config_refusal(parsed, compat.release()):
+            raise AsymMoEError(refusal)
+        groups = dict(config.get("config_groups") or {})
+        for name, scheme in parsed.groups.items():
+            if not scheme.unsupported:  # vLLM needs it said, also in a config that mixes formats
+                groups[name] = {**groups[name], "format": "pack-quantized"}
+        # What parsing lets pass of sparsity is zeros in dense weights.
+        config = {**config, "sparsity_config": None, "ignore": list(config.get("ignore") or [])}
+        reasons = [each.unsupported for each in parsed.schemes if each.unsupported]
+        about = ", and ".join([*reasons[:1], "vLLM cannot read the quantization config"])
         with reported(Exception, about=about):
-            self = super().from_config(dense)
-        self.quantization, self.summary = quantization, Summary()
+            self = super().from_config({**config, "config_groups": groups})
+            self._vllm_schemes = {
+                scheme: _vllm_scheme(groups[name], config.get("format"))
+                for scheme, name in {each: name for name, each in parsed.groups.items()}.items()
+            }
+        self._stored = self._renamed = parsed
+        self.summary = Summary()
         return self
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        """The headers are read later, by each worker: only then is `--load-format` known."""
+        if hf_config is not None:
+            revision = revision or getattr(hf_config, "_commit_hash", None)
+            self._origin = Origin(model_name, hf_config, revision)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         """Rename our patterns from the checkpoint's modules to vLLM's, by vLLM's own rules."""
         super().apply_vllm_mapper(hf_to_vllm_mapper)
+        self._mappers += (hf_to_vllm_mapper,)
+        self.__dict__.pop("_matcher", None)
+        self._watch_models()
 
-        def renamed(targets: dict[str, Any], ignore: Any) -> tuple[dict[str, Any], list[str]]:
-            scratch = CompressedTensorsConfig(targets, list(ignore), self.quant_format)
+        def renamed(targets: dict[str, Any], ignore: Patterns) -> tuple[dict[str, Any], Patterns]:
+            scratch = CompressedTensorsConfig(targets, list(ignore.entries), self.quant_format)
             scratch.apply_vllm_mapper(hf_to_vllm_mapper)
-            return scratch.target_scheme_map, scratch.ignore
+            return scratch.target_scheme_map, Patterns(scratch.ignore)
 
-        ours = self.quantization
-        targets, ignore = renamed(dict(ours.targets), ours.ignore)
-        pairs = (renamed(dict.fromkeys(names), skipped) for names, skipped in ours.transforms)
-        transforms = [(list(names), skipped) for names, skipped in pairs]
-        self.quantization = replace(ours, targets=targets, ignore=ignore, transforms=transforms)
-
-    def get_cache_scale_mapper(self) -> Any:
-        """The one hook through which a config may rename the tensors that vLLM loads."""
-        from vllm.model_executor.models.utils import WeightsMapper
-
-        renames = compat.tensor_renames(self._model_type, self._wants_w1)
-        return super().get_cache_scale_mapper() | WeightsMapper(orig_to_new_regex=renames)
+        old = self._renamed
+        by_target, ignore = renamed(dict(old.by_target), old.ignore)
+        pairs = (
+            renamed(dict.fromkeys(names.entries), skipped) for names, skipped in old.transforms
+        )
+        self._renamed = replace(
+            old,
+            by_target=by_target,
+            targets=Patterns(by_target),
+            ignore=ignore,
+            transforms=[(Patterns(names), skipped) for names, skipped in pairs],
+        )
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        load_format = get_current_vllm_config().load_config.load_format
-        if load_format in _PRESHARDED_FORMATS:
-            raise AsymMoEError(
-                f"--load-format {load_format} holds weights in another kernel's layout. "
-                "Load the original checkpoint instead"
-            )
+        self._watch_models()
+        self._source.check_layer(prefix)
         if isinstance(layer, RoutedExperts):
             return self._experts_method(layer, prefix)
+        if isinstance(layer, LinearBase | VocabParallelEmbedding):
+            CLAIMS[layer] = claim_dense(
+                layer,
+                prefix,
+                self._source,
+                self._matcher,
+                self.packed_modules_mapping,
+                lambda: self._configured_scheme(layer, prefix),
+            )
         return super().get_quant_method(layer, prefix)
 
+    def get_scheme_dict(self, layer: torch.nn.Module, layer_name: str | None = None) -> Any:
+        match CLAIMS.get(layer):
+            case DenseClaim(scheme=scheme):
+                return scheme and self._vllm_schemes[scheme]
+            case ExpertsClaim(schemes=schemes):
+                return schemes and self._vllm_schemes[schemes.distinct[0]]
+        return super().get_scheme_dict(layer, layer_name)
+
     def get_scheme(self, layer: torch.nn.Module, layer_name: str | None = None) -> Any:
-        from vllm_asym_moe.plugin.dense.scheme import checked
+        from vllm_asym_moe.plugin.dense.kernel import register_kernel
+        from vllm_asym_moe.plugin.dense.scheme import CheckedWNA16
 
         with reported(ValueError, NotImplementedError, about=f"vLLM cannot serve {layer_name}"):
-            return checked(super().get_scheme(layer, layer_name), self.summary)
+            scheme = super().get_scheme(layer, layer_name)
+        claim = CLAIMS.get(layer)
+        ours = claim.scheme if isinstance(claim, DenseClaim) else None
+        if type(scheme) is not CompressedTensorsWNA16 or ours is None or ours.format is None:
+            return scheme
+        register_kernel(AsymMoEConfig)
+        return CheckedWNA16(scheme, ours, self.summary)
+
+    @cached_property
+    def _source(self) -> Source:
+        return open_source(self._origin, self._stored, get_current_vllm_config())
+
+    @cached_property
+    def _matcher(self) -> Matcher | None:
+        checkpoint = self._source.checkpoint
+        return Matcher(checkpoint, self._mappers) if checkpoint else None
+
+    def _watch_models(self) -> None:
+        from vllm_asym_moe.plugin.model_loader import watch_models
+
+        watch_models(AsymMoEConfig)
+
+    def _configured_scheme(self, layer: torch.nn.Module, prefix: str) -> WeightScheme | None:
+        """By vLLM's own matching of its layers' names and classes."""
+        with reported(ValueError, about=f"vLLM cannot serve {prefix}"):
+            record = super().get_scheme_dict(layer, prefix) or {}
+        targets = (name for name, each in self.target_scheme_map.items() if each is record)
+        return self._renamed.by_target.get(next(targets, ""))
 
     def _experts_method(self, layer: Any, prefix: str) -> Any:
-        from vllm_asym_moe.plugin.moe import fallback as handover
+        from vllm_asym_moe.plugin.moe import fallback
         from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
 
-        names = compat.projection_names(layer)
-        model_config = get_current_vllm_config().model_config
-        self._model_type = model_config.hf_text_config.model_type if model_config else ""
-        self._wants_w1 = names[0] == "w1"
-
-        with reported():
-            count = layer.moe_config.num_logical_experts
-            formats = expert_formats(self.quantization, prefix, names, count)
-        if formats is None:
+        claim = claim_experts(layer, prefix, self._source, self._matcher, self._renamed)
+        reason = claim.schemes and (fallback.unsupported_option(layer) or claim.schemes.unsupported)
+        CLAIMS[layer] = replace(claim, ours=claim.schemes is not None and not reason)
+        if claim.schemes is None:
             return UnquantizedFusedMoEMethod(layer.moe_config)
-        if obstacle := loader_obstacle(self._model_type, formats.distinct):
-            raise AsymMoEError(obstacle)
-        if reason := formats.obstacle or handover.deployment_obstacle(layer):
-            stock = super().get_quant_method
-            return handover.hand_over(layer, formats, reason, stock, self.summary)
-        return AsymMoEMethod(layer.moe_config, formats, self.summary)
+        if reason:
+            vllm_method = super().get_quant_method
+            return fallback.hand_over(layer, claim.schemes, reason, vllm_method, self.summary)
+        return AsymMoEMethod(layer.moe_config, claim.schemes, self.summary)
+
+
+def _vllm_scheme(group: dict[str, Any], storage: Any) -> dict[str, Any]:
+    alone = {"format": storage, "config_groups": {"only": {**group, "targets": ["Linear"]}}}
+    record = CompressedTensorsConfig.from_config(alone).target_scheme_map["Linear"]
+    return {**record, "format": record.get("format") or storage}

@@ -3,25 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vllm_asym_moe.checkpoint.config import CheckpointError
-
-REDOWNLOAD = "Download or quantize the checkpoint again, with its own config.json"
+from vllm_asym_moe.checkpoint.locations import FileFault
+from vllm_asym_moe.formats.base import CheckpointError
 
 
 class AsymMoEError(ValueError):
-    """Stops the load. The message always ends with the way to turn the plugin off."""
+    """Stops the load."""
 
     def __str__(self) -> str:
-        return (
-            f"asym_moe: {super().__str__()}. "
-            "To turn this plugin off, pass --quantization compressed-tensors."
-        )
+        return f"asym_moe: {super().__str__().rstrip('.')}."
 
 
 @contextmanager
 def reported(*kinds: type[Exception], about: str = "") -> Iterator[None]:
-    """Raise a CheckpointError, or any of `kinds`, again as an AsymMoEError."""
-    caught: tuple[type[Exception], ...] = (CheckpointError, *kinds)
+    """Raise a fault of the checkpoint, or any of `kinds`, again as an AsymMoEError."""
+    caught: tuple[type[Exception], ...] = (CheckpointError, FileFault, *kinds)
     try:
         yield
     except AsymMoEError:

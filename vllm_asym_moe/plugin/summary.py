@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 
 import torch
 
-from vllm_asym_moe.checkpoint.config import WeightFormat
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.plan import Plan
+from vllm_asym_moe.formats.base import WeightScheme
 
 
 @dataclass
 class Summary:
     """Filled in as the layers are built, which is before any of them is processed."""
 
-    formats: list[WeightFormat] = field(default_factory=list)
+    schemes: list[WeightScheme] = field(default_factory=list)
     layouts: list[object] = field(default_factory=list)  # one for each of our layers
     held_bytes: int = 0
     widening_bytes: int = 0
@@ -27,10 +27,10 @@ class Summary:
             return
         on_gpu = plan is not None or device.type == "cuda"
         architecture = current_gpu().arch if on_gpu else device.type
-        formats = ", ".join(dict.fromkeys(map(str, self.formats)))
-        line = f"{len(self.layouts)} MoE layers of {formats}" if formats else "no MoE layer is ours"
+        schemes = ", ".join(dict.fromkeys(map(str, self.schemes)))
+        line = f"{len(self.layouts)} MoE layers of {schemes}" if schemes else "no MoE layer is ours"
         line += f"; architecture {architecture}"
-        line += f"; kernels: {kernels}" if formats else ""
+        line += f"; kernels: {kernels}" if schemes else ""
         if self.widening_bytes:
             share = self.widening_bytes / (self.held_bytes - self.widening_bytes)
             line += (

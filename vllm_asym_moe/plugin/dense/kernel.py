@@ -9,23 +9,23 @@ from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_k
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import PlatformEnum
 
-from vllm_asym_moe.checkpoint.stock import dense_obstacle
 from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.selfcheck import check_linear
 from vllm_asym_moe.core.tiling.plan import Plan
 from vllm_asym_moe.core.weight import QuantizedWeight
-from vllm_asym_moe.plugin.config import AsymMoEConfig
 from vllm_asym_moe.plugin.moe.staging import SUFFIXES
+from vllm_asym_moe.plugin.support import dense_refusal
 
 # What the check at load chose. An op's arguments are only tensors and numbers.
 _plans: dict[tuple[MatrixLayout, torch.dtype], Plan | None] = {}
 
 
 @cache
-def register_kernel() -> None:
-    """Append our kernel to vLLM's, which are tried first."""
+def register_kernel(config_class: type) -> None:
+    """Append our kernel to vLLM's, which are tried first, for models of this config."""
+    AsymLinearKernel.config_class = config_class
     for platform in (PlatformEnum.ROCM, PlatformEnum.CUDA, PlatformEnum.CPU):
         register_linear_kernel(AsymLinearKernel, platform, "mp")
 
@@ -55,6 +55,8 @@ def _(
 
 
 class AsymLinearKernel(MPLinearKernel):
+    config_class: type
+
     @classmethod
     def get_min_capability(cls) -> int:
         return -1
@@ -62,7 +64,7 @@ class AsymLinearKernel(MPLinearKernel):
     @classmethod
     def can_implement(cls, c: Any) -> tuple[bool, str | None]:
         serving = getattr(get_current_vllm_config_or_none(), "quant_config", None)
-        if serving is not None and not isinstance(serving, AsymMoEConfig):
+        if serving is not None and not isinstance(serving, cls.config_class):
             return False, "it serves only with --quantization asym_moe"
         if getattr(c, "has_g_idx", False):
             return False, "actorder: group is not supported"
@@ -73,8 +75,8 @@ class AsymLinearKernel(MPLinearKernel):
         if c.act_type not in (torch.float16, torch.bfloat16, torch.float32):
             return False, f"activations of type {c.act_type} are not supported"
         group_size = None if c.group_size == -1 else c.group_size
-        obstacle = dense_obstacle(group_size, c.partition_weight_shape[0])
-        return obstacle is None, obstacle
+        reason = dense_refusal(group_size, c.partition_weight_shape[0])
+        return reason is None, reason
 
     def process_weights_after_loading(self, layer: Any) -> None:
         c = self.config

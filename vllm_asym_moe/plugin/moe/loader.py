@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from vllm_asym_moe.checkpoint.tensor_rules import BIAS, SCALE
-from vllm_asym_moe.plugin.errors import REDOWNLOAD, AsymMoEError, reported
-from vllm_asym_moe.plugin.fused_tensors import GateUpJoiner, split_gate_up
+from vllm_asym_moe.formats.base import BIAS, REDOWNLOAD
+from vllm_asym_moe.formats.compressed_tensors.tensors import SCALE, split_rows
+from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.moe.staging import Projection
-from vllm_asym_moe.plugin.validation import check_tensor, check_unused
+from vllm_asym_moe.plugin.validation import check_loaded
 
 # gpt-oss's loader passes gate and up as one tensor, under shard ids of its own.
 _GATE_UP = "gpt_oss_w13"
@@ -32,7 +32,6 @@ class ExpertLoader:
         self.layer_name, self.projections, self.dtype = layer_name, projections, dtype
         self._local_index, self._num_physical = local_index, num_physical
         self._has_bias, self._interleaved = has_bias, interleaved
-        self._joiner = GateUpJoiner(interleaved)
         self._arrived: set[tuple[int, str, str]] = set()  # local expert, shard id, suffix
         self._scales_seen: set[str] = set()
         self._scale_dtypes: dict[str, torch.dtype] = {}  # fixed by the first finished load
@@ -48,7 +47,7 @@ class ExpertLoader:
 
     def logical(self, expert: int) -> int:
         """Load balancing's redundant experts start as copies of the first ones."""
-        return expert % len(self.projections["w2"].formats)
+        return expert % len(self.projections["w2"].schemes)
 
     def weight_loader(self, suffix: str) -> Callable[..., bool | None]:
         """The `weight_loader` attribute of the parameters whose name ends in `suffix`."""
@@ -108,29 +107,20 @@ class ExpertLoader:
             return False
         shard_ids = ("w1", "w3") if shard_id == _GATE_UP else (shard_id,)
         projection = self.projections[shard_ids[0]]
-        rules = projection.rules(self.logical(expert))
-        name = self._name(expert, projection, suffix)
-
+        spec, name = projection.spec(self.logical(expert)), self._name(expert, projection, suffix)
         if suffix not in self._required(projection, expert):
-            rows = rules.out_features * len(shard_ids)
-            check_unused(name, suffix, tensor, replace(rules, out_features=rows))
-            if tensor.is_meta:  # vLLM's trace of a reload drops a tensor that is never copied
-                param.data.flatten()[:0].copy_(tensor.new_empty(0))
-        elif param.is_meta or tensor.is_meta:
+            raise AsymMoEError(f"{name} is no tensor of an expert in {spec.scheme}. {REDOWNLOAD}")
+        if param.is_meta or tensor.is_meta:
             # A reload's rehearsal. vLLM counts what is copied to tell when the layer is whole, and
             # would replay a plain copy without us: so copy the full share, from a new tensor.
             for each in shard_ids:
                 share = self.projections[each].region(param)[index]
                 share.copy_(tensor.new_empty(share.shape, device="meta"))
-        elif shard_id == _GATE_UP or self._joiner.needs_whole(
-            name, tensor, suffix, projection, rules
-        ):
-            whole = self._joiner.join(tensor, suffix, expert) if shard_id != _GATE_UP else tensor
-            if whole is not None:
-                name = f"{self.layer_name}.{self.logical(expert)}.gate_up_proj.{suffix}"
-                parts = split_gate_up(name, whole, suffix, rules, self.dtype, self._interleaved)
-                for each, part in zip(("w1", "w3"), parts, strict=True):
-                    self._stage(param, part, suffix, each, expert, index)
+        elif shard_id == _GATE_UP:
+            check_loaded(name, suffix, tensor, replace(spec, rows=2 * spec.rows), self.dtype)
+            parts = split_rows(suffix, tensor, spec, self._interleaved)
+            for each, part in zip(shard_ids, parts, strict=True):
+                self._stage(param, part, suffix, each, expert, index)
         else:
             self._stage(param, tensor, suffix, shard_id, expert, index)
         return True
@@ -145,15 +135,15 @@ class ExpertLoader:
         index: int,
     ) -> None:
         projection = self.projections[shard_id]
-        rules, name = projection.rules(self.logical(expert)), self._name(expert, projection, suffix)
+        spec, name = projection.spec(self.logical(expert)), self._name(expert, projection, suffix)
         if suffix == SCALE and tensor.is_floating_point():
             self._fit_scale_dtype(param, projection.matrix, tensor.dtype)
-        check_tensor(name, suffix, tensor, rules, self.dtype)
+        check_loaded(name, suffix, tensor, spec, self.dtype)
         if suffix == SCALE and tensor.dtype != param.dtype:
             _require_exact(name, tensor, param.dtype)
         with reported(ValueError, about=name):
-            shard = projection.shard(tensor, suffix, rules.format, param.device)
-        projection.staged(param, suffix, rules.format)[index].copy_(shard)
+            shard = projection.shard(tensor, suffix, spec.scheme, param.device)
+        projection.staged(param, suffix, spec.scheme)[index].copy_(shard)
         self._arrived.add((index, shard_id, suffix))
 
     def _fit_scale_dtype(self, param: torch.Tensor, matrix: str, dtype: torch.dtype) -> None:
@@ -170,7 +160,7 @@ class ExpertLoader:
             param.data = param.data.to(dtype)
 
     def _required(self, projection: Projection, expert: int) -> tuple[str, ...]:
-        required = projection.rules(self.logical(expert)).required
+        required = projection.spec(self.logical(expert)).required
         return (*required, BIAS) if self._has_bias else required
 
     def _name(self, expert: int, projection: Projection, suffix: str) -> str:

@@ -11,19 +11,23 @@ from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepar
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
-from vllm_asym_moe.checkpoint.experts import ExpertFormats
-from vllm_asym_moe.checkpoint.tensor_rules import BIAS, GROUP_INDEX, SHAPE, ZERO_POINT
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.packing import pack_experts
 from vllm_asym_moe.core.selfcheck import KernelCheckError, check_experts
+from vllm_asym_moe.formats.compressed_tensors.tensors import ZERO_POINT
+from vllm_asym_moe.formats.experts import ExpertSchemes
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.moe.experts import AsymExperts, activation_of
 from vllm_asym_moe.plugin.moe.loader import ExpertLoader
-from vllm_asym_moe.plugin.moe.staging import EXPONENT, PLACEHOLDER_WIDTH, SUFFIXES, packed_matrix
-from vllm_asym_moe.plugin.sharding import plan_shard, widening_bytes
+from vllm_asym_moe.plugin.moe.staging import (
+    EXPONENT,
+    SUFFIXES,
+    packed_matrix,
+    plan_shard,
+    widening_bytes,
+)
 from vllm_asym_moe.plugin.summary import Summary
-from vllm_asym_moe.plugin.validation import UNQUANTIZED
 
 
 class AsymMoEMethod(FusedMoEMethodBase):
@@ -31,9 +35,9 @@ class AsymMoEMethod(FusedMoEMethodBase):
 
     supports_eplb = True  # every tensor of an expert is one slice of an expert-first parameter
 
-    def __init__(self, moe: Any, formats: ExpertFormats, summary: Summary) -> None:
+    def __init__(self, moe: Any, schemes: ExpertSchemes, summary: Summary) -> None:
         super().__init__(moe)
-        self.formats, self.summary = formats, summary
+        self.schemes, self.summary = schemes, summary
         self.moe_kernel: Any = None
         self._dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
@@ -48,13 +52,12 @@ class AsymMoEMethod(FusedMoEMethodBase):
             )
         with reported(ValueError, about=layer.layer_name):
             self.activation = activation_of(moe)
-        self.layout, projections = plan_shard(moe, self.formats, compat.projection_names(layer))
+        self.layout, projections = plan_shard(moe, self.schemes, compat.projection_names(layer))
         if moe.moe_parallel_config.enable_eplb and set(self.summary.layouts) - {self.layout}:
             raise AsymMoEError(
                 f"--enable-eplb needs experts of one size in every layer, and the scheme of "
                 f"{layer.layer_name} differs from the layers before it. Serve without that"
             )
-        compat.keep_stacks_upright(layer)
         self.loader = ExpertLoader(
             layer.layer_name,
             projections,
@@ -67,7 +70,7 @@ class AsymMoEMethod(FusedMoEMethodBase):
         for matrix, layout in self._matrices().items():
             self._register(layer, matrix, layout, num_experts)
 
-        self.summary.formats += self.formats.distinct
+        self.summary.schemes += self.schemes.distinct
         self.summary.layouts.append(self.layout)
         self.summary.held_bytes += num_experts * self.layout.nbytes()
         self.summary.widening_bytes += num_experts * widening_bytes(projections.values())
@@ -79,8 +82,6 @@ class AsymMoEMethod(FusedMoEMethodBase):
         self.loader.finish(scales, may_be_empty=self._dummy and first_load)
         for matrix, layout in self._matrices().items():
             self._add_exponents(layer, matrix, layout)
-            # Model code takes a parameter of this name for the weights themselves.
-            layer._parameters.pop(f"{matrix}_{UNQUANTIZED}", None)
 
         experts = self.packed(layer)
         local = [self.loader.logical(expert) for expert in self.loader.local_experts()]
@@ -135,15 +136,11 @@ class AsymMoEMethod(FusedMoEMethodBase):
         device = torch.get_default_device()
         empty = PackedMatrix.empty(layout, count, self.loader.dtype, device, self.moe.has_bias)
         held = {SUFFIXES[field]: each for field, each in empty.tensors() if field != "exponent"}
-        # Tensors that we only check get a placeholder, so that vLLM passes them on. It is not
-        # empty, because offloading insists on pinned memory, and zero bytes cannot be pinned.
-        checked = (SHAPE, GROUP_INDEX, BIAS, UNQUANTIZED)
-        placeholders = {suffix: torch.zeros(count, PLACEHOLDER_WIDTH) for suffix in checked}
-        symmetric = all(each.symmetric for each in self.formats.distinct)
-        for suffix, tensor in (placeholders | held).items():
+        symmetric = all(each.symmetric for each in self.schemes.distinct)
+        for suffix, tensor in held.items():
             parameter = torch.nn.Parameter(tensor, requires_grad=False)
             attributes: dict[str, Any] = {"weight_loader": self.loader.weight_loader(suffix)}
-            if suffix not in held or (suffix == ZERO_POINT and symmetric):
+            if suffix == ZERO_POINT and symmetric:
                 attributes["weight_loader_numel"] = 0  # a reload must not wait for them
             set_weight_attrs(parameter, attributes)
             layer.register_parameter(f"{matrix}_{suffix}", parameter)

@@ -6,20 +6,21 @@ lie. So loading needs no second copy of a layer, and a reload changes no address
 """
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 import torch
 
-from vllm_asym_moe.checkpoint.config import WeightFormat
-from vllm_asym_moe.checkpoint.tensor_rules import BIAS, PACKED, SCALE, ZERO_POINT, WeightRules
 from vllm_asym_moe.core.bitpack import as_unsigned, ceil_div, pack_codes, unpack_codes
-from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix
+from vllm_asym_moe.core.layout import ExpertsLayout, MatrixLayout, PackedMatrix
 from vllm_asym_moe.core.weight import QuantizedWeight
+from vllm_asym_moe.formats.base import BIAS, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED, SCALE, ZERO_POINT
+from vllm_asym_moe.formats.experts import ExpertSchemes
 
 EXPONENT = "weight_exponent"
-PLACEHOLDER_WIDTH = 1  # elements for each expert, in a parameter that holds nothing
 # The parameter that holds each tensor of a PackedMatrix.
 SUFFIXES = {"codes": PACKED, "scale": SCALE, "zero": ZERO_POINT, "exponent": EXPONENT, "bias": BIAS}
 
@@ -29,7 +30,7 @@ class Projection:
     """Gate, up or down, and the part of it that this rank holds."""
 
     name: str  # in the checkpoint
-    formats: tuple[WeightFormat, ...]  # by logical expert
+    schemes: tuple[WeightScheme, ...]  # by logical expert
     shape: tuple[int, int]  # of the whole weight
     rows: range
     columns: range
@@ -38,21 +39,17 @@ class Projection:
     place: int = 0  # among the `places` projections that share the matrix
     places: int = 1
 
-    def rules(self, expert: int) -> WeightRules:
-        return self._rules[self.formats[expert]]
-
-    @cached_property
-    def _rules(self) -> dict[WeightFormat, WeightRules]:
-        return {each: WeightRules(each, *self.shape) for each in set(self.formats)}
+    def spec(self, expert: int) -> WeightSpec:
+        return WeightSpec(self.schemes[expert], *self.shape)
 
     def region(self, parameter: torch.Tensor) -> torch.Tensor:
         """[local experts, elements]: the part of `parameter` that this projection may use."""
         return parameter.data.flatten(1).chunk(self.places, 1)[self.place]
 
-    def staged(self, parameter: torch.Tensor, suffix: str, format: WeightFormat) -> torch.Tensor:
+    def staged(self, parameter: torch.Tensor, suffix: str, scheme: WeightScheme) -> torch.Tensor:
         """`parameter`, seen as the stacked checkpoint tensors of this shard, at 4 or 8 bits."""
         region, bits = self.region(parameter), self.layout.bits
-        rows, groups = len(self.rows), len(self._groups(format))
+        rows, groups = len(self.rows), len(self._groups(scheme))
         shape = {
             PACKED: (rows, ceil_div(len(self.columns) * bits, 32)),
             SCALE: (rows, groups),
@@ -64,37 +61,37 @@ class Projection:
         return region[:, : math.prod(shape)].unflatten(1, shape)
 
     def shard(
-        self, tensor: torch.Tensor, suffix: str, format: WeightFormat, device: torch.device
+        self, tensor: torch.Tensor, suffix: str, scheme: WeightScheme, device: torch.device
     ) -> torch.Tensor:
         """This rank's part of a whole checkpoint tensor, in the form that `staged` has."""
-        rows, groups = _slice(self.rows), _slice(self._groups(format))
+        rows, groups = _slice(self.rows), _slice(self._groups(scheme))
         if suffix == PACKED:
-            return self._codes(tensor[rows], format.bits, self.shape[1], self.columns, device)
+            return self._codes(tensor[rows], scheme.bits, self.shape[1], self.columns, device)
         if suffix == SCALE:
             return tensor[rows, groups]
         if suffix == BIAS:
             # The ranks' outputs are summed, so only the first adds a bias that all of them share.
             return tensor[rows] if self.columns.start == 0 else torch.zeros_like(tensor[rows])
         if tensor.dtype == torch.int8:
-            unsigned = as_unsigned(tensor[rows, groups], format.bits)
+            unsigned = as_unsigned(tensor[rows, groups], scheme.bits)
             return pack_codes(unsigned.mT, self.layout.bits).mT
-        return self._codes(tensor[:, groups].mT, format.bits, self.shape[0], self.rows, device).mT
+        return self._codes(tensor[:, groups].mT, scheme.bits, self.shape[0], self.rows, device).mT
 
     def stacks(self, matrix: PackedMatrix, experts: list[int]) -> list[QuantizedWeight]:
-        """What waits in `matrix` for the logical `experts`, one stack for each run of a format."""
-        runs = [(f, len(list(run))) for f, run in groupby(self.formats[each] for each in experts)]
-        # The layout also provides for other ranks' formats, which empty stacks stand for.
-        runs += [(format, 0) for format in self._rules]
+        """What waits in `matrix` for the logical `experts`, one stack for each run of a scheme."""
+        runs = [(f, len(list(run))) for f, run in groupby(self.schemes[each] for each in experts)]
+        # The layout also provides for other ranks' schemes, which empty stacks stand for.
+        runs += [(scheme, 0) for scheme in dict.fromkeys(self.schemes)]
         stacks, start = [], 0
-        for format, count in runs:
+        for scheme, count in runs:
             local = slice(start, start := start + count)
             staged = {
-                SUFFIXES[field]: self.staged(tensor, SUFFIXES[field], format)[local]
+                SUFFIXES[field]: self.staged(tensor, SUFFIXES[field], scheme)[local]
                 for field, tensor in matrix.tensors()
                 if field != "exponent"
             }
-            if format.symmetric:
-                middle = torch.full((8,), 2 ** (format.bits - 1), dtype=torch.uint8, device="cpu")
+            if scheme.symmetric:
+                middle = torch.full((8,), 2 ** (scheme.bits - 1), dtype=torch.uint8, device="cpu")
                 staged[ZERO_POINT].fill_(int(pack_codes(middle, self.layout.bits)[0]))
             stacks.append(
                 QuantizedWeight(
@@ -102,7 +99,7 @@ class Projection:
                     scale=staged[SCALE],
                     zero_point=staged[ZERO_POINT],
                     bits=self.layout.bits,
-                    group_size=format.group_size,
+                    group_size=scheme.group_size,
                     in_features=len(self.columns),
                     bias=staged.get(BIAS),
                     first_column=self.columns.start,
@@ -110,8 +107,8 @@ class Projection:
             )
         return stacks
 
-    def _groups(self, format: WeightFormat) -> range:
-        size = format.group_size or self.shape[1]
+    def _groups(self, scheme: WeightScheme) -> range:
+        size = scheme.group_size or self.shape[1]
         return range(self.columns.start // size, ceil_div(self.columns.stop, size))
 
     def _codes(
@@ -128,12 +125,60 @@ class Projection:
         return pack_codes(codes[..., _slice(part)], self.layout.bits)
 
 
+def plan_shard(
+    moe: Any, schemes: ExpertSchemes, names: Sequence[str]
+) -> tuple[ExpertsLayout, dict[str, Projection]]:
+    """This rank's layout, and its projections by vLLM's shard id, in the order gate, up, down.
+
+    The layout is chosen for all experts and not only the local ones, so that load balancing can
+    move any of them here.
+    """
+    hidden = moe.hidden_dim_unpadded
+    intermediate = moe.intermediate_size_per_partition_unpadded * moe.tp_size
+    shape, rank = schemes.shape(hidden, intermediate), (moe.tp_rank, moe.tp_size)
+    layout, channels = shape.layout(*rank), shape.channels(*rank)
+    *inputs, down = schemes.by_role.values()
+    projections = {
+        ("w1", "w3")[place]: Projection(
+            name=names[place],
+            schemes=row,
+            shape=(intermediate, hidden),
+            rows=channels,
+            columns=range(hidden),
+            matrix="w13",
+            layout=layout.gate_up,
+            place=place,
+            places=len(inputs),
+        )
+        for place, row in enumerate(inputs)
+    }
+    projections["w2"] = Projection(
+        name=names[-1],
+        schemes=down,
+        shape=(hidden, intermediate),
+        rows=range(hidden),
+        columns=channels,
+        matrix="w2",
+        layout=layout.down,
+    )
+    return layout, projections
+
+
+def widening_bytes(projections: Iterable[Projection]) -> int:
+    """What holding the codes at 4 or 8 bits adds to an average expert."""
+    total = 0.0
+    for each in projections:
+        stored_bits = sum(scheme.bits for scheme in each.schemes) / len(each.schemes)
+        total += (each.layout.bits - stored_bits) * len(each.rows) * len(each.columns) / 8
+    return round(total)
+
+
 def packed_matrix(layer: torch.nn.Module, matrix: str, layout: MatrixLayout) -> PackedMatrix:
     """The layer's parameters, read anew each time: offloading and reloading swap them."""
-    tensors = {field: getattr(layer, f"{matrix}_{name}") for field, name in SUFFIXES.items()}
-    if tensors["bias"].shape[1] == PLACEHOLDER_WIDTH:  # only there to refuse a bias
-        del tensors["bias"]
-    return PackedMatrix(layout, **tensors)
+    names = {field: f"{matrix}_{suffix}" for field, suffix in SUFFIXES.items()}
+    return PackedMatrix(
+        layout, **{f: getattr(layer, n) for f, n in names.items() if hasattr(layer, n)}
+    )
 
 
 def _slice(part: range) -> slice:

@@ -5,14 +5,14 @@ from importlib import metadata
 
 import torch
 
-from vllm_asym_moe.checkpoint.stock import NEWEST_VLLM, Release, parse_release
+from vllm_asym_moe.plugin.compat import NEWEST_VLLM, Release, parse_release
 
 # ROCm builds of Triton go by other distribution names.
 _TRITON_NAMES = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 
 
 @dataclass(frozen=True)
-class Gpu:
+class Card:
     name: str
     architecture: str
     memory_bytes: int
@@ -23,7 +23,7 @@ class Machine:
     vllm: str | None
     triton: str | None
     rocm: bool
-    gpus: list[Gpu]
+    gpus: list[Card]
 
     @property
     def release(self) -> Release:
@@ -46,8 +46,8 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _gpu(index: int) -> Gpu:
+def _gpu(index: int) -> Card:
     card = torch.cuda.get_device_properties(index)
     if torch.version.hip:
-        return Gpu(card.name, card.gcnArchName.partition(":")[0], card.total_memory)
-    return Gpu(card.name, f"sm_{card.major}{card.minor}", card.total_memory)
+        return Card(card.name, card.gcnArchName.partition(":")[0], card.total_memory)
+    return Card(card.name, f"sm_{card.major}{card.minor}", card.total_memory)

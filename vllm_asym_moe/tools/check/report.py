@@ -6,7 +6,7 @@ from vllm_asym_moe.tools.check.machine import Machine
 
 NOT_SHOWN_BY_HEADERS = (
     "the tensors' values: a scale that is not finite, or too large for float16, stops the load",
-    "whether this vLLM knows the architecture, and finds each tensor that is particular to it",
+    "whether this vLLM knows the architecture, and needs the same tensors as transformers does",
     "whether the kernels compile and agree on this GPU, which the plugin tests at load",
     "memory for the KV cache and the activations",
 )

@@ -1,16 +1,23 @@
-"""Will this checkpoint serve here? Judged from config.json and the safetensors headers alone."""
+"""Will this checkpoint serve here? Judged from its config and safetensors headers."""
 
+import json
 import shlex
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
-from vllm_asym_moe.checkpoint import stock
-from vllm_asym_moe.checkpoint.config import CheckpointError, parse_quantization
-from vllm_asym_moe.checkpoint.identify import compressed_tensors_section
-from vllm_asym_moe.checkpoint.inventory import take_inventory
-from vllm_asym_moe.checkpoint.locations import FileFault, Location, locate
-from vllm_asym_moe.checkpoint.reader import encoding_faults, read_config, read_shards
-from vllm_asym_moe.tools.check.examination import Examination
-from vllm_asym_moe.tools.check.hand_edits import config_problems, config_warnings
+from vllm_asym_moe.checkpoint.description import Checkpoint, read_checkpoint
+from vllm_asym_moe.checkpoint.files import (
+    MISTRAL_SHARDS,
+    config_file,
+    safetensors_files,
+    tokenizer_faults,
+)
+from vllm_asym_moe.checkpoint.leftovers import check_leftovers
+from vllm_asym_moe.checkpoint.locations import FileFault, locate
+from vllm_asym_moe.formats.base import CheckpointError
+from vllm_asym_moe.plugin import NAME, compat, support
+from vllm_asym_moe.tools.check import architecture
+from vllm_asym_moe.tools.check.layers import add_layers
 from vllm_asym_moe.tools.check.machine import this_machine
 from vllm_asym_moe.tools.check.report import Report
 
@@ -20,45 +27,80 @@ def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
     location = locate(model, revision)
     report = Report(model, tp, this_machine())
     try:
-        _examine(location, report)
+        _examine(read_checkpoint(location), report)
     except (FileFault, CheckpointError) as error:
         report.problems.append(str(error))
     report.warnings += _machine_warnings(report)
     if report.ok:
-        words = ["vllm", "serve", model, "--quantization", "asym_moe"]
+        words = ["vllm", "serve", model, "--quantization", NAME]
         words += ["--tensor-parallel-size", str(tp)] if tp > 1 else []
         words += ["--revision", revision] if revision else []
         report.serve_command = shlex.join(words)
     return report
 
 
-def _examine(location: Location, report: Report) -> None:
-    config = read_config(location)
-    report.problems += encoding_faults(location)
-    section = compressed_tensors_section(config)
-    quantization = parse_quantization(section)
-    report.problems += config_problems(config, section)
-    report.warnings += config_warnings(config)
-    report.formats = list(dict.fromkeys(map(str, quantization.targets.values())))
-    if not report.formats:
-        raise CheckpointError("The checkpoint is not quantized: no config group has weights.")
-    stock.check_reordering(quantization, report.machine.release)
+def _examine(checkpoint: Checkpoint, report: Report) -> None:
+    report.formats = list(dict.fromkeys(map(str, checkpoint.quant_config.schemes)))
+    report.tensors, report.shards = len(checkpoint.shards.tensors), len(checkpoint.shards.files)
+    report.problems += _file_problems(checkpoint)
+    if refusal := support.config_refusal(checkpoint.quant_config, report.machine.release):
+        raise CheckpointError(refusal)
+    if not checkpoint.shards.faults:
+        check_leftovers(checkpoint)
+        was_sound = not checkpoint.problems
+        add_layers(checkpoint, report)
+        if was_sound:  # or each fault would be named twice
+            _compare_with_model(checkpoint, report)
+    report.problems += checkpoint.problems
+    report.warnings += [f"Only for speculative decoding: {p}" for p in checkpoint.draft_problems]
 
-    shards = read_shards(location)
-    report.tensors, report.shards = len(shards.tensors), len(shards.files)
-    if shards.faults:  # Each tensor of a damaged file would be called missing, hiding the cause.
-        report.problems += shards.faults
-        return
-    Examination(config, quantization, take_inventory(shards.tensors), report).run()
+    loaded, present = checkpoint.shards.files, safetensors_files(checkpoint.location)
+    if fnmatchcase(loaded[0], MISTRAL_SHARDS) and set(present) - set(loaded):
+        report.warnings.append(
+            f"vLLM loads {loaded[0]}, and not the other weight files, so that is what was checked."
+        )
+
+
+def _compare_with_model(checkpoint: Checkpoint, report: Report) -> None:
+    config, found = checkpoint.model_config, architecture.compare(checkpoint)
+    has_own_code = "auto_map" in config
+    report.problems += found.missing
+    (report.warnings if has_own_code else report.problems).extend(found.surplus)
+    if not isinstance(family := config.get("model_type"), str) and not has_own_code:
+        report.problems.append(f"model_type must name the model's family, and it is {family!r}.")
+    elif found.config_error:
+        cause = " ".join(str(found.config_error).split())
+        is_vllms_too = not has_own_code and compat.reads_config_with_transformers(str(family))
+        is_final = is_vllms_too and not isinstance(found.config_error, ImportError)
+        (report.problems if is_final else report.warnings).append(
+            f"transformers cannot build the model from its config: {cause}"
+        )
+    elif not found.has_class and not found.missing:
+        report.warnings.append(
+            "transformers has no class for this model, so its layers were compared only with "
+            "each other. The load names any tensor that is missing."
+        )
+
+
+def _file_problems(checkpoint: Checkpoint) -> Iterator[str]:
+    """Files that we can read, or need not, and vLLM cannot."""
+    location = checkpoint.location
+    for name in filter(None, (config_file(location), checkpoint.shards.index_file)):
+        if (encoding := json.detect_encoding(location.read(name, 0, 4))) != "utf-8":
+            encoding = encoding.upper().replace("-SIG", " with a byte-order mark")
+            yield (
+                f"{name} is saved as {encoding}, "
+                "which vLLM cannot read. Save it as UTF-8 without a byte-order mark (BOM)."
+            )
+    yield from tokenizer_faults(location)
 
 
 def _machine_warnings(report: Report) -> Iterator[str]:
     machine = report.machine
     if machine.vllm is None:
         yield "vLLM is not installed in this Python environment. The verdict is for the newest."
-    elif not stock.OLDEST_VLLM <= machine.release <= stock.NEWEST_VLLM:
-        oldest, newest = (".".join(map(str, r)) for r in (stock.OLDEST_VLLM, stock.NEWEST_VLLM))
-        yield f"The plugin is tested on vLLM {oldest} to {newest}, and this is {machine.vllm}."
+    elif warning := compat.untested(machine.vllm):
+        yield f"{warning}."
     if not machine.gpus:
         yield "No GPU is visible here."
         return

@@ -9,18 +9,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 
-from vllm_asym_moe.checkpoint.config import CheckpointError
-from vllm_asym_moe.checkpoint.reader import CONFIG_FILE, INDEX_FILE, TensorEntry
-from vllm_asym_moe.checkpoint.tensor_rules import PACKED
-from vllm_asym_moe.tools.export_awq import gemm
-from vllm_asym_moe.tools.export_awq.plan import Conversion, Plan, plan_export
-from vllm_asym_moe.tools.export_awq.source import Source, open_source
-from vllm_asym_moe.tools.export_awq.staging import check_folders, staged_folder
-from vllm_asym_moe.tools.export_awq.tensor_files import ShardWriter, new_entry, read_tensor
-from vllm_asym_moe.tools.export_awq.weights import WeightReader
+from vllm_asym_moe.checkpoint.description import Checkpoint
+from vllm_asym_moe.checkpoint.files import CONFIG_FILE
+from vllm_asym_moe.checkpoint.headers import TensorEntry, read_tensor
+from vllm_asym_moe.checkpoint.locations import Folder
+from vllm_asym_moe.core.codes import Codes
+from vllm_asym_moe.formats.awq import AwqGemm
+from vllm_asym_moe.formats.base import CheckpointError
+from vllm_asym_moe.tools.export_awq.destination import check_folders, staged_folder
+from vllm_asym_moe.tools.export_awq.plan import Conversion, ExportPlan, plan_export
+from vllm_asym_moe.tools.export_awq.scales import check_scales, with_tiny_scales_rounded
+from vllm_asym_moe.tools.export_awq.source import open_source
+from vllm_asym_moe.tools.export_awq.writer import ShardWriter, new_entry
 
+_AWQ = AwqGemm()
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
 
 
@@ -40,12 +45,12 @@ class _Shard:
     """An output file, which has the name of the source's file that it replaces."""
 
     conversions: list[Conversion] = field(default_factory=list)
-    kept: list[str] = field(default_factory=list)
-    entries: dict[str, TensorEntry] = field(default_factory=dict)
+    kept: list[TensorEntry] = field(default_factory=list)
+    entries: list[TensorEntry] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
-        return sum(entry.nbytes for entry in self.entries.values())
+        return sum(entry.nbytes for entry in self.entries)
 
 
 def export_awq(
@@ -58,13 +63,12 @@ def export_awq(
 ) -> Exported:
     """Raises NoSuchModel, BadDestination, FileFault, CheckpointError or OSError."""
     check_folders(source_folder, destination)
-    destination = destination.resolve()
-    source = open_source(source_folder, follow_links)
-    plan = plan_export(source)
-    reader = WeightReader(source, round_tiny_scales)
-    rounded = reader.check_scales(plan.conversions)
-    shards = _lay_out_shards(source, plan)
-    other_sizes = {name: (source.folder / name).stat().st_size for name in source.other_files}
+    source, destination = source_folder.resolve(), destination.resolve()
+    checkpoint, other_files = open_source(source, follow_links)
+    plan = plan_export(checkpoint)
+    rounded = check_scales(checkpoint, plan.conversions, round_tiny_scales)
+    shards = _lay_out_shards(checkpoint, plan)
+    other_sizes = {name: (source / name).stat().st_size for name in other_files}
     total = sum(shard.nbytes for shard in shards.values()) + sum(other_sizes.values())
     done = 0
 
@@ -79,16 +83,16 @@ def export_awq(
         for name in (*shards, *other_sizes):
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
         for name, shard in shards.items():
-            _write_shard(reader, staged, name, shard, plan.group_size, advance)
+            _write_shard(checkpoint, staged, name, shard, plan.group_size, advance)
         for name, size in other_sizes.items():
-            shutil.copyfile(source.folder / name, staged / name)
+            shutil.copyfile(source / name, staged / name)
             advance(size)
         _write_json(staged / CONFIG_FILE, plan.config)
-        if source.shards.indexed:
-            _write_json(staged / INDEX_FILE, _index(shards, set(source.shards.files)))
+        if index_file := checkpoint.shards.index_file:
+            _write_json(staged / index_file, _index(shards, set(checkpoint.shards.files)))
     return Exported(
         converted_weights=len(plan.conversions),
-        kept_tensors=len(plan.kept_tensors),
+        kept_tensors=len(plan.kept),
         copied_files=len(other_sizes),
         group_size=plan.group_size,
         nbytes=total,
@@ -97,26 +101,29 @@ def export_awq(
     )
 
 
-def _lay_out_shards(source: Source, plan: Plan) -> dict[str, _Shard]:
+def _lay_out_shards(checkpoint: Checkpoint, plan: ExportPlan) -> dict[str, _Shard]:
     """A weight's three tensors go where its codes were, wherever its scales were."""
     shards: dict[str, _Shard] = defaultdict(_Shard)
-    for name in plan.kept_tensors:
-        entry = source.tensors[name]
-        shards[entry.file].kept.append(name)
-        shards[entry.file].entries[name] = entry
+    for entry in plan.kept:
+        shards[entry.file].kept.append(entry)
+        shards[entry.file].entries.append(entry)
     for conversion in plan.conversions:
-        file = conversion.module.tensors[PACKED].file
-        shards[file].conversions.append(conversion)
-        specs = gemm.gemm_specs(len(conversion.rows), conversion.rules.in_features, plan.group_size)
-        for suffix, (dtype, shape) in specs.items():
-            if (name := f"{conversion.name}.{suffix}") in source.tensors:
-                raise CheckpointError(f"{name} is in the source already, beside a {PACKED}.")
-            shards[file].entries[name] = new_entry(file, dtype, shape)
+        codes, target = (
+            conversion.module.tensors[conversion.spec.format.codes],
+            conversion.target(plan.group_size),
+        )
+        shards[codes.file].conversions.append(conversion)
+        for suffix in target.required:
+            if (name := f"{conversion.name}.{suffix}") in checkpoint.shards.tensors:
+                raise CheckpointError(f"{name} is in the source already, beside {codes.name}.")
+            shards[codes.file].entries.append(
+                new_entry(name, codes.file, *_AWQ.forms(suffix, target))
+            )
     return dict(sorted(shards.items()))
 
 
 def _write_shard(
-    reader: WeightReader,
+    checkpoint: Checkpoint,
     staged: Path,
     file_name: str,
     shard: _Shard,
@@ -124,25 +131,41 @@ def _write_shard(
     advance: Callable[[int], None],
 ) -> None:
     with open(staged / file_name, "xb") as file:
-        writer = ShardWriter(file, shard.entries.items())
+        writer = ShardWriter(file, shard.entries)
         for conversion in shard.conversions:
-            weight = reader.read(conversion)
-            names = [f"{conversion.name}.{suffix}" for suffix in gemm.GemmWeight._fields]
-            for name, tensor in zip(names, gemm.to_gemm(weight, group_size), strict=True):
-                writer.write(name, tensor)
-            written = gemm.GemmWeight(*(read_tensor(staged, writer.entries[n]) for n in names))
-            if not gemm.holds_same_weight(written, weight):
-                raise CheckpointError(f"{names[0]}, read back, differs from the source's weight.")
-            advance(sum(tensor.nbytes for tensor in written))
-        for name in shard.kept:
-            writer.copy(name, reader.source.folder, reader.source.tensors[name], advance)
+            weight, written = with_tiny_scales_rounded(conversion.read(checkpoint)), {}
+            for suffix, tensor in _AWQ.encode(weight.split_groups(group_size)).items():
+                writer.write(name := f"{conversion.name}.{suffix}", tensor)
+                written[suffix] = read_tensor(Folder(staged), writer.entries[name])
+            if not _same_weight(
+                _AWQ.decode(written, conversion.target(group_size), slice(None)), weight
+            ):
+                raise CheckpointError(
+                    f"{conversion.name}, read back, differs from the source's weight."
+                )
+            advance(sum(tensor.nbytes for tensor in written.values()))
+        for entry in shard.kept:
+            writer.copy(checkpoint.location, entry, advance)
     with safe_open(staged / file_name, "numpy"):  # The library that engines use accepts the file.
         pass
 
 
+def _same_weight(first: Codes, second: Codes) -> bool:
+    """float32 holds the product of a 4-bit difference and a float16 scale exactly."""
+
+    def values(weight: Codes, rows: slice) -> torch.Tensor:
+        codes, scale, zero = (t[:, rows] for t in (weight.codes, weight.scale, weight.zero))
+        return Codes(codes, scale, zero, weight.group_size).dequantize()
+
+    _, height, width = first.codes.shape
+    step = max(1, 2**20 // width)
+    batches = (slice(start, start + step) for start in range(0, height, step))
+    return all(torch.equal(values(first, rows), values(second, rows)) for rows in batches)
+
+
 def _index(shards: dict[str, _Shard], indexed_files: set[str]) -> dict[str, Any]:
     indexed = {file: shard for file, shard in shards.items() if file in indexed_files}
-    weight_map = {name: file for file, shard in indexed.items() for name in shard.entries}
+    weight_map = {entry.name: file for file, shard in indexed.items() for entry in shard.entries}
     total_size = sum(shard.nbytes for shard in indexed.values())
     return {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(weight_map.items()))}
 

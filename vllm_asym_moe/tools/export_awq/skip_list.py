@@ -8,15 +8,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from vllm_asym_moe.checkpoint.config import CheckpointError
-from vllm_asym_moe.checkpoint.inventory import Inventory
+from vllm_asym_moe.checkpoint.description import Checkpoint
+from vllm_asym_moe.formats.base import CheckpointError
 
 LM_HEAD = "lm_head"
 
 
-def modules_to_not_convert(inventory: Inventory, converted: Iterable[str]) -> list[str]:
+def modules_to_not_convert(checkpoint: Checkpoint, converted: Iterable[str]) -> list[str]:
     converted_names = "\n".join(converted)
-    plain = list(_plain_layers(inventory))
+    plain = list(_plain_layers(checkpoint))
     for name in plain:
         if clash := _first_match(name, converted_names):
             raise CheckpointError(
@@ -35,12 +35,12 @@ def modules_to_not_convert(inventory: Inventory, converted: Iterable[str]) -> li
     return list(dict.fromkeys([*head, *outermost, *plain]))
 
 
-def _plain_layers(inventory: Inventory) -> Iterator[str]:
-    for name, module in inventory.dense.items():
-        if name and module.is_plain_matrix:
+def _plain_layers(checkpoint: Checkpoint) -> Iterator[str]:
+    for name, module in checkpoint.dense.items():
+        if name and module.is_matrix and not module.scheme:
             yield name
     # To vLLM, all of a layer's experts are one layer, under this name.
-    yield from (prefix for prefix, layer in inventory.expert_layers.items() if not layer.quantized)
+    yield from (prefix for prefix, layer in checkpoint.expert_layers.items() if not layer.schemes)
 
 
 def _parents(name: str) -> list[str]:

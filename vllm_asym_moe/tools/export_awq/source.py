@@ -1,67 +1,70 @@
-"""Everything in the folder that is being exported: its tensors and its other files."""
+"""Everything in the folder that is being exported: its checkpoint and its other files."""
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from vllm_asym_moe.checkpoint.locations import FileFault, Folder
-from vllm_asym_moe.checkpoint.reader import (
+from vllm_asym_moe.checkpoint.description import Checkpoint, describe, first_of
+from vllm_asym_moe.checkpoint.files import (
     CONFIG_FILE,
-    INDEX_FILE,
     Shards,
-    TensorEntry,
+    config_file,
     read_config,
-    read_header,
     read_shards,
     safetensors_files,
+    tokenizer_faults,
 )
-from vllm_asym_moe.checkpoint.tensor_rules import PACKED
+from vllm_asym_moe.checkpoint.headers import read_header
+from vllm_asym_moe.checkpoint.leftovers import check_leftovers
+from vllm_asym_moe.checkpoint.locations import FileFault, Folder
+from vllm_asym_moe.formats.base import CheckpointError
+from vllm_asym_moe.formats.detect import find_section, parse_section
+from vllm_asym_moe.tools.check import architecture
 
 # The records of git and of `hf download`, which describe the source's files and not the new ones.
 _BOOKKEEPING = (".git", ".cache")
 
 
-@dataclass(frozen=True)
-class Source:
-    folder: Path
-    config: dict[str, Any]
-    shards: Shards
-    tensors: dict[str, TensorEntry]  # the shards', and those of files that the index leaves out
-    other_files: list[str]  # copied as they are
-
-
-def open_source(folder: Path, follow_links: bool = False) -> Source:
-    folder = folder.resolve()
+def open_source(folder: Path, follow_links: bool = False) -> tuple[Checkpoint, list[str]]:
+    """The checkpoint, if `check` finds it whole, and the files that are copied as they are."""
     files = list(_walk(folder, folder, follow_links, parents=()))
     location = Folder(folder)
-    config, shards = read_config(location), read_shards(location)
-    if shards.faults:
-        raise FileFault(first_of(shards.faults))
-    if hidden := set(shards.files) - set(files):
-        raise FileFault(f"{INDEX_FILE} names {min(hidden)}, which is no part of the checkpoint.")
+    if (name := config_file(location)) != CONFIG_FILE:
+        raise CheckpointError(
+            f"{name} is Mistral's own format, which has no place for AutoAWQ's config."
+        )
+    config = read_config(location)
+    quant_config, shards = parse_section(find_section(config)), read_shards(location)
+    if hidden := not shards.faults and set(shards.files) - set(files):
+        raise FileFault(
+            f"{shards.index_file} names {min(hidden)}, which is no part of the checkpoint."
+        )
+    unlisted = (
+        _add_unlisted(location, shards, quant_config.format.codes) if not shards.faults else []
+    )
+    checkpoint = describe(location, config, quant_config, shards)
+    check_leftovers(checkpoint)
+    problems = [*checkpoint.problems, *checkpoint.draft_problems, *tokenizer_faults(location)]
+    if problems := problems or architecture.compare(checkpoint).missing:
+        raise CheckpointError(first_of(problems))
+    rewritten = {CONFIG_FILE, shards.index_file, *shards.files, *unlisted}
+    return checkpoint, [file for file in files if file not in rewritten]
 
-    tensors = dict(shards.tensors)
-    rewritten = {CONFIG_FILE, INDEX_FILE, *shards.files}
-    for file in safetensors_files(location):
-        if file in rewritten:
-            continue
-        header = read_header(location, file)
-        if header and tensors.keys().isdisjoint(header):  # such as draft layers, kept apart
-            tensors.update(header)
-            rewritten.add(file)
-        elif any(name.endswith(PACKED) for name in header):
+
+def _add_unlisted(location: Folder, shards: Shards, codes: str) -> list[str]:
+    """Weight files beside those that vLLM loads, such as draft layers that are kept apart."""
+    added = []
+    for file in sorted(set(safetensors_files(location)) - set(shards.files)):
+        header = {entry.name: entry for entry in read_header(location, file)}
+        if header and shards.tensors.keys().isdisjoint(header):
+            shards.tensors.update(header)
+            added.append(file)
+        elif any(name.endswith(codes) for name in header):
             raise FileFault(
-                f"{file} is not in {INDEX_FILE}, yet repeats {min(tensors.keys() & header)}. "
-                "Remove it if it is left over from an earlier save."
+                f"{file} is not among the files that vLLM loads, such as {shards.files[0]}, yet "
+                f"repeats {min(shards.tensors.keys() & header)}. Remove the one that is left over."
             )
-    return Source(folder, config, shards, tensors, [f for f in files if f not in rewritten])
-
-
-def first_of(problems: list[str], shown: int = 10) -> str:
-    rest = [f"... and {len(problems) - shown:,} more."] if len(problems) > shown else []
-    return "\n".join(problems[:shown] + rest)
+    return added
 
 
 def _walk(root: Path, folder: Path, follow_links: bool, parents: tuple[str, ...]) -> Iterator[str]:

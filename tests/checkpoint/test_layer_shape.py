@@ -1,11 +1,13 @@
 """The layer's shape, from configs as transformers writes them for each family."""
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 from tests.checkpoint.builder import group, moe_checkpoint
-from vllm_asym_moe.checkpoint.config import CheckpointError
-from vllm_asym_moe.checkpoint.moe_shape import MoeShape, moe_shape
+from vllm_asym_moe.formats.base import CheckpointError
+from vllm_asym_moe.tools.bench.cases import LayerShape
+from vllm_asym_moe.tools.layer_shape import layer_shape
 
 
 @pytest.mark.parametrize(
@@ -22,14 +24,14 @@ from vllm_asym_moe.checkpoint.moe_shape import MoeShape, moe_shape
 def test_each_familys_spelling(family, expected):
     config = AutoConfig.for_model(family).to_dict()
     config["quantization_config"] = moe_checkpoint(layers=0).quantization
-    assert moe_shape(config) == MoeShape(*expected, 4, 32, "bfloat16")
+    assert layer_shape(config) == LayerShape(*expected, 4, 32, torch.bfloat16)
 
 
 def test_the_experts_format_is_told_from_the_dense_layers():
     checkpoint = moe_checkpoint(layers=0, bits=8)
     checkpoint.quantization["config_groups"]["e"] = group(r"re:.*mlp\.experts", group_size=64)
-    shape = moe_shape(checkpoint.config | {"dtype": "float16"})
-    assert (shape.bits, shape.group_size, shape.dtype) == (4, 64, "float16")
+    shape = layer_shape(checkpoint.config | {"dtype": "float16"})
+    assert (shape.bits, shape.group_size, shape.dtype) == (4, 64, torch.float16)
 
 
 @pytest.mark.parametrize(
@@ -43,4 +45,4 @@ def test_the_experts_format_is_told_from_the_dense_layers():
 )
 def test_a_config_without_a_shape_says_why(change, cause):
     with pytest.raises(CheckpointError, match=cause):
-        moe_shape(moe_checkpoint(layers=0).config | change)
+        layer_shape(moe_checkpoint(layers=0).config | change)

@@ -1,6 +1,5 @@
 """Make a folder appear whole or not at all."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -68,18 +67,13 @@ def _require_absent(destination: Path) -> None:
 
 @contextmanager
 def _locked(path: Path, destination: Path) -> Iterator[None]:
-    busy = BadDestination(f"Another export is writing {destination}.")
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    from filelock import FileLock, Timeout  # which comes with torch
+
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise busy from None
-        if os.fstat(descriptor).st_nlink == 0:  # Its holder removed it between our open and lock.
-            raise busy
-        yield
-    finally:
-        os.close(descriptor)
+        with FileLock(path, blocking=False):
+            yield
+    except Timeout:
+        raise BadDestination(f"Another export is writing {destination}.") from None
 
 
 def _flush(path: Path) -> None:

@@ -1,0 +1,156 @@
+"""The files of a checkpoint that vLLM would load, and the tensors in them."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import Any
+
+from vllm_asym_moe.checkpoint.headers import TensorEntry, header_length, read_bytes, read_header
+from vllm_asym_moe.checkpoint.json_files import (
+    CONFIG_LIMITS,
+    INDEX_LIMITS,
+    MAX_TENSORS,
+    read_object,
+)
+from vllm_asym_moe.checkpoint.locations import FileFault, Folder, Location, reject_lfs_pointer
+
+CONFIG_FILE, INDEX_FILE = "config.json", "model.safetensors.index.json"
+MISTRAL_CONFIG_FILE, MISTRAL_INDEX_FILE = "params.json", "consolidated.safetensors.index.json"
+MISTRAL_SHARDS = "consolidated*.safetensors"
+MAX_SHARDS = 100_000
+MAX_HEADER_BYTES = 512 * 2**20  # of all shards together
+# On the Hub, this many tensors are looked into, and this much of each.
+SAMPLED_TENSORS, SAMPLED_BYTES = 8, 2**22
+
+
+@dataclass
+class Shards:
+    """The weight files, and whatever is wrong with them."""
+
+    files: list[str]
+    index_file: str | None
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+
+
+def config_file(location: Location) -> str:
+    is_mistrals = location.size(MISTRAL_CONFIG_FILE) and location.has_anywhere(MISTRAL_SHARDS)
+    return MISTRAL_CONFIG_FILE if is_mistrals else CONFIG_FILE
+
+
+def read_config(location: Location) -> dict[str, Any]:
+    config = read_object(location, name := config_file(location), CONFIG_LIMITS)
+    if name == CONFIG_FILE:
+        return config
+    moe = config.get("moe")
+    return {"model_type": "transformer", **config, **(moe if isinstance(moe, dict) else {})}
+
+
+def read_shards(location: Location, load_format: str = "auto") -> Shards:
+    """Read the header of each file that vLLM's loader takes under this `--load-format`."""
+    pattern, index_file = "*.safetensors", INDEX_FILE
+    if load_format == "mistral" or (
+        load_format == "auto" and location.has_anywhere(MISTRAL_SHARDS)
+    ):
+        pattern, index_file = MISTRAL_SHARDS, MISTRAL_INDEX_FILE
+    if location.size(index_file) is None:
+        shards = Shards(_with_absent_siblings(safetensors_files(location, pattern)), None)
+    else:
+        listed = _read_weight_map(location, index_file)
+        shards = Shards(_names_inside_folder(set(listed.values()), index_file), index_file)
+    if not shards.files:
+        raise FileFault(f"The folder has no {pattern} at its top. Download the weights.")
+    if len(shards.files) > MAX_SHARDS:
+        raise FileFault(f"The checkpoint is past the limit of {MAX_SHARDS:,} shards.")
+
+    repeats = _read_headers(location, shards)
+    thorough = isinstance(location, Folder)
+    shards.faults += [
+        f"{first.name} is in both {first.file} and {second.file}, and they differ. "
+        "Remove the one that is out of date."
+        for first, second in (repeats if thorough else repeats[:SAMPLED_TENSORS])
+        if not _identical(location, first, second, thorough)
+    ]
+    return shards
+
+
+def safetensors_files(location: Location, pattern: str = "*.safetensors") -> list[str]:
+    # Like vLLM's glob, this passes over hidden files, such as the "._" twins that macOS leaves.
+    names = location.top_level_files()
+    return [name for name in names if fnmatchcase(name, pattern) and not name.startswith(".")]
+
+
+def tokenizer_faults(location: Location) -> Iterator[str]:
+    for name in location.top_level_files():
+        if name.startswith(("tokenizer", "tiktoken", "vocab", "merges")):
+            try:
+                reject_lfs_pointer(location, name)
+            except FileFault as fault:
+                yield str(fault)
+
+
+def _read_headers(location: Location, shards: Shards) -> list[tuple[TensorEntry, TensorEntry]]:
+    """Returns the tensors that share a name."""
+    repeats, nbytes = [], 0
+    with ThreadPoolExecutor(1 if isinstance(location, Folder) else 8) as pool:
+        for length in [pool.submit(header_length, location, file) for file in shards.files]:
+            nbytes += 0 if length.exception() else length.result()
+        if nbytes > MAX_HEADER_BYTES:
+            raise FileFault(
+                f"The shards' headers are past the limit of {MAX_HEADER_BYTES:,} bytes."
+            )
+        for header in [pool.submit(read_header, location, file) for file in shards.files]:
+            try:
+                entries = header.result()
+            except FileFault as fault:
+                shards.faults.append(str(fault))
+                continue
+            for entry in entries:
+                if (first := shards.tensors.setdefault(entry.name, entry)) is not entry:
+                    repeats.append((first, entry))
+            if len(shards.tensors) + len(repeats) > MAX_TENSORS:
+                pool.shutdown(cancel_futures=True)
+                raise FileFault(f"The checkpoint is past the limit of {MAX_TENSORS:,} tensors.")
+    return repeats
+
+
+def _identical(location: Location, first: TensorEntry, second: TensorEntry, thorough: bool) -> bool:
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and all(
+        read_bytes(location, first, start, SAMPLED_BYTES)
+        == read_bytes(location, second, start, SAMPLED_BYTES)
+        for start in range(0, first.nbytes if thorough else 1, SAMPLED_BYTES)
+    )
+
+
+def _with_absent_siblings(files: list[str]) -> list[str]:
+    """model-00001-of-00003.safetensors tells of two more, even where the index is lost."""
+    numbered = (re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", file) for file in files)
+    parts = [match for match in numbered if match]
+    if not parts or any(int(match[2]) == 0 for match in parts):  # From 0, the total is ambiguous.
+        return files
+    series = {(match[1], match[3], int(match[4])) for match in parts}
+    if sum(count for _, _, count in series) > MAX_SHARDS:
+        raise FileFault(f"The shards' names count past the limit of {MAX_SHARDS:,} shards.")
+    expected = {f"{head}{n:05}{tail}" for head, tail, count in series for n in range(1, count + 1)}
+    return sorted(expected.union(files))
+
+
+def _read_weight_map(location: Location, index_file: str) -> dict[str, str]:
+    weight_map = read_object(location, index_file, INDEX_LIMITS).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(type(v) is str for v in weight_map.values()):
+        raise FileFault(f'{index_file} needs a "weight_map" from tensor names to file names.')
+    return weight_map
+
+
+def _names_inside_folder(files: set[str], index_file: str) -> list[str]:
+    for file in files:
+        path = PurePosixPath(file)
+        if path.is_absolute() or ".." in path.parts or "\\" in file or not file.isprintable():
+            raise FileFault(
+                f"{index_file} names {file!r}, which could lead outside the checkpoint's folder. "
+                "A shard's name must be a relative path, with no '..' and no backslash."
+            )
+    return sorted({str(PurePosixPath(file)) for file in files})

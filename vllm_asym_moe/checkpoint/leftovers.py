@@ -1,0 +1,36 @@
+"""Zero points of symmetric weights, and group indices: headers cannot tell that they say nothing.
+
+The plugin checks them as it loads them. The commands read them here.
+"""
+
+from itertools import islice
+
+from vllm_asym_moe.checkpoint.description import Checkpoint
+from vllm_asym_moe.checkpoint.files import SAMPLED_TENSORS
+from vllm_asym_moe.checkpoint.headers import read_tensor
+from vllm_asym_moe.checkpoint.locations import Folder
+from vllm_asym_moe.formats.base import CheckpointError
+
+
+def check_leftovers(checkpoint: Checkpoint) -> None:
+    """Adds the first that is not idle to the checkpoint's problems."""
+    location, format = checkpoint.location, checkpoint.quant_config.format
+    stored = (
+        (module, module.spec, suffix)
+        for module in (() if checkpoint.problems else checkpoint.modules())
+        if module.spec and not module.spec.scheme.unsupported
+        for suffix in (format.zero, *format.leftovers)
+        if suffix in module.tensors and module.spec.is_idle(suffix)
+        if format.forms(suffix, module.spec)
+    )
+    for module, spec, suffix in islice(
+        stored, None if isinstance(location, Folder) else SAMPLED_TENSORS
+    ):
+        tensor = read_tensor(location, module.tensors[suffix])
+        try:
+            for piece in tensor if module.stacked else [tensor]:
+                spec.check(module.tensor_name(suffix), suffix, piece)
+        except CheckpointError as error:
+            checkpoint.record(module.name, [str(error)])
+        if checkpoint.problems:
+            return

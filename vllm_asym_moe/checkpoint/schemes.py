@@ -1,0 +1,141 @@
+"""Which of the config's schemes a module is stored in.
+
+Its tensors decide whether it is quantized, and as a rule their shapes fit one scheme. Only where
+they fit several are the config's patterns consulted.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from vllm_asym_moe.checkpoint.modules import Module
+from vllm_asym_moe.formats.base import BIAS, WEIGHT, Shape, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.config import QuantConfig
+
+_NARROW_DTYPES = ("I8", "F8_E4M3")
+Size = tuple[int, int]
+_Forms = tuple[tuple[str, str, Shape], ...]  # each tensor's suffix, dtype and shape
+
+
+class _Fit(NamedTuple):
+    """How a module's tensors compare with one scheme."""
+
+    scheme: WeightScheme
+    spec: WeightSpec | None
+    misshapen: dict[str, str]  # a problem for each suffix
+    missing: list[str]
+
+
+class SchemeFinder:
+    def __init__(self, config: QuantConfig) -> None:
+        self._config, self._format, self._schemes = config, config.format, config.schemes
+        self._fits: dict[tuple[_Forms, Size | None], list[_Fit]] = {}  # most modules are alike
+
+    def is_quantized(self, module: Module) -> bool:
+        format, weight = self._format, module.tensors.get(WEIGHT)
+        if weight is None:
+            return any(each in module.tensors for each in (format.codes, format.scale, format.zero))
+        narrow = weight.dtype in _NARROW_DTYPES and len(weight.shape) > 1
+        return narrow or format.codes in module.tensors or format.scale in module.tensors
+
+    def assign(
+        self, module: Module, size: Size | None, spellings: Sequence[str], classes: Collection[str]
+    ) -> list[str]:
+        """Set a quantized module's scheme and spec, and return its problems.
+
+        `size` is the weight's rows and columns, if they are known. `spellings` and `classes` are
+        what the config may call the module.
+        """
+        forms = tuple(
+            (s, entry.torch_dtype, module.shape(s)) for s, entry in module.tensors.items()
+        )
+        if (fits := self._fits.get((forms, size))) is None:
+            fits = self._fits[forms, size] = self._compare(forms, size)
+        possible = [fit for fit in fits if not fit.misshapen] or fits
+        chosen, problems = possible[0], list[str]()
+        if len(possible) > 1:
+            by_scheme = {fit.scheme: fit for fit in possible}
+            ranked = (by_scheme.get(each) for each in self._config.ranked(spellings, classes))
+            named = next(filter(None, ranked), None)
+            chosen, problems = self._choose(module, named, possible)
+        module.scheme, module.spec = chosen.scheme, chosen.spec
+        each = ", for each expert," if module.stacked else ""
+        problems += [
+            f"{module.tensor_name(suffix)} is missing: a weight in {chosen.scheme} needs it."
+            for suffix in chosen.missing
+        ]
+        return problems + [
+            f"{module.tensor_name(suffix)}{each} {problem}."
+            for suffix, problem in chosen.misshapen.items()
+        ]
+
+    def _choose(
+        self, module: Module, named: _Fit | None, possible: list[_Fit]
+    ) -> tuple[_Fit, list[str]]:
+        has_zero_points = self._format.zero in module.tensors
+        # Absent zero points may have been lost, so their absence does not overrule a name.
+        if named and (not named.scheme.symmetric or not has_zero_points):
+            return named, []
+        if named:
+            possible = [
+                fit
+                for fit in possible
+                if fit.scheme.grouping == named.scheme.grouping
+                and fit.scheme.unsupported == named.scheme.unsupported
+            ]
+        first, *others = [f for f in possible if f.scheme.symmetric != has_zero_points] or possible
+        if not others or first.misshapen or first.missing:
+            return first, []
+        return first, [
+            f"{module.name} fits both {first.scheme} and {others[0].scheme}, and the config "
+            "targets it with neither. Add its name to the targets of its own group."
+        ]
+
+    def _compare(self, forms: _Forms, size: Size | None) -> list[_Fit]:
+        """With the schemes that store such tensors, the closest first."""
+        dtypes = {suffix: dtype for suffix, dtype, _ in forms}
+        stored_as = dtypes.get(self._format.codes) or dtypes.get(WEIGHT, "int32")
+        unread = [scheme for scheme in self._schemes if scheme.format is None]
+        read = [scheme for scheme in self._schemes if scheme.format]
+        if read and (stored_as == "int32" or not unread):
+            fits = [self._closest(scheme, forms, size) for scheme in read]
+            return sorted(fits, key=lambda fit: len(fit.misshapen) + len(fit.missing))
+        alike = [scheme for scheme in unread if _holder(scheme) == stored_as]
+        missing = [] if self._format.scale in dtypes else [self._format.scale]
+        return [_Fit(scheme, None, {}, missing) for scheme in alike or unread]
+
+    def _closest(self, scheme: WeightScheme, forms: _Forms, size: Size | None) -> _Fit:
+        shapes, codes = {suffix: shape for suffix, _, shape in forms}, self._format.codes
+        fits = []
+        for rows, columns in [size] if size else self._format.sizes(scheme, shapes):
+            spec = WeightSpec(scheme, rows, columns)
+            problems = {form[0]: _problem(spec, *form) for form in forms}
+            misshapen = {suffix: problem for suffix, problem in problems.items() if problem}
+            fits.append(
+                _Fit(scheme, spec, misshapen, [s for s in spec.required if s not in shapes])
+            )
+        if not fits:
+            found = {codes: f"has shape {list(shapes[codes])}"} if codes in shapes else {}
+            return _Fit(scheme, None, found, [] if found else [codes])
+        # The codes are trusted over the rest: a wrong group size is the commoner fault.
+        return min(fits, key=lambda fit: (len(fit.misshapen), _blames_width(fit, codes, shapes)))
+
+
+def _holder(scheme: WeightScheme) -> str:
+    """The dtype of a weight in a format that we do not read."""
+    if scheme.is_float:
+        return "float8_e4m3fn" if scheme.bits == 8 else "uint8"
+    return "int8"
+
+
+def _blames_width(fit: _Fit, codes: str, shapes: dict[str, Shape]) -> bool:
+    return codes in fit.misshapen and fit.spec is not None and fit.spec.rows in shapes[codes][:1]
+
+
+def _problem(spec: WeightSpec, suffix: str, dtype: str, shape: Shape) -> str | None:
+    if suffix == BIAS or suffix in spec.required or spec.is_idle(suffix):
+        return spec.form_problem(suffix, dtype, shape)
+    if suffix == WEIGHT:
+        return "is stored beside a quantized weight's tensors. Remove one or the other"
+    if suffix.startswith(WEIGHT) and not spec.scheme.unsupported:
+        return f"is no tensor of a weight in {spec.scheme}. Use the config that it was saved with"
+    return None

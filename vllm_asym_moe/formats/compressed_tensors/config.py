@@ -1,0 +1,164 @@
+"""Parse a compressed-tensors `quantization_config`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from compressed_tensors.config import CompressionFormat
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.transform import TransformConfig
+from pydantic import ValidationError
+
+from vllm_asym_moe.core.weight import GROUP_MULTIPLE
+from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
+from vllm_asym_moe.formats.compressed_tensors.tensors import PackQuantized
+from vllm_asym_moe.formats.config import Patterns, QuantConfig
+
+MAX_GROUPS = 10_000
+_STORAGES = [each.value for each in CompressionFormat]
+
+
+def matches(section: Any) -> bool:
+    """Never raises: vLLM asks about every model that anyone serves."""
+    method = section.get("quant_method") if isinstance(section, Mapping) else None
+    return str(method).lower().replace("_", "-") == "compressed-tensors"
+
+
+def has_zero_points(section: Any) -> bool:
+    """Whether any group holds asymmetric integer weights. Never raises."""
+    groups = section.get("config_groups") if matches(section) else None
+    if not isinstance(groups, Mapping):
+        return False
+    weights = (group.get("weights") for group in groups.values() if isinstance(group, Mapping))
+    return any(
+        args.get("symmetric") is False and str(args.get("type", "int")).lower() == "int"
+        for args in weights
+        if isinstance(args, Mapping)
+    )
+
+
+def parse(section: Mapping[str, Any]) -> QuantConfig:
+    """Raises CheckpointError for a malformed config, and for weights stored sparsely."""
+    sparsity = _mapping(section.get("sparsity_config") or {}, "sparsity_config")
+    if sparsity.get("format", "dense") != "dense":  # "dense" only records that zeros are there
+        raise CheckpointError(
+            f"sparsity_config stores the weights as {sparsity['format']!r}, "
+            "and only dense storage is served"
+        )
+    config_groups = _mapping(section.get("config_groups") or {}, "config_groups")
+    if len(config_groups) > MAX_GROUPS:
+        raise CheckpointError(f"config_groups is past the limit of {MAX_GROUPS:,} groups")
+    groups, by_target = {}, {}
+    for name, group in config_groups.items():
+        where = f"config_groups.{name}"
+        targets = _strings(_mapping(group, where).get("targets"), f"{where}.targets")
+        if group.get("weights") is not None:
+            groups[name] = _scheme(group, group.get("format") or section.get("format"), where)
+            by_target.update(dict.fromkeys(targets, groups[name]))
+    return QuantConfig(
+        PackQuantized(),
+        groups,
+        by_target,
+        Patterns(by_target, "config_groups"),
+        Patterns(_strings(section.get("ignore") or [], "ignore"), "ignore"),
+        _online_transforms(section.get("transform_config")),
+    )
+
+
+def _scheme(group: Mapping[str, Any], storage: Any, where: str) -> WeightScheme:
+    weights = _mapping(group["weights"], f"{where}.weights")
+    # Strictly, so that has_zero_points, which parses nothing, reads the same config as we do.
+    for key, kind in (("num_bits", int), ("group_size", int), ("symmetric", bool)):
+        if (value := weights.get(key)) is not None and type(value) is not kind:
+            wanted = "true or false" if kind is bool else "a whole number"
+            raise CheckpointError(f"{where}.weights.{key} must be {wanted}, not {value!r}")
+    if storage not in _STORAGES:
+        raise CheckpointError(
+            f"The format of {where} is {storage!r}, which compressed-tensors does not know. "
+            "Packed integers are 'pack-quantized'"
+        )
+    # Releases of compressed-tensors disagree on which values of actorder they parse.
+    args = _validated(QuantizationArgs, {**weights, "actorder": None}, f"{where}.weights")
+    reordered = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
+    inputs, outputs = group.get("input_activations"), group.get("output_activations")
+    # Only pack-quantized stores weight-only integers in a config that mixes formats.
+    weight_only = args.type == "int" and not inputs
+    packed = storage == "pack-quantized" or (storage == "mixed-precision" and weight_only)
+    strategy = getattr(args.strategy, "value", args.strategy)
+    group_size = args.group_size if strategy == "group" else None
+    reasons = {
+        f"the weights are {args.num_bits}-bit floats, not integers": args.type != "int",
+        "the activations are quantized too": inputs or outputs,
+        f"actorder: {weights.get('actorder')} scatters the columns of each group": reordered,
+        f"the weights are stored as {storage!r}, not as 'pack-quantized'": not packed,
+        f"the weights have {args.num_bits} bits, not 2 to 8": not 2 <= args.num_bits <= 8,
+        "the weights' scales are dynamic": args.dynamic,
+        f"the strategy is {strategy!r}, not 'group' or 'channel'": (
+            strategy not in ("group", "channel")
+        ),
+        f"the group size {group_size} is not a multiple of {GROUP_MULTIPLE}": (
+            (group_size or 0) % GROUP_MULTIPLE
+        ),
+    }
+    unsupported = next((reason for reason, holds in reasons.items() if holds), None)
+    readable = packed and 2 <= args.num_bits <= 8
+    by_token = {"num_bits": 8, "type": args.type, "strategy": "token", "dynamic": True}
+    is_w8a8 = (
+        isinstance(inputs, Mapping)
+        and all(inputs.get(key) == value for key, value in by_token.items())
+        and inputs.get("symmetric", True)
+        and (args.num_bits, strategy, args.symmetric) == (8, "channel", True)
+        and not (outputs or packed)
+    )
+    return WeightScheme(
+        PackQuantized() if readable and strategy in ("group", "channel") else None,
+        args.num_bits,
+        group_size,
+        args.symmetric,
+        unsupported,
+        is_float=args.type != "int",
+        reordered=reordered,
+        is_w8a8=bool(is_w8a8),
+        details=json.dumps([weights, inputs, outputs], default=str) if unsupported else "",
+    )
+
+
+def _online_transforms(section: Any) -> list[tuple[Patterns, Patterns]]:
+    if not section:
+        return []
+    where = "transform_config"
+    # The other locations are already folded into the weights, or belong to attention.
+    return [
+        (Patterns(args.targets, where), Patterns(args.ignore, where))
+        for scheme in _validated(TransformConfig, section, where).config_groups.values()
+        for args in scheme.apply
+        if args.location in ("input", "output")
+    ]
+
+
+def _validated(model: Any, value: Any, where: str) -> Any:
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join([where, *map(str, first["loc"])])
+        if first["type"] == "extra_forbidden":
+            raise CheckpointError(
+                f"{where} is unknown to the installed compressed-tensors. Correct its spelling, "
+                "or use a vLLM as new as the checkpoint"
+            ) from error
+        raise CheckpointError(f"{where} is not valid: {first['msg']}. Correct it") from error
+    except TypeError as error:
+        raise CheckpointError(f"{where} is not valid: {error}. Correct it") from error
+
+
+def _mapping(value: Any, where: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise CheckpointError(f"{where} must be an object, not {value!r}")
+    return value
+
+
+def _strings(value: Any, where: str) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(entry, str) for entry in value):
+        raise CheckpointError(f"{where} must be a list of strings, not {value!r}")
+    return value

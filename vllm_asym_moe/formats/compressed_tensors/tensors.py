@@ -1,0 +1,122 @@
+"""The tensors of a `pack-quantized` weight, in every form that a release has written."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from vllm_asym_moe.core.bitpack import (
+    as_unsigned,
+    has_padded_words,
+    pack_codes,
+    packed_widths,
+    unpack_codes,
+)
+from vllm_asym_moe.core.codes import Codes
+from vllm_asym_moe.core.weight import QuantizedWeight
+from vllm_asym_moe.formats.base import FLOATS, Form, Format, Shape, WeightScheme, WeightSpec
+
+PACKED, SCALE, ZERO_POINT = "weight_packed", "weight_scale", "weight_zero_point"
+SHAPE, GROUP_INDEX = "weight_shape", "weight_g_idx"
+
+
+class PackQuantized(Format):
+    codes, scale, zero, shape = PACKED, SCALE, ZERO_POINT, SHAPE
+    leftovers = (GROUP_INDEX, "input_scale", "input_zero_point")
+
+    def forms(self, suffix: str, spec: WeightSpec) -> list[Form]:
+        rows, groups, bits = spec.rows, spec.groups, spec.scheme.bits
+        if suffix == PACKED:
+            return [("int32", (rows, words)) for words in _word_counts(spec.columns, bits)]
+        if suffix == SCALE:
+            return [(dtype, (rows, groups)) for dtype in FLOATS]
+        if suffix == ZERO_POINT:
+            packed = [("int32", (words, groups)) for words in _word_counts(rows, bits)]
+            return [*packed, ("int8", (rows, groups))]
+        if suffix == GROUP_INDEX:
+            return [(dtype, (spec.columns,)) for dtype in ("int32", "int64")]
+        return []
+
+    def sizes(self, scheme: WeightScheme, shapes: Mapping[str, Shape]) -> list[tuple[int, int]]:
+        matrices = {suffix: shape for suffix, shape in shapes.items() if len(shape) == 2}
+        rows = [matrices[suffix][0] for suffix in (PACKED, SCALE) if suffix in matrices]
+        columns = list(shapes.get(GROUP_INDEX, ()))[:1]
+        if scheme.group_size and SCALE in matrices:
+            columns.append(matrices[SCALE][1] * scheme.group_size)
+        if PACKED in matrices:  # the two packings of an odd width hold different counts
+            words = matrices[PACKED][1]
+            columns += [words * 32 // scheme.bits, words * (32 // scheme.bits)]
+        # Where a damaged tensor leaves two heights, that of whole words is the likelier.
+        return [(n, k) for n in sorted(rows, key=lambda n: n % 8 > 0) for k in columns if n and k]
+
+    def decode(self, tensors: Mapping[str, torch.Tensor], spec: WeightSpec, rows: slice) -> Codes:
+        zero_point = None if spec.scheme.symmetric else tensors[ZERO_POINT][None]
+        stored = tensors[PACKED][None], tensors[SCALE][None], zero_point
+        return QuantizedWeight(*stored, *spec.scheme.grouping, spec.columns).unpack(rows)
+
+    def value_problem(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> str | None:
+        if suffix == PACKED:
+            return _padding_problem(tensor, spec.scheme.bits, spec.columns)
+        if suffix == ZERO_POINT:
+            return _zero_point_problem(tensor, spec)
+        # That of stacked experts starts with their number.
+        if suffix == SHAPE and (said := tensor.flatten().tolist()[-2:]) != [
+            spec.rows,
+            spec.columns,
+        ]:
+            return f"says {said}, but the weight is [{spec.rows}, {spec.columns}]"
+        if suffix == GROUP_INDEX and (tensor != -1).any():  # -1: it was never set
+            in_order = torch.arange(spec.columns, device=tensor.device)
+            if (tensor != in_order // (spec.scheme.group_size or spec.columns)).any():
+                return "reorders the columns into other groups than the config's"
+        return super().value_problem(suffix, tensor, spec)
+
+
+def split_rows(
+    suffix: str, tensor: torch.Tensor, half: WeightSpec, interleaved: bool
+) -> tuple[torch.Tensor, ...]:
+    """Gate's and up's tensors, from that of a weight that holds both."""
+    whole, bits = replace(half, rows=2 * half.rows), half.scheme.bits
+    if suffix == ZERO_POINT and tensor.dtype == torch.int32:
+        cut_in_word = len(tensor) * 32 != whole.rows * bits or len(tensor) % 2
+        if interleaved or cut_in_word:
+            tensor = plain_zero_points(tensor, bits, whole.rows)
+    return (tensor[0::2], tensor[1::2]) if interleaved else tensor.chunk(2)
+
+
+def plain_zero_points(zero: torch.Tensor, bits: int, rows: int) -> torch.Tensor:
+    """In the older form: signed int8 [rows, groups]."""
+    if zero.dtype == torch.int8:
+        return zero
+    return (unpack_codes(zero.mT, bits, rows).mT.short() - 2 ** (bits - 1)).to(torch.int8)
+
+
+def packed_zero_points(zero: torch.Tensor, bits: int) -> torch.Tensor:
+    """In the only form that vLLM's own loaders know."""
+    return pack_codes(as_unsigned(zero, bits).mT, bits).mT if zero.dtype == torch.int8 else zero
+
+
+def _word_counts(count: int, bits: int) -> list[int]:
+    return sorted(set(packed_widths(count, bits)))
+
+
+def _padding_problem(words: torch.Tensor, bits: int, count: int) -> str | None:
+    """Padded words of one width can have the shape of full words of another."""
+    if has_padded_words(words.shape[-1], bits, count) and (words >> 32 // bits * bits).any():
+        return f"uses bits that words of {bits}-bit codes leave empty, so it has another width"
+    return None
+
+
+def _zero_point_problem(zero: torch.Tensor, spec: WeightSpec) -> str | None:
+    bits, packed = spec.scheme.bits, zero.dtype == torch.int32
+    middle = 2 ** (bits - 1)
+    if spec.scheme.symmetric:
+        padded = packed and bool(has_padded_words(len(zero), bits, spec.rows))
+        offsets = unpack_codes(zero.mT, bits, spec.rows, padded) != middle if packed else zero
+        return "is not zero, but the config says symmetric" if offsets.any() else None
+    if packed:
+        return _padding_problem(zero.mT, bits, spec.rows)
+    low, high = int(zero.min()), int(zero.max())
+    if low < -middle or high >= middle:
+        return f"runs from {low} to {high}, but zero points lie between {-middle} and {middle - 1}"
+    return None

@@ -1,0 +1,76 @@
+"""A parsed quantization config: its schemes, and the modules that it names for each."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from vllm_asym_moe.formats.base import CheckpointError, Format, WeightScheme
+
+MAX_PATTERNS = 100_000  # `re:` entries in one list; plain names are not counted
+MAX_PATTERN_LENGTH = 100_000
+LINEAR = ("Linear",)
+
+
+class Patterns:
+    """Module names, `re:` patterns and class names."""
+
+    def __init__(self, entries: Collection[str], where: str = "the config") -> None:
+        self.entries = frozenset(entries)
+        patterns = sorted(entry for entry in self.entries if entry.startswith("re:"))
+        if len(patterns) > MAX_PATTERNS or any(len(p) > MAX_PATTERN_LENGTH for p in patterns):
+            raise CheckpointError(
+                f"{where} is past the limit of {MAX_PATTERNS:,} patterns, "
+                f"of {MAX_PATTERN_LENGTH:,} characters each"
+            )
+        # Compiled here, since re's own cache holds only 512.
+        self._patterns = {entry: _compile(entry, where) for entry in patterns}
+
+    def matches(self, name: str, classes: Collection[str] = ()) -> Iterator[str]:
+        """Ranked as compressed-tensors did when it wrote the weights."""
+        if name in self.entries:
+            yield name
+        yield from (entry for entry, pattern in self._patterns.items() if pattern.match(name))
+        yield from sorted(self.entries.intersection(classes))
+
+    def match(self, name: str, classes: Collection[str] = ()) -> str | None:
+        return next(self.matches(name, classes), None)
+
+
+@dataclass(frozen=True)
+class QuantConfig:
+    format: Format
+    groups: Mapping[str, WeightScheme]  # by the config's name for each
+    by_target: Mapping[str, WeightScheme]
+    targets: Patterns
+    ignore: Patterns
+    # (targets, ignore) of each transform that must be applied to activations at run time.
+    transforms: Sequence[tuple[Patterns, Patterns]] = ()
+
+    @property
+    def schemes(self) -> list[WeightScheme]:
+        return list(dict.fromkeys(self.groups.values()))
+
+    def scheme_of(self, name: str, classes: Collection[str] = LINEAR) -> WeightScheme | None:
+        """What the config alone says of a module. None: it is not quantized."""
+        target = self.targets.match(name, classes)
+        return self.by_target[target] if target and not self.ignore.match(name, classes) else None
+
+    def ranked(self, spellings: Sequence[str], classes: Collection[str]) -> Iterator[WeightScheme]:
+        """The schemes that target a module under any spelling of its name, the likeliest first."""
+        for name in spellings:
+            yield from (self.by_target[target] for target in self.targets.matches(name))
+        for target in sorted(self.targets.entries.intersection(classes)):
+            yield self.by_target[target]
+
+    def is_transformed(self, name: str, classes: Collection[str] = LINEAR) -> bool:
+        return any(
+            targets.match(name, classes) and not ignore.match(name, classes)
+            for targets, ignore in self.transforms
+        )
+
+
+def _compile(entry: str, where: str) -> re.Pattern[str]:
+    try:
+        return re.compile(entry.removeprefix("re:"))
+    except (re.error, OverflowError, RecursionError, ValueError) as error:
+        raise CheckpointError(f"{where} holds the bad pattern {entry[:80]!r}: {error}") from error

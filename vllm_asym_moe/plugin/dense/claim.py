@@ -1,0 +1,88 @@
+"""Decide how a dense layer, an embedding or an output head is built."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+
+from vllm_asym_moe.checkpoint.model_config import ties_embeddings
+from vllm_asym_moe.checkpoint.modules import Module
+from vllm_asym_moe.formats.base import WeightScheme
+from vllm_asym_moe.plugin import compat, support
+from vllm_asym_moe.plugin.claims import DenseClaim
+from vllm_asym_moe.plugin.errors import AsymMoEError
+from vllm_asym_moe.plugin.matching import Matcher
+from vllm_asym_moe.plugin.source import Source
+
+# For models that declare no mapping of their own.
+_FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+
+
+def claim_dense(
+    layer: Any,
+    prefix: str,
+    source: Source,
+    matcher: Matcher | None,
+    fused: Mapping[str, Sequence[str]],
+    configured: Callable[[], WeightScheme | None],
+) -> DenseClaim:
+    """`configured` gives the config's own word on the layer, for where the files have none."""
+    is_table = isinstance(layer, VocabParallelEmbedding)
+    modules = _find(layer, prefix, matcher, {**_FUSED, **fused}) if matcher else []
+    if not modules and not (matcher and matcher.knows(prefix)):
+        return DenseClaim(source, prefix, configured())
+    if not modules and matcher and not is_table:
+        modules = matcher.by_shape(prefix, layer.output_size, layer.input_size)
+        if len({module.scheme for module in modules}) > 1:
+            scheme = configured()
+            modules = [module for module in modules if module.scheme == scheme]
+
+    schemes = list(dict.fromkeys(module.scheme for module in modules))
+    claim = DenseClaim(source, prefix, None, tuple(module.name for module in modules))
+    if not any(schemes):
+        return claim
+    if refusal := support.fusion_refusal(modules):
+        raise AsymMoEError(refusal)
+    if schemes[0] and schemes[0].unsupported:
+        return replace(claim, scheme=schemes[0])
+    if len(schemes) > 1:
+        return replace(claim, unpack_reason="vLLM fuses them with weights in another scheme")
+    reason = next(filter(None, (_unpack_reason(layer, module, source) for module in modules)), None)
+    return replace(claim, scheme=None if reason else schemes[0], unpack_reason=reason)
+
+
+def _find(
+    layer: Any, prefix: str, matcher: Matcher, fused: Mapping[str, Sequence[str]]
+) -> list[Module]:
+    is_table = isinstance(layer, VocabParallelEmbedding)
+    columns = layer.embedding_dim if is_table else layer.input_size
+    parent, dot, leaf = prefix.rpartition(".")
+    for leaves in ([leaf], fused.get(leaf, [])):
+        found = (matcher.by_name(parent + dot + each, columns) for each in leaves)
+        if modules := [module for module in found if module is not None]:
+            return modules
+    return []
+
+
+def _unpack_reason(layer: Any, module: Module, source: Source) -> str | None:
+    assert module.spec is not None
+    assert source.checkpoint is not None
+    scheme, words = module.spec.scheme, module.shape(module.spec.format.codes)[1]
+    if isinstance(layer, VocabParallelEmbedding):
+        if ties_embeddings(source.checkpoint.model_config):
+            return "the output head is tied to the embedding"
+        if not isinstance(layer, ParallelLMHead) and (
+            reason := support.embedding_unpack_reason(scheme)
+        ):
+            return reason
+        columns, parts = layer.embedding_dim, list[int]()
+    else:
+        columns, parts = layer.input_size, getattr(layer, "output_partition_sizes", [])
+    spec = replace(module.spec, columns=columns)
+    return support.unpack_reason(spec, words, compat.release()) or support.cuts_zero_points(
+        scheme, *parts
+    )

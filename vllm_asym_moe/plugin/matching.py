@@ -1,0 +1,84 @@
+"""Find the checkpoint's modules that a vLLM layer will be loaded from.
+
+A layer's prefix is not the files' name for it: MiniMax's `block_sparse_moe` is `mlp`, and towers
+have other stems. So a name is looked for within its tower and layer, by its ending.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from vllm_asym_moe.checkpoint.description import Checkpoint
+from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
+from vllm_asym_moe.checkpoint.names import Place
+from vllm_asym_moe.formats.base import WEIGHT
+
+Stored = TypeVar("Stored", Module, ExpertLayer)
+
+
+class Matcher:
+    def __init__(self, checkpoint: Checkpoint, mappers: Sequence[Any]) -> None:
+        """`mappers` are the WeightsMappers that the model has declared, in order."""
+        self._place_of = checkpoint.towers.place_of
+        self._by_name: dict[str, Module] = {}
+        self._dense: dict[Place, list[tuple[str, Module]]] = defaultdict(list)
+        self._experts: dict[Place, list[tuple[str, ExpertLayer]]] = defaultdict(list)
+        for prefix, layer in checkpoint.expert_layers.items():
+            self._experts[self._place_of(prefix)].append((prefix, layer))
+        for module in checkpoint.dense.values():
+            for name in _renamed(module.name, mappers) if module.is_matrix else ():
+                self._by_name[name] = module
+                self._dense[self._place_of(module.name)].append((name, module))
+
+    def experts(self, prefix: str) -> ExpertLayer | None:
+        return _closest(prefix, self._experts[self._place_of(prefix)])
+
+    def knows(self, prefix: str) -> bool:
+        """Whether the files hold anything of this tower and layer."""
+        return prefix in self._by_name or bool(self._dense[self._place_of(prefix)])
+
+    def by_name(self, name: str, columns: int) -> Module | None:
+        if name in self._by_name:
+            return self._by_name[name]
+        leaf, neighbours = name.rpartition(".")[2], self._dense[self._place_of(name)]
+        namesakes = ((own, m) for own, m in neighbours if own.rpartition(".")[2] == leaf)
+        return _closest(name, [(own, m) for own, m in namesakes if _has_columns(m, columns)])
+
+    def by_shape(self, prefix: str, rows: int, columns: int) -> list[Module]:
+        """For a layer whose name the files do not have: the modules that could make it up."""
+        neighbours = {module.name: module for _, module in self._dense[self._place_of(prefix)]}
+        wide = [m for m in neighbours.values() if _has_columns(m, columns) and not m.is_embedding]
+        whole = [module for module in wide if _rows(module) == rows]
+        return whole or [m for m in wide if _rows(m) < rows and not m.is_router]
+
+
+def _renamed(name: str, mappers: Sequence[Any]) -> Iterable[str]:
+    names = [f"{name}.{WEIGHT}"]  # some mappers know only whole tensor names
+    for mapper in mappers:
+        names += mapper.apply_list(names[-1:])
+    return dict.fromkeys(each.removesuffix(f".{WEIGHT}") for each in names)
+
+
+def _closest(name: str, candidates: Sequence[tuple[str, Stored]]) -> Stored | None:
+    wanted = name.split(".")
+
+    def likeness(candidate: tuple[str, Stored]) -> tuple[list[bool], int]:
+        own = candidate[0].split(".")
+        ending = [a == b for a, b in zip(wanted[::-1], own[::-1], strict=False)]
+        return ending, -len(set(wanted).symmetric_difference(own))
+
+    return max(candidates, key=likeness)[1] if candidates else None
+
+
+def _rows(module: Module) -> int:
+    if module.spec:
+        return module.spec.rows
+    return max(module.tensors.values(), key=lambda entry: entry.nbytes).shape[0]
+
+
+def _has_columns(module: Module, columns: int) -> bool:
+    if module.spec is None:  # bytes of 4-bit floats hide it
+        return WEIGHT not in module.tensors or module.shape(WEIGHT)[-1] == columns
+    spec, codes = replace(module.spec, columns=columns), module.spec.format.codes
+    return spec.form_problem(codes, module.tensors[codes].torch_dtype, module.shape(codes)) is None

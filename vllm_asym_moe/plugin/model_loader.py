@@ -1,0 +1,70 @@
+"""Put our stream in front of a model's `load_weights`.
+
+A quantization config is shown single layers, and never the model. So torch tells us of each module
+as it is registered, and a model that holds our layers gets a `load_weights` of its own, as vLLM's
+reload gives it. No class is changed.
+"""
+
+import weakref
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from vllm_asym_moe.plugin.claims import CLAIMS
+from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.stream import Weights, WeightStream
+
+_loading: ContextVar[bool] = ContextVar("asym_moe_loading", default=False)
+# How vLLM's loaders meet a tensor that has no parameter, or one of another shape.
+_MISFITS = (AssertionError, AttributeError, KeyError, IndexError, RuntimeError, ValueError)
+
+
+@cache
+def watch_models(config_class: type) -> None:
+    def on_registration(parent: Any, name: str, child: torch.nn.Module | None) -> None:
+        is_model = hasattr(type(parent), "embed_input_ids") or hasattr(
+            type(parent), "compute_logits"
+        )
+        if not is_model or not hasattr(type(parent), "load_weights") or child is None:
+            return
+        # The Transformers back end puts vLLM's layers into a child that it has registered already.
+        ours = isinstance(vars(parent).get("quant_config"), config_class)
+        if "load_weights" not in vars(parent) and (ours or _has_our_layers(child)):
+            parent.load_weights = ModelLoader(parent)
+
+    register_module_module_registration_hook(on_registration)
+
+
+class ModelLoader:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = weakref.ref(model)  # a cycle would keep a deleted model's memory
+        self._stream: WeightStream | None = None
+
+    def __call__(self, weights: Weights, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self._model()
+        # Models are nested, and only the outermost sees the tensors' whole names.
+        if _loading.get() or not (self._stream or _has_our_layers(model)):
+            return type(model).load_weights(model, weights, *args, **kwargs)
+        stream = self._stream = self._stream or WeightStream(model)
+        token = _loading.set(True)
+        try:
+            with reported():
+                loaded = type(model).load_weights(model, stream(weights), *args, **kwargs)
+        except (AsymMoEError, torch.OutOfMemoryError):
+            raise
+        except _MISFITS as error:
+            said = " ".join(str(error).split())[:300] or "its shape is another"
+            raise AsymMoEError(
+                f"vLLM's {type(model).__name__} cannot load {stream.current}: {said}. "
+                "`vllm-asym-moe check` compares the checkpoint with its config"
+            ) from error
+        finally:
+            _loading.reset(token)
+        return loaded
+
+
+def _has_our_layers(module: torch.nn.Module) -> bool:
+    return any(layer in CLAIMS for layer in module.modules())

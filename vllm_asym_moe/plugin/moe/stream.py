@@ -1,0 +1,82 @@
+"""Experts' tensors on their way from the files to the model's own loader.
+
+They leave as one tensor for each expert and projection, the form that every model knows.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from vllm_asym_moe.checkpoint.names import PROJECTIONS, ExpertName, separate_projections
+from vllm_asym_moe.formats.base import BIAS, REDOWNLOAD, WEIGHT, WeightSpec
+from vllm_asym_moe.formats.compressed_tensors.tensors import (
+    GROUP_INDEX,
+    SHAPE,
+    packed_zero_points,
+    split_rows,
+)
+from vllm_asym_moe.plugin.claims import ExpertsClaim
+from vllm_asym_moe.plugin.errors import AsymMoEError
+from vllm_asym_moe.plugin.support import OWN_STACKING
+from vllm_asym_moe.plugin.validation import check_loaded
+
+
+def convert(
+    name: str, found: ExpertName, suffix: str, tensor: torch.Tensor, claims: Sequence[ExpertsClaim]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """`claims` are the layers at the tensor's place: one, but for models that deal experts out."""
+    schemes = claims[0].schemes if claims else None
+    roles = PROJECTIONS.get(found.projection)
+    if suffix == SHAPE and (len(claims) != 1 or (schemes and not roles)):
+        return
+    if schemes is None or schemes.unsupported or not roles:
+        yield name, tensor
+        return
+
+    claim, row = claims[0], schemes.by_role.get(roles[0], schemes.by_role["up"])
+    pieces = [(found.expert or 0, tensor)]
+    if found.expert is None and suffix != SHAPE and tensor.ndim:
+        pieces = list(enumerate(tensor))
+    for expert, piece in pieces:
+        if expert >= len(row) and len(claims) == 1:
+            raise AsymMoEError(
+                f"the checkpoint holds an expert {expert} for {claim.prefix}, but the model's "
+                f"config gives it {len(row)}. {REDOWNLOAD}"
+            )
+        spec = WeightSpec(row[expert % len(row)], *claim.size(roles[0]))
+        whole = replace(spec, rows=2 * spec.rows) if len(roles) == 2 else spec
+        if suffix not in spec.required and not (suffix == BIAS and claim.has_bias):
+            _check_idle(name, suffix, piece, whole, claim)
+            continue
+        if len(roles) == 2 or not claim.ours:  # our own loader checks what reaches it
+            check_loaded(name, suffix, piece, whole, claim.source.dtype)
+        if claim.source.model_type in OWN_STACKING and found.expert is not None:
+            yield name, piece
+            continue
+        parts = split_rows(suffix, piece, spec, claim.interleaved) if len(roles) == 2 else [piece]
+        for leaf, part in zip(separate_projections(found.projection), parts, strict=True):
+            if suffix == spec.format.zero and not claim.ours:
+                part = packed_zero_points(part, spec.scheme.bits)
+            yield f"{found.prefix}.{expert}.{leaf}.{suffix}", part
+
+
+def _check_idle(
+    name: str, suffix: str, tensor: torch.Tensor, spec: WeightSpec, claim: ExpertsClaim
+) -> None:
+    """Leaving the tensor out must change nothing."""
+    if suffix == WEIGHT:
+        raise AsymMoEError(
+            f"{name} is stored unquantized, but its layer was built for {spec.scheme}. "
+            "If that is meant, add these experts to the config's ignore list"
+        )
+    if suffix == BIAS:
+        if not tensor.is_meta and tensor.any():
+            raise AsymMoEError(
+                f"{name} is not zero, but vLLM builds this model's experts without a bias. "
+                "Use a vLLM release whose model has one"
+            )
+    elif not spec.is_idle(suffix):
+        raise AsymMoEError(f"{name} is no tensor of an expert in {spec.scheme}. {REDOWNLOAD}")
+    elif suffix in (SHAPE, GROUP_INDEX, spec.format.zero):
+        check_loaded(name, suffix, tensor, spec, claim.source.dtype)

@@ -1,0 +1,61 @@
+"""The shape of a model's commonest MoE layer, from its config alone."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from vllm_asym_moe.checkpoint.model_config import (
+    KEYS,
+    declared_activation,
+    declared_dtype,
+    declared_size,
+)
+from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
+from vllm_asym_moe.formats.detect import find_section, parse_section
+from vllm_asym_moe.formats.experts import SPELLINGS, configured_schemes
+from vllm_asym_moe.tools.bench.cases import LayerShape
+
+
+def layer_shape(config: Mapping[str, Any]) -> LayerShape:
+    """Raises CheckpointError if the model has no quantized MoE layer."""
+    sizes = []
+    for what in ("experts", "top_k", "hidden", "intermediate"):
+        if (size := declared_size(config, what)) is None:
+            raise CheckpointError(
+                f"config.json gives no single number for any of {', '.join(KEYS[what])}. "
+                "Is this a mixture-of-experts model?"
+            )
+        sizes.append(size)
+    experts, top_k, hidden, intermediate = sizes
+    activation = declared_activation(config)
+    gated = activation != "relu2"
+    scheme, dtype = _commonest_scheme(config, gated), getattr(torch, declared_dtype(config))
+    return LayerShape(
+        experts, top_k, hidden, intermediate, gated, activation, *scheme.grouping, dtype
+    )
+
+
+def _commonest_scheme(model_config: Mapping[str, Any], gated: bool) -> WeightScheme:
+    config = parse_section(find_section(model_config))
+    if len(config.schemes) == 1:
+        return config.schemes[0]
+
+    # A config does not say what its modules are called, so try what the known families call them.
+    found: list[WeightScheme] = []
+    named: list[WeightScheme] = []
+    for stem in ("model", "model.language_model", "language_model.model", "backbone"):
+        for block in ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "moe.", ""):
+            for layer in range(min(declared_size(model_config, "layers") or 1, 256)):
+                prefix = f"{stem}.layers.{layer}.{block}experts"
+                try:
+                    experts = configured_schemes(config, prefix, SPELLINGS[0][not gated :], 1)
+                except CheckpointError:
+                    continue
+                if experts:
+                    by_name = config.targets.match(f"{prefix}.0.down_proj")
+                    (named if by_name else found).append(experts.by_role["down"][0])
+    if not named and not found:
+        raise CheckpointError("no group of the quantization_config targets the experts")
+    return Counter(named or found).most_common(1)[0][0]
