@@ -2,16 +2,15 @@
 
 import copy
 import json
-from importlib import import_module
 from unittest import mock
 
 import torch
 import transformers
 from safetensors.torch import save_file
-from vllm import ModelRegistry
-from vllm.config import LoadConfig, ModelConfig, set_current_vllm_config
+from vllm.config import LoadConfig, ModelConfig, SpeculativeConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.models import registry
 
 from tests.plugin.checkpoints import section
 from tests.plugin.ranks import assert_close, job, run_layer
@@ -68,33 +67,40 @@ def under(prefix, tensors):
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 
 
-def model_config(folder, quantization=None, dtype="float32"):
+def model_config(folder, quantization=None, dtype="float32", **arguments):
     register()
-    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
-    (family,) = (each for each in FAMILIES if FAMILIES[each] == name)
-    # A class that is registered by name is inspected in a new process, which takes many seconds.
-    model_class = getattr(import_module(f"vllm.model_executor.models.{family}"), name)
-    with mock.patch.dict(ModelRegistry.models):
-        ModelRegistry.register_model(name, model_class)
-        return ModelConfig(
-            str(folder),
-            quantization=quantization,
-            dtype=dtype,
-            skip_tokenizer_init=True,
-            enforce_eager=True,
-        )
+    # A model's class is otherwise inspected in a new process, which takes many seconds.
+    with mock.patch.object(registry, "_run_in_subprocess", lambda function: function()):
+        settings = dict(dtype=dtype, skip_tokenizer_init=True, enforce_eager=True, max_model_len=64)
+        return ModelConfig(str(folder), quantization=quantization, **settings | arguments)
 
 
 class Model:
-    """`options` are job's."""
+    """`options` are job's. With `draft`, the module is the checkpoint's MTP model."""
 
-    def __init__(self, folder, quantization=None, load_format="auto", dtype="float32", **options):
+    def __init__(
+        self, folder, quantization=None, load_format="auto", dtype="float32", draft=False, **options
+    ):
         self.config = model_config(folder, quantization, dtype)
         loading = LoadConfig(load_format=load_format, use_tqdm_on_load=False)
         parts = dict(model_config=self.config, load_config=loading)
         # The loader collects garbage, which takes longer than the rest with all that is imported.
         with job(parts=parts, **options) as self.vllm_config, mock.patch("gc.collect"):
+            if draft:
+                self._add_draft()
             self.module = get_model_loader(loading).load_model(self.vllm_config, self.config)
+            if draft:
+                draft_config = self.vllm_config.speculative_config.draft_model_config
+                self.module = get_model_loader(loading).load_model(self.vllm_config, draft_config)
+
+    def _add_draft(self):
+        with mock.patch.object(registry, "_run_in_subprocess", lambda function: function()):
+            self.vllm_config.speculative_config = SpeculativeConfig(
+                method="mtp",
+                num_speculative_tokens=1,
+                target_model_config=self.config,
+                target_parallel_config=self.vllm_config.parallel_config,
+            )
 
     @property
     def layers(self):

@@ -25,11 +25,16 @@ ENVIRONMENT = {
     "VLLM_DISABLED_KERNELS": "CPUWNA16LinearKernel,HummingLinearKernel",
 }
 ATTENTION = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+LATENT_ATTENTION = "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
 
 
 def silu_and_mul(out, x):
     gate, up = x.float().chunk(2, -1)
     out.copy_(torch.nn.functional.silu(gate) * up)
+
+
+def _attention(attn_selector_config=None, **_):
+    return LATENT_ATTENTION if getattr(attn_selector_config, "use_mla", False) else ATTENTION
 
 
 def _platform_class(name):
@@ -44,7 +49,7 @@ def _platform_class(name):
         get_device_name = classmethod(lambda cls, *_: CARD.name)
         check_and_update_config = classmethod(lambda cls, *_: None)
         apply_config_platform_defaults = classmethod(lambda cls, *_: None)
-        get_attn_backend_cls = classmethod(lambda cls, *_, **__: ATTENTION)
+        get_attn_backend_cls = classmethod(lambda cls, *_, **asked: _attention(**asked))
         use_custom_allreduce = is_pin_memory_available = classmethod(lambda cls: False)
         if name == "cuda":
             get_device_capability = classmethod(lambda cls, *_, **__: DeviceCapability(8, 0))

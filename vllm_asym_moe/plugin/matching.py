@@ -5,7 +5,7 @@ have other stems. So a name is looked for within its tower and layer, by its end
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -20,14 +20,14 @@ Stored = TypeVar("Stored", Module, ExpertLayer)
 class Matcher:
     def __init__(self, checkpoint: Checkpoint, mappers: Sequence[Any]) -> None:
         """`mappers` are the WeightsMappers that the model has declared, in order."""
-        self._place_of = checkpoint.towers.place_of
+        self._place_of, self._mappers = checkpoint.towers.place_of, mappers
         self._by_name: dict[str, Module] = {}
         self._dense: dict[Place, list[tuple[str, Module]]] = defaultdict(list)
         self._experts: dict[Place, list[tuple[str, ExpertLayer]]] = defaultdict(list)
         for prefix, layer in checkpoint.expert_layers.items():
             self._experts[self._place_of(prefix)].append((prefix, layer))
         for module in checkpoint.dense.values():
-            for name in _renamed(module.name, mappers) if module.is_matrix else ():
+            for name in self._renamed(module.name, WEIGHT) if module.is_matrix else ():
                 self._by_name[name] = module
                 self._dense[self._place_of(module.name)].append((name, module))
 
@@ -52,12 +52,17 @@ class Matcher:
         whole = [module for module in wide if _rows(module) == rows]
         return whole or [m for m in wide if _rows(m) < rows and not m.is_router]
 
+    def renames_alike(self, module: Module) -> bool:
+        """Whether the model's mappers do for a module's codes what they do for its `weight`."""
+        assert module.spec is not None
+        plain, codes = (self._renamed(module.name, s) for s in (WEIGHT, module.spec.format.codes))
+        return plain[-1] == codes[-1]
 
-def _renamed(name: str, mappers: Sequence[Any]) -> Iterable[str]:
-    names = [f"{name}.{WEIGHT}"]  # some mappers know only whole tensor names
-    for mapper in mappers:
-        names += mapper.apply_list(names[-1:])
-    return dict.fromkeys(each.removesuffix(f".{WEIGHT}") for each in names)
+    def _renamed(self, name: str, suffix: str) -> list[str]:
+        names = [f"{name}.{suffix}"]  # some mappers know only whole tensor names
+        for mapper in self._mappers:
+            names += mapper.apply_list(names[-1:])
+        return list(dict.fromkeys(each.removesuffix(f".{suffix}") for each in names))
 
 
 def _closest(name: str, candidates: Sequence[tuple[str, Stored]]) -> Stored | None:

@@ -37,11 +37,13 @@ class WeightStream:
         wants_w1 = any(claim.projections[0] == "w1" for claim in experts)
         self._renames = compat.tensor_renames(source.model_type, wants_w1)
 
+        if not self.is_draft:  # whose modules are numbered like its target's
+            places |= {source.towers.place_of(name) for name, _ in model.named_parameters()}
         self._modules = source.checkpoint.dense if source.checkpoint else {}
         self._dense = source.checkpoint and DenseStream(
             source.checkpoint,
             [claim for claim in claims if isinstance(claim, DenseClaim)],
-            places | {source.towers.place_of(name) for name, _ in model.named_parameters()},
+            places,
             source.dtype,
         )
 

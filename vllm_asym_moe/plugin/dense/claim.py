@@ -11,6 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from vllm_asym_moe.checkpoint.model_config import ties_embeddings
 from vllm_asym_moe.checkpoint.modules import Module
+from vllm_asym_moe.checkpoint.names import DRAFT, ENCODER, Place
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.plugin import compat, support
 from vllm_asym_moe.plugin.claims import DenseClaim
@@ -51,7 +52,9 @@ def claim_dense(
         return replace(claim, scheme=schemes[0])
     if len(schemes) > 1:
         return replace(claim, unpack_reason="vLLM fuses them with weights in another scheme")
-    reason = next(filter(None, (_unpack_reason(layer, module, source) for module in modules)), None)
+    assert matcher is not None
+    reasons = (_unpack_reason(layer, module, source, matcher) for module in modules)
+    reason = next(filter(None, reasons), None)
     return replace(claim, scheme=None if reason else schemes[0], unpack_reason=reason)
 
 
@@ -68,11 +71,17 @@ def _find(
     return []
 
 
-def _unpack_reason(layer: Any, module: Module, source: Source) -> str | None:
+def _unpack_reason(layer: Any, module: Module, source: Source, matcher: Matcher) -> str | None:
     assert module.spec is not None
     assert source.checkpoint is not None
     scheme, words = module.spec.scheme, module.shape(module.spec.format.codes)[1]
+    if not matcher.renames_alike(module):
+        return "vLLM's loader knows only the names of their unquantized tensors"
+    if (place := source.towers.place_of(module.name)) == Place(ENCODER, None):
+        return "vLLM's models read the weight of a multimodal projector directly"
     if isinstance(layer, VocabParallelEmbedding):
+        if place.tower == DRAFT:
+            return "a draft model also loads the main model's into them"
         if ties_embeddings(source.checkpoint.model_config):
             return "the output head is tied to the embedding"
         if not isinstance(layer, ParallelLMHead) and (

@@ -30,6 +30,7 @@ _COUNT_KEY = re.compile(r"(num|n)_\w*(layers|blocks|experts)|depth")
 _IGNORED = re.compile(r"\.(bias|inv_freq|(cos|sin)_cached|([qkv]|kv|prob)_(scale|zero_point))$")
 # For families that transformers lacks: parts that no layer leaves out of a block that it has.
 _ESSENTIAL = re.compile(r"(\b([qkvo]|gate|up|down)_proj|\bw[qkvo123]\w*|\bgate|norm)\.weight$")
+_OWN_NORM = re.compile(r"^\w*norm\.weight$")  # a layer's norms count as one block
 
 
 @dataclass
@@ -153,8 +154,15 @@ def _pair_off(
         for wanted, own, shape in _pairs(needed, stored, key):
             found.missing += _shape_problems(checkpoint, own, wanted, shape, kind)
     by_size: list[Callable[[str, Shape], Hashable]] = [
-        lambda name, shape: (layer(name), *name.split(".")[-2:], shape[:1]),
+        lambda name, shape: (layer(name), *name.split(".")[-2:], math.prod(shape)),
         lambda name, shape: name if name in tied else (layer(name), math.prod(shape)),
+        # Headers give a packed weight's columns only to the word.
+        lambda name, shape: (
+            layer(name),
+            *name.split(".")[-2:],
+            shape[:1],
+            *(-(-n // 16) for n in shape[1:]),
+        ),
     ]
     for key in by_size:
         list(_pairs(needed, stored, key))
@@ -217,7 +225,7 @@ def _lacking_beside_neighbours(checkpoint: Checkpoint, stored: dict[str, Shape])
             outside.append(name)
         elif tower == LANGUAGE and layer is not None and _ESSENTIAL.search(name):
             part = within_layer(name)
-            blocks[part.partition(".")[0] if part.count(".") > 1 else ""][layer].add(part)
+            blocks[_OWN_NORM.sub("", part).partition(".")[0]][layer].add(part)
     for layers in blocks.values():
         fullest = max(layers, key=lambda layer: len(layers[layer]))
         for layer, own in layers.items():

@@ -1,0 +1,114 @@
+"""Each family's real tensor names, through vLLM's own model and loader, and through `check`."""
+
+import re
+
+import pytest
+
+from tests.checkpoint.builder import check
+from tests.plugin import families
+from tests.plugin.checkpoints import group
+from tests.plugin.families import ACTIVATIONS, FAMILIES
+from tests.plugin.models import Model
+from tests.plugin.twins import compress
+from vllm_asym_moe.plugin import compat
+from vllm_asym_moe.plugin.errors import AsymMoEError
+from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
+
+pytestmark = pytest.mark.usefixtures("any_family")
+
+HEAD, ROUTERS = r"lm_head|^output", r"\.gate$|router|shared_expert_gate"
+TOWERS = r"vis|projector|patch_merge"
+USUAL = [HEAD, ROUTERS, TOWERS]
+EMBEDDING = group(8, targets=[r"re:.*(embed_tokens|tok_embeddings|backbone\.embeddings)$"])
+
+
+def assert_served_and_passed(twins, folder, family=None, ranks=1, **options):
+    model = twins.assert_served(folder, ACTIVATIONS.get(family), ranks, **options)
+    assert check(folder / "model", "--tp", ranks)[1]["problems"] == []
+    return model
+
+
+def assert_both_refuse(twins, folder, cause, ranks=1):
+    status, report = check(twins.save(folder), "--tp", ranks)
+    assert status == 1
+    assert re.search(cause, report["problems"][0], re.IGNORECASE)
+    with pytest.raises(AsymMoEError, match=cause):
+        Model(folder, size=ranks, parallel_config__tensor_parallel_size=ranks)
+
+
+def our_layers(model):
+    return [isinstance(layer.quant_method, AsymMoEMethod) for layer in model.layers]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.release)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_as_usually_quantized(tmp_path, family, ranks):
+    """Nothing is in `ignore`, and attention must not fall back to being unpacked."""
+    twins = compress(family(), skip=USUAL, ignore=[])
+    model = assert_served_and_passed(twins, tmp_path, family, ranks)
+    assert all(our_layers(model))
+    outputs = [layer for name, layer in model.module.named_modules() if name.endswith(".o_proj")]
+    assert any(hasattr(layer, "weight_packed") for layer in outputs)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_routers_towers_heads_and_embeddings_quantized_too(tmp_path, family):
+    assert_served_and_passed(compress(family(), [EMBEDDING, group()]), tmp_path, family)
+
+
+@pytest.mark.parametrize("family", [families.minimax_m2, families.gemma4, families.nemotron])
+def test_patterns_in_the_files_own_names(tmp_path, family):
+    config, tensors = family()
+    down = next(n for n in tensors if re.search(r"experts\.0\.(w2|down_proj)\.weight", n))
+    anchored = re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(down.removesuffix(".weight")))
+    groups = [group(8, targets=[f"re:^{anchored}$"]), group(targets=[r"re:.*\.experts\.\d+\."])]
+    model = assert_served_and_passed(compress((config, tensors), groups), tmp_path, family)
+    assert model.layers[-1].quant_method.layout.down.bits == 8
+
+
+@pytest.mark.parametrize("family", [families.minimax_m2, families.gemma4, families.qwen3_vl])
+def test_a_first_layer_and_a_tower_ignored_by_their_literal_names(tmp_path, family):
+    twins = compress(family(), skip=[*USUAL, r"layers\.0\."])
+    assert our_layers(assert_served_and_passed(twins, tmp_path, family)) == [False, True]
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("family", [families.qwen3_5, families.glm4])
+def test_draft_layers_that_ignore_forgot(tmp_path, family, quantized):
+    skip = USUAL if quantized else [*USUAL, r"^mtp|layers\.2\."]
+    twins = compress(family(), skip=skip, ignore=["lm_head"])
+    assert our_layers(assert_served_and_passed(twins, tmp_path, draft=True)) == [quantized]
+
+
+def test_a_draft_model_without_draft_layers_is_told_to_drop_the_option(tmp_path):
+    twins = compress(families.qwen3_5(), skip=USUAL)
+    twins.packed = {name: t for name, t in twins.packed.items() if not name.startswith("mtp")}
+    with pytest.raises(AsymMoEError, match="Serve it without --speculative-config"):
+        Model(twins.save(tmp_path), draft=True)
+
+
+def test_a_damaged_draft_layer_stops_only_speculative_decoding(tmp_path):
+    twins, name = (
+        compress(families.qwen3_5(), skip=USUAL),
+        "mtp.layers.0.self_attn.o_proj.weight_scale",
+    )
+    del twins.packed[name]
+    assert_served_and_passed(twins, tmp_path)
+    with pytest.raises(AsymMoEError, match=f"{name} is missing"):
+        Model(tmp_path / "model", draft=True)
+
+
+def test_a_shared_expert_whose_group_two_ranks_split(tmp_path):
+    model = families.glm4(moe_intermediate_size=384, intermediate_size=256)
+    twins = compress(model, [group(size=128)], USUAL)
+    assert_both_refuse(
+        twins, tmp_path, r"serves .*shared_experts\.down_proj.*smaller tensor-parallel", 2
+    )
+
+
+def test_a_model_that_shards_only_the_scales_in_its_own_way(tmp_path):
+    folder = compress(families.nemotron(n_groups=1), skip=USUAL).save(tmp_path)
+    # Older releases refuse this by themselves.
+    error = AsymMoEError if compat.release() == compat.NEWEST_VLLM else Exception
+    with pytest.raises(error, match=r"shard the scales|weight|n_groups|quantiz"):
+        Model(folder, size=2, parallel_config__tensor_parallel_size=2)
