@@ -265,6 +265,24 @@ def a_router_in_fp8(checkpoint):
     groups(checkpoint, group("Linear"), fp8 | {"format": "float-quantized"})
 
 
+@refused(f"{KEYS}.weight")
+def no_keys_and_values(checkpoint):
+    checkpoint.remove(f"{KEYS}.")
+    checkpoint.remove(f"{VALUES}.")
+
+
+@refused("post_attention_layernorm")
+def a_norm_that_every_layer_lacks(checkpoint):
+    for layer in range(2):
+        checkpoint.remove(f"model.layers.{layer}.post_attention_layernorm")
+
+
+@refused(rf"{LAYER}\.mlp\.experts(\.2\.| holds 2)")
+def no_last_expert_in_an_unquantized_layer(checkpoint):
+    checkpoint.experts(f"{LAYER}.mlp.experts", checkpoint.plain)
+    checkpoint.remove(f"{LAYER}.mlp.experts.2.")
+
+
 def assert_right(model, weights):
     x, (routing, ids) = torch.randn(6, HIDDEN), torch.rand(6, EXPERTS).topk(2)
     expected = 0

@@ -1,5 +1,6 @@
 """Each family's real tensor names, through vLLM's own model and loader, and through `check`."""
 
+import contextlib
 import re
 
 import pytest
@@ -112,3 +113,48 @@ def test_a_model_that_shards_only_the_scales_in_its_own_way(tmp_path):
     error = AsymMoEError if compat.release() == compat.NEWEST_VLLM else Exception
     with pytest.raises(error, match=r"shard the scales|weight|n_groups|quantiz"):
         Model(folder, size=2, parallel_config__tensor_parallel_size=2)
+
+
+def kinds_of_module(tensors):
+    """One tensor's module for each kind, of the last language layer and of what lies outside."""
+    names = (
+        name
+        for name in tensors
+        if not re.search(rf"{TOWERS}|mtp|layers\.[02]\.|experts\.[1-9]", name)
+    )
+    return list(dict.fromkeys(re.sub(r"\.weight(_\w+)?$", ".weight", name) for name in names))
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        family
+        if family in (families.glm4, families.gemma4)
+        else pytest.param(family, marks=pytest.mark.release)
+        for family in FAMILIES
+    ],
+)
+def test_without_any_one_module_neither_the_load_nor_check_passes(tmp_path, family):
+    twins = compress(family(), skip=[*USUAL, "[qkv]_proj"])
+    whole, passed = twins.packed, []
+    knows_family = "no class" not in str(check(twins.save(tmp_path))[1]["warnings"])
+    for stem in kinds_of_module(whole):
+        twins.packed = {name: t for name, t in whole.items() if not name.startswith(stem)}
+        if check(twins.save(tmp_path))[0] == 0 and knows_family:
+            passed.append(f"check without {stem}")
+        with contextlib.suppress(AsymMoEError):
+            Model(tmp_path)
+            passed.append(f"the load without {stem}")
+    assert passed == []
+
+
+@pytest.mark.parametrize("skip", [[], ["_proj"]], ids=["quantized", "unquantized"])
+def test_layers_that_share_a_kv_cache_need_no_keys_or_values(tmp_path, skip):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    model = families.gemma4(num_hidden_layers=4, layer_types=kinds, num_kv_shared_layers=2)
+    twins = compress(model, skip=[*USUAL, *(f"attn.*{each}" for each in skip)])
+    twins.packed = {
+        n: t for n, t in twins.packed.items() if not re.search(r"[23]\.self_attn\.[kv]_", n)
+    }
+    assert all(our_layers(Model(twins.save(tmp_path))))
+    assert check(tmp_path)[1]["problems"] == []

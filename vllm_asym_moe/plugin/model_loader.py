@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from vllm_asym_moe.plugin.claims import CLAIMS
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.stream import Weights, WeightStream
+from vllm_asym_moe.plugin.unloaded import FirstLoad, allow_shared_kv
 
 _loading: ContextVar[bool] = ContextVar("asym_moe_loading", default=False)
 # How vLLM's loaders meet a tensor that has no parameter, or one of another shape.
@@ -42,13 +43,21 @@ class ModelLoader:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = weakref.ref(model)  # a cycle would keep a deleted model's memory
         self._stream: WeightStream | None = None
+        self._first = True
 
     def __call__(self, weights: Weights, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
+        first, self._first = self._first, False
         # Models are nested, and only the outermost sees the tensors' whole names.
         if _loading.get() or not (self._stream or _has_our_layers(model)):
             return type(model).load_weights(model, weights, *args, **kwargs)
-        stream = self._stream = self._stream or WeightStream(model)
+        if self._stream is None:
+            self._stream = WeightStream(model)
+            allow_shared_kv(model)
+        stream = self._stream
+        first_load = (
+            FirstLoad(model, stream.is_draft) if first and stream.source.loads_whole else None
+        )
         token = _loading.set(True)
         try:
             with reported():
@@ -63,6 +72,8 @@ class ModelLoader:
             ) from error
         finally:
             _loading.reset(token)
+        if first_load:
+            first_load.check(loaded)
         return loaded
 
 

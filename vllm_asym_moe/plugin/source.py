@@ -37,7 +37,7 @@ class Source:
     towers: Towers
     model_type: str
     dtype: torch.dtype
-    from_files: bool
+    loads_whole: bool  # the first load must fill every parameter
     draft_model: str | None  # where speculative decoding takes its weights from
     model: str | None
 
@@ -76,13 +76,15 @@ def open_source(origin: Origin | None, quant_config: QuantConfig, vllm_config: A
         if checkpoint and checkpoint.problems:
             raise AsymMoEError(first_of(checkpoint.problems))
         towers = checkpoint.towers if checkpoint else Towers(declared_size(config, "layers"))
+    extra = vllm_config.load_config.model_loader_extra_config
+    tracks = extra.get("enable_weights_track") if isinstance(extra, dict) else None  # vLLM's switch
     draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
     return Source(
         checkpoint,
         towers,
         model_type(config),
         served.dtype if served else torch.get_default_dtype(),
-        from_files=load_format in _FROM_FILES,
+        loads_whole=load_format in _FROM_FILES and tracks is not False,
         draft_model=draft.model if draft else None,
         model=origin.model if origin else None,
     )
