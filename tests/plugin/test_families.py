@@ -4,6 +4,8 @@ import contextlib
 import re
 
 import pytest
+import torch
+from vllm.model_executor.layers.linear import LinearBase
 
 from tests.checkpoint.builder import check
 from tests.plugin import families
@@ -113,6 +115,25 @@ def test_a_model_that_shards_only_the_scales_in_its_own_way(tmp_path):
     error = AsymMoEError if compat.release() == compat.NEWEST_VLLM else Exception
     with pytest.raises(error, match=r"shard the scales|weight|n_groups|quantiz"):
         Model(folder, size=2, parallel_config__tensor_parallel_size=2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("family", [families.llama4, families.mistral_dense])
+def test_loaders_that_reorder_queries_and_keys(tmp_path, family, symmetric, ranks):
+    groups = [group(8, symmetric=symmetric, targets=[r"re:.*\.(w[qkv]|[qkv]_proj)$"]), group()]
+    model = compress(family(), groups, USUAL).assert_served(tmp_path, ranks=ranks)
+    layers = (layer for layer in model.module.modules() if isinstance(layer, LinearBase))
+    assert any("qkv" in layer.prefix and hasattr(layer, "weight_packed") for layer in layers)
+
+
+def test_a_reload_reorders_them_too(tmp_path):
+    twins = compress(families.llama4(), skip=USUAL)
+    model, x = twins.assert_served(tmp_path), torch.randn(3, families.HIDDEN)
+    qkv = model.module.get_submodule("language_model.model.layers.0.self_attn.qkv_proj")
+    before = qkv(x)[0]
+    model.reload(twins.packed)
+    assert torch.equal(qkv(x)[0], before)
 
 
 def kinds_of_module(tensors):

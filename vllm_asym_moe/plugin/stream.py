@@ -12,6 +12,7 @@ from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.claims import CLAIMS, DenseClaim, ExpertsClaim
 from vllm_asym_moe.plugin.dense.stream import DenseStream
 from vllm_asym_moe.plugin.moe import stream as expert_stream
+from vllm_asym_moe.plugin.row_order import RowOrder
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -37,6 +38,7 @@ class WeightStream:
         wants_w1 = any(claim.projections[0] == "w1" for claim in experts)
         self._renames = compat.tensor_renames(source.model_type, wants_w1)
 
+        self._row_order = RowOrder(model)
         if not self.is_draft:  # whose modules are numbered like its target's
             places |= {source.towers.place_of(name) for name, _ in model.named_parameters()}
         self._modules = source.checkpoint.dense if source.checkpoint else {}
@@ -65,6 +67,7 @@ class WeightStream:
             return []
         if found:
             return expert_stream.convert(name, found, suffix, tensor, self._experts[place])
+        tensor = self._row_order.apply(module, suffix, place, tensor)
         if self._dense and module in self._modules:
             return self._dense.convert(name, self._modules[module], suffix, tensor)
         return [(name, tensor)]
