@@ -9,7 +9,7 @@ from tests.gpu.layer import first_step
 from tests.machine_code.absent_gpu import absent_gpu
 from vllm_asym_moe import fused_moe
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.plan import Problem
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
 
 
 def emulate_moe(arch, plan, experts, x, weights, ids, **options):
@@ -21,6 +21,13 @@ def emulate_moe(arch, plan, experts, x, weights, ids, **options):
         y = fused_moe(x, experts, weights, ids, backend="triton", plan=plan, **options)
     assert sum(launch.name == f"{plan.steps[0].kernel}_kernel" for launch in launches) >= 2
     return y
+
+
+def small_plan(gpu, problem):
+    """One tile for each kernel, which spares the compiler and the emulator."""
+    count = len(problem.matrices)
+    decode, grouped = (DecodeTiles(64, 1),) * count, (GroupedTiles(16, 1, 32),) * count
+    return Plan(gpu.variant, (Step(1, decode), Step(3, grouped)))
 
 
 def sparse_zeros(like, size):

@@ -25,6 +25,11 @@ def project(x: torch.Tensor, matrix: PackedMatrix, expert: int) -> torch.Tensor:
     return y[:, : layout.rows]
 
 
+def activate(y: torch.Tensor, activation: Activation, gated: bool) -> torch.Tensor:
+    """`y` has gate and up interleaved on its last axis."""
+    return activation(y[..., 0::2], y[..., 1::2]) if gated else activation(y)
+
+
 def moe(
     x: torch.Tensor,
     experts: PackedExperts,
@@ -47,8 +52,7 @@ def moe(
         if not 0 <= expert < experts.num_experts:
             continue
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        h = project(x[tokens], experts.gate_up, expert)
-        h = activation(h[:, 0::2], h[:, 1::2]) if experts.layout.gated else activation(h)
+        h = activate(project(x[tokens], experts.gate_up, expert), activation, experts.layout.gated)
         weights = topk_weights[tokens, choices, None].float()
         y = project(h.to(stored_as), experts.down, expert) * weights
         out.index_add_(0, tokens, y.to(stored_as).float())

@@ -3,13 +3,14 @@
 That also compiles them all before the first request.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 
-from vllm_asym_moe.core import reference
-from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
+from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.activation import Activation, as_activation
 from vllm_asym_moe.core.arguments import uses_triton
 from vllm_asym_moe.core.bitpack import ceil_div
@@ -21,10 +22,9 @@ from vllm_asym_moe.core.tiling import heuristic as tiles
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.plan import Plan, Problem, Step
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan
+from vllm_asym_moe.core.trial import ExpertTrials, Trial, linear_trial
 
-# Given a token count and a plan of one step: the kernels' result, the torch path's, and the torch
-# path's when it rounds wherever the kernels store a value.
-_Trial = Callable[[int, Plan], tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
+_Run = Callable[[Trial, Plan], torch.Tensor]
 
 _checked: dict[Hashable, Plan] = {}
 
@@ -48,27 +48,17 @@ def check_experts(
         return None
     function = as_activation(activation, experts.layout.gated)
     problem = Problem.of_experts(experts, dtype, top_k, expert_map)
-    mapped = torch.arange(experts.num_experts, device="cpu") if expert_map is None else expert_map
-    # The first and the last expert, which lie farthest apart in memory, and a skipped slot.
-    ends = (mapped >= 0).nonzero()[[0, -1], 0].int().to(device)
 
-    def trial(tokens: int, plan: Plan) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        x = _noise(tokens, experts.layout.hidden_size, dtype, device)
-        weights = _noise(tokens, top_k, torch.float32, device).softmax(-1)
-        ids = ends[torch.arange(tokens * top_k, device=device).view(tokens, top_k) % 2]
-        ids[-1, -1] = -1
-        inputs = (x, experts, weights, ids)
-        return (
-            fused_moe(
-                *inputs, activation=function, expert_map=expert_map, backend="triton", plan=plan
-            ),
-            reference.moe(*inputs, function, expert_map),
-            reference.moe(*inputs, function, expert_map, stored_as=dtype),
+    def run(trial: Trial, plan: Plan) -> torch.Tensor:
+        inputs = (trial.x, experts, *trial.routing)
+        return fused_moe(
+            *inputs, activation=function, expert_map=expert_map, backend="triton", plan=plan
         )
 
     map_dtype = None if expert_map is None else expert_map.dtype
     form = (_form(experts.gate_up), _form(experts.down), experts.layout.gated, function, map_dtype)
-    return _working_plan(problem, form, trial)
+    trials = ExpertTrials(experts, dtype, top_k, function, expert_map)
+    return _checked_plan(problem, form, trials, run)
 
 
 def check_linear(matrix: PackedMatrix, *, dtype: torch.dtype, backend: str = "auto") -> Plan | None:
@@ -77,12 +67,11 @@ def check_linear(matrix: PackedMatrix, *, dtype: torch.dtype, backend: str = "au
     if not uses_triton(backend, device, dtype):
         return None
 
-    def trial(tokens: int, plan: Plan) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        x = _noise(tokens, matrix.layout.columns, dtype, device)
-        exact = reference.project(x, matrix, 0)
-        return linear(x, matrix, backend="triton", plan=plan), exact, exact
+    def run(trial: Trial, plan: Plan) -> torch.Tensor:
+        return linear(trial.x, matrix, backend="triton", plan=plan)
 
-    return _working_plan(Problem.of_linear(matrix, dtype), _form(matrix), trial)
+    trials = partial(linear_trial, matrix, dtype)
+    return _checked_plan(Problem.of_linear(matrix, dtype), _form(matrix), trials, run)
 
 
 def _form(matrix: PackedMatrix) -> Hashable:
@@ -91,17 +80,27 @@ def _form(matrix: PackedMatrix) -> Hashable:
     return matrix.codes.device, matrix.scale.dtype, *large
 
 
-def _noise(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(0)  # leaves the server's own seed alone
-    noise = torch.randn(rows, columns, generator=generator, dtype=torch.float32, device="cpu")
-    return noise.to(device, dtype)
-
-
-def _working_plan(problem: Problem, form: Hashable, trial: _Trial) -> Plan:
+def _checked_plan(
+    problem: Problem, form: Hashable, make_trial: Callable[[int], Trial], run: _Run
+) -> Plan:
     gpu = current_gpu()
     key = (gpu, problem, form)
     if key in _checked:
         return _checked[key]
+
+    make_trial = cache(make_trial)
+
+    def trial_for(step: Step) -> Trial:
+        # Enough tokens that each of the experts in use fills more than one block.
+        slots = min(2, problem.local_experts) * (getattr(step.tiles[0], "tokens", 0) + 2)
+        trial = make_trial(max(2, ceil_div(slots, problem.top_k)))
+        if trial.bound == math.inf:
+            dtype = str(problem.dtype).removeprefix("torch.")
+            raise KernelCheckError(
+                f"The weights of {problem.key} give no finite result in {dtype}, even in plain "
+                "torch. Their scales or biases are damaged, or too large for that dtype."
+            )
+        return trial
 
     by_rule = tiles.rule(gpu, problem)
     plans = dict.fromkeys(
@@ -109,7 +108,7 @@ def _working_plan(problem: Problem, form: Hashable, trial: _Trial) -> Plan:
     )
     faults: list[str] = []
     for plan in plans:
-        found = (_fault(problem, plan, step, trial) for step in plan.steps)
+        found = (_fault(plan, step, trial_for(step), run) for step in plan.steps)
         if fault := next(filter(None, found), None):
             faults.append(fault)
             continue
@@ -120,25 +119,25 @@ def _working_plan(problem: Problem, form: Hashable, trial: _Trial) -> Plan:
                 "; ".join(faults),
                 plan.variant,
             )
-        _checked[key] = plan
+        if all(trial_for(step).telling for step in plan.steps):  # else the next layer decides
+            _checked[key] = plan
         return plan
     raise KernelCheckError(f"No kernel works on {gpu.arch} for {problem.key}: {'; '.join(faults)}.")
 
 
-def _fault(problem: Problem, plan: Plan, step: Step, trial: _Trial) -> str | None:
-    # Enough tokens that each of the experts in use fills more than one block.
-    block = getattr(step.tiles[0], "tokens", 0)
-    tokens = max(2, ceil_div(min(2, problem.local_experts) * (block + 2), problem.top_k))
+def _fault(plan: Plan, step: Step, trial: Trial, run: _Run) -> str | None:
     subject = f"the {plan.variant} variant of the {step.kernel} kernel"
     try:
-        actual, exact, rounded = trial(tokens, Plan(plan.variant, (replace(step, min_tokens=1),)))
+        actual = run(trial, Plan(plan.variant, (replace(step, min_tokens=1),)))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton's compilers raise many unrelated types
         logger.debug("%s failed", subject, exc_info=True)
         return f"{subject} does not compile or launch ({type(error).__name__}: {error})"
-    # Weights whose outputs are subnormal in fp16 lose precision in any kernel.
-    bound = max(TOLERANCE[problem.dtype], 2 * relative_error(rounded.to(problem.dtype), exact))
-    if (measured := relative_error(actual, exact)) > bound:
-        return f"{subject} disagrees with the torch path (error {measured:.1e}, limit {bound:.1e})"
+    exact = trial.exact
+    if not exact.any():  # nothing to be relative to, so take the size of a live layer's answer
+        actual, exact = actual.float() + 1, exact + 1
+    if (measured := relative_error(actual, exact)) > trial.bound:
+        figures = f"error {measured:.1e}, limit {trial.bound:.1e}"
+        return f"{subject} disagrees with the torch path ({figures})"
     return None

@@ -8,29 +8,22 @@ import torch
 
 from tests.core.oracle import Layer, quantized
 from tests.emulator import execute
+from tests.emulator.harness import small_plan
 from tests.machine_code.absent_gpu import absent_gpu
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import launchers, selfcheck
 from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.tiling import heuristic as tiles
-from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Step
 
 LAYER = Layer(2, 64, 32)
 EXPERTS = pack_experts(**LAYER.weights)
 
 
 @pytest.fixture(autouse=True)
-def small_plan(monkeypatch):
-    """One tile for each kernel, which spares the compiler and the emulator."""
-
-    def rule(gpu, problem):
-        count = len(problem.matrices)
-        decode, grouped = (DecodeTiles(64, 1),) * count, (GroupedTiles(16, 1, 32),) * count
-        return Plan(gpu.variant, (Step(1, decode), Step(3, grouped)))
-
-    monkeypatch.setattr(tiles, "rule", rule)
-    monkeypatch.setattr(selfcheck, "choose_plan", rule)
+def small_plans(monkeypatch):
+    monkeypatch.setattr(tiles, "rule", small_plan)
+    monkeypatch.setattr(selfcheck, "choose_plan", small_plan)
     monkeypatch.setattr(selfcheck, "_checked", {})
 
 
