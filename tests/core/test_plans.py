@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -117,12 +118,50 @@ def test_the_users_file_comes_before_a_shipped_one(path, tmp_path, monkeypatch):
         VERSION_1.replace('"min_tokens": 6', '"min_tokens": Infinity'),
         VERSION_1.replace('"tokens": 16', '"tokens": 32', 1),
         VERSION_1.replace('"grouped"', '"other"'),
+        "[" * 50_000,
+        VERSION_1 + " " * 2**16,
+        VERSION_1.replace('"amd"', f'"{"a" * 50_000}"'),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_damaged_file_gets_one_warning_and_the_rule(path, caplog, text):
     path.write_text(text)
     with caplog.at_level(logging.WARNING, tuning_file.logger.name):
         assert choose_plan(GPU, PROBLEM) == choose_plan(GPU, PROBLEM) == tiles.rule(GPU, PROBLEM)
     assert caplog.text.count(f"Ignoring the tuning file {path}") == 1
+    assert len(caplog.text) < 1000
     assert path.read_text() == text
+
+
+def terabyte(path):
+    with path.open("wb") as file:
+        file.truncate(2**40)
+
+
+@pytest.mark.parametrize(
+    "make", [os.mkfifo, os.mkdir, terabyte, lambda path: path.symlink_to(path)]
+)
+def test_something_else_in_the_files_place_gets_one_warning(path, caplog, make):
+    make(path)
+    assert choose_plan(GPU, PROBLEM) == tiles.rule(GPU, PROBLEM)
+    (message,) = caplog.messages
+    assert message.startswith(f"Ignoring the tuning file {path}")
+
+
+def test_a_folder_that_cannot_be_entered_gets_one_warning_for_all_shapes(path, caplog):
+    path.parent.rmdir()
+    path.parent.symlink_to(path.parent)  # unlike a mode, a loop stops root too
+    for problem in (PROBLEM, replace(PROBLEM, top_k=4)):
+        assert choose_plan(GPU, problem) == tiles.rule(GPU, problem)
+    (message,) = caplog.messages
+    assert message.startswith(f"Ignoring any tuning files in {path.parents[1]}")
+
+
+def test_without_a_home_folder_serving_goes_on_and_saving_says_why_not(path, monkeypatch, caplog):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert choose_plan(GPU, PROBLEM) == tiles.rule(GPU, PROBLEM)
+    assert not caplog.messages
+    with pytest.raises(OSError, match="Set XDG_CACHE_HOME"):
+        save_plan(GPU, PROBLEM, PLAN)

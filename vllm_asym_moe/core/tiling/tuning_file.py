@@ -6,7 +6,9 @@ of the tuner never write over each other's results.
 
 import json
 import os
+import stat
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -18,11 +20,17 @@ from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
 
 VERSION = 1
+MAX_BYTES = 2**16  # the tuner writes a few thousand
 SHIPPED = Path(__file__).parents[1] / "tuned"
 
 
 def user_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-asym-moe"
+    """Raises FileNotFoundError for a user without a home, as in many containers."""
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-asym-moe"
+    except RuntimeError:
+        advice = "Set XDG_CACHE_HOME to a folder that you can write to."
+        raise FileNotFoundError(f"There is no home folder to keep tiles in. {advice}") from None
 
 
 def path_in(folder: Path, gpu: Gpu, problem: Problem) -> Path:
@@ -31,16 +39,24 @@ def path_in(folder: Path, gpu: Gpu, problem: Problem) -> Path:
 
 @cache
 def choose_plan(gpu: Gpu, problem: Problem) -> Plan:
-    for folder in (user_folder(), SHIPPED):
+    folders = [SHIPPED]
+    with suppress(FileNotFoundError):
+        folders.insert(0, user_folder())
+    for folder in folders:
         path = path_in(folder, gpu, problem)
         try:
-            plan = _parse(json.loads(path.read_bytes()), gpu, problem)
+            plan = _parse(json.loads(_read(path)), gpu, problem)
         except (FileNotFoundError, NotADirectoryError):
             continue
-        except (OSError, ValueError, TypeError, KeyError) as error:
+        except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+            if isinstance(error, OSError) and not os.path.lexists(path):
+                _warn_of_folder(folder, error.strerror)
+                continue
             logger.warning(
-                "Ignoring the tuning file %s (%r). Delete it, or run `vllm-asym-moe tune` again.",
+                "Ignoring the tuning file %s (%s: %.200s). "
+                "Delete it, or run `vllm-asym-moe tune` again.",
                 path,
+                type(error).__name__,
                 error,
             )
         else:
@@ -67,6 +83,21 @@ def save_plan(gpu: Gpu, problem: Problem, plan: Plan) -> Path:
         draft.replace(path)
     choose_plan.cache_clear()
     return path
+
+
+@cache  # once, however many shapes look there
+def _warn_of_folder(folder: Path, reason: str | None) -> None:
+    logger.warning("Ignoring any tuning files in %s (%s).", folder, reason)
+
+
+def _read(path: Path) -> bytes:
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would wait for a writer
+        raise ValueError("it is not a regular file")
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES // 1024} KiB")
+    return content
 
 
 def _parse(content: Any, gpu: Gpu, problem: Problem) -> Plan:
