@@ -158,3 +158,29 @@ def test_a_wrong_weight_is_named(change, message):
     weights = Layer().weights
     with pytest.raises(ValueError, match=message):
         pack_experts(**weights | {"up": replace(weights["up"], **change(weights["up"]))})
+
+
+def with_a_row_of(weight, expert, *scales):
+    weight.scale[expert, 5] = torch.tensor(scales)
+    return weight
+
+
+@pytest.mark.parametrize("name", ["gate", "up", "down"])
+@pytest.mark.parametrize(("bits", "span"), [(4, 24), (8, 20)])
+def test_a_row_whose_scales_span_too_much_is_named(name, bits, span):
+    weights = Layer(4, 128, 128, bits=bits, dtype=torch.bfloat16).weights
+    weight = with_a_row_of(weights[name], 3, 2**-10, 0, 1, -(2.0 ** (span - 10)))
+    weights[name] = [weight.select(slice(2)), weight.select(slice(2, 4))]
+    pack_experts(**weights)
+    weight.scale[3, 5, 0] *= 0.99
+    with pytest.raises(ValueError, match=rf"^{name}: in expert 3, row 5 .* 2\*\*{span} "):
+        pack_experts(**weights)
+    with pytest.raises(ValueError, match=r"^weight: in expert 0, row 5 "):
+        packing.pack_linear(weight.select(slice(3, 4)))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_dead_groups_may_stand_beside_ordinary_ones(bits):
+    weight, _ = quantized(1, 64, 128, bits, dtype=torch.bfloat16)
+    matrix = packing.pack_linear(with_a_row_of(weight, 0, 4e-31, 0, 2e-3, 2))
+    assert torch.equal(matrix.scale[0, 0].T, weight.scale[0])

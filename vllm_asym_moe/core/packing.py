@@ -15,7 +15,7 @@ from vllm_asym_moe.core.layout import (
     plan_experts,
     plan_matrix,
 )
-from vllm_asym_moe.core.panels import to_panels
+from vllm_asym_moe.core.panels import NEGLIGIBLE_SCALE, scale_span, to_panels
 from vllm_asym_moe.core.weight import QuantizedWeight
 
 # A weight takes up to about ten bytes while it is unpacked.
@@ -48,8 +48,7 @@ def pack_experts(
         start = first.first_column if name == "down" else 0
         stacks[name] = _checked(name, stacks[name], (experts, *shape), start, device)
 
-    downs = stacks.pop("down")
-    gate_ups = list(stacks.values())
+    *gate_ups, downs = stacks.values()
     layout = plan_experts(
         hidden,
         intermediate,
@@ -58,6 +57,9 @@ def pack_experts(
         (stack.scheme for stack in downs),
         first.first_column,
     )
+
+    for name in stacks:
+        _check_span(name, stacks[name], (layout.down if name == "down" else layout.gate_up).bits)
 
     def allocate(count: int, where: torch.device | str) -> PackedExperts:
         gate_up = _allocate(layout.gate_up, gate_ups, count, where)
@@ -84,7 +86,9 @@ def pack_linear(weight: QuantizedWeight) -> PackedMatrix:
     """Convert a dense layer's weight, given as a stack of one expert, for `linear`."""
     shape, device = (1, weight.rows, weight.columns), weight.packed.device
     stacks = [_checked("weight", [weight], shape, 0, device)]
-    matrix = _allocate(plan_matrix(weight.rows, weight.columns, [weight.scheme]), stacks, 1, device)
+    layout = plan_matrix(weight.rows, weight.columns, [weight.scheme])
+    _check_span("weight", stacks[0], layout.bits)
+    matrix = _allocate(layout, stacks, 1, device)
     _fill(matrix, stacks, 0)
     return matrix
 
@@ -115,6 +119,30 @@ def _checked(
         return [replace(stack, in_features=columns) for stack in stacks]
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+
+
+def _check_span(name: str, stacks: _Stacks, bits: int) -> None:
+    """Refuse a row whose smaller scales the grouped kernel would round away."""
+    span, first = 2.0 ** scale_span(bits), 0
+    for stack in stacks:
+        scales = stack.scale
+        # As a rule no scale is so large that any other could be too small beside it.
+        if scales.numel() and not scales.is_meta and not _within(scales, NEGLIGIBLE_SCALE * span):
+            for expert, scale in enumerate(scales, first):
+                size = scale.float().abs()
+                largest = size.amax(-1)
+                smallest = size.masked_fill_(size < NEGLIGIBLE_SCALE, torch.inf).amin(-1)
+                for (row,) in (largest > smallest * span).nonzero()[:1].tolist():
+                    raise ValueError(
+                        f"{name}: in expert {expert}, row {row} has scales from "
+                        f"{smallest[row]:.3g} to {largest[row]:.3g}, and the kernels hold a ratio "
+                        f"of at most 2**{scale_span(bits)} within a row"
+                    )
+        first += stack.num_experts
+
+
+def _within(tensor: torch.Tensor, limit: float) -> bool:
+    return -limit <= float(tensor.amin()) and float(tensor.amax()) <= limit
 
 
 def _shapes(experts: PackedExperts) -> list[object]:

@@ -8,6 +8,16 @@ from vllm_asym_moe.core.layout import PANEL_ROWS, PackedMatrix
 
 # Keeps 2**exponent and its inverse normal numbers in float32.
 _MAX_EXPONENT = 120
+# Real models have dead groups, with scales such as 4e-31 or 0, beside ordinary ones.
+NEGLIGIBLE_SCALE = 2.0**-24
+
+
+def scale_span(bits: int) -> int:
+    """A row's scales may differ by 2 to this power and all stay normal numbers in fp16.
+
+    `exponent` puts the largest at 2**(14 - bits) or above, and normal numbers end at 2**-14.
+    """
+    return 28 - bits
 
 
 def to_panels(weight: Codes, bits: int) -> dict[str, torch.Tensor]:

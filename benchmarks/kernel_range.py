@@ -1,0 +1,98 @@
+"""The kernels' error at the edges of their range, as gfx1201 machine code, against float64.
+
+    python -m benchmarks.kernel_range
+
+Needs no GPU. docs/python-api.md states the limits that these figures give.
+"""
+
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+from tests.core.oracle import Layer
+from tests.emulator.harness import emulate_moe
+from vllm_asym_moe import QuantizedWeight, pack_experts
+from vllm_asym_moe.core.accuracy import relative_error
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Step
+
+TILES = {"decode": DecodeTiles(64, 4), "grouped": GroupedTiles(16, 2, 32)}
+FP16, BF16 = torch.float16, torch.bfloat16
+
+
+class Case:
+    """A small layer and three tokens. Edit the tensors, then ask for the errors."""
+
+    def __init__(self, dtype: torch.dtype, bits: int = 4) -> None:
+        self.layer, self.dtype, self.bits = Layer(experts=2), dtype, bits
+        self.codes, self.zero, self.scale = {}, {}, {}
+        half = 2 ** (bits - 1)
+        for name, values in self.layer.values.items():
+            groups = (*values.shape[:2], values.shape[2] // 32)
+            self.codes[name] = torch.randint(-half, half, values.shape, dtype=torch.int8)
+            self.zero[name] = torch.randint(-2, 2, groups, dtype=torch.int8)
+            self.scale[name] = (torch.rand(groups) + 1) / (2 * half * values.shape[2] ** 0.5)
+        self.x, *self.routing = self.layer.inputs(3, dtype=dtype)
+
+    def values(self, name: str) -> torch.Tensor:
+        steps = self.codes[name].double() - self.zero[name].repeat_interleave(32, -1)
+        return steps * self.scale[name].to(self.dtype).double().repeat_interleave(32, -1)
+
+    def errors(self) -> dict[str, float]:
+        layer = self.layer
+        for name, codes in self.codes.items():
+            packed, scale = pack_to_int32(codes, self.bits), self.scale[name].to(self.dtype)
+            layer.weights[name] = QuantizedWeight(packed, scale, self.zero[name], self.bits, 32)
+            layer.values[name] = self.values(name)
+        experts, inputs = pack_experts(**layer.weights), (self.x, *self.routing)
+        plans = {name: Plan("amd", (Step(1, (tiles, tiles)),)) for name, tiles in TILES.items()}
+        return {
+            name: relative_error(emulate_moe("gfx1201", plan, experts, *inputs), layer(*inputs))
+            for name, plan in plans.items()
+        }
+
+
+def outlier(dtype: torch.dtype, size: float) -> Case:
+    """One input of `size`, among others near 1, on weights that equal their zero points."""
+    case = Case(dtype)
+    for name in ("gate", "up"):
+        case.codes[name][..., 5] = case.zero[name][..., 0]
+    case.x[:, 5] = size
+    return case
+
+
+def span(bits: int, power: int) -> Case:
+    """One group's scales are 2**power times the others', and its inputs as much smaller."""
+    case = Case(BF16, bits)
+    for name in ("gate", "up"):
+        case.scale[name][..., 0] *= 2.0**power
+    case.x[:, :32] *= 2.0**-power
+    return case
+
+
+def intermediate(dtype: torch.dtype, largest: float) -> Case:
+    """The activation's largest output is about `largest`, and down makes up for it."""
+    case = Case(dtype)
+    gate, up = (case.x.double() @ case.values(name).mT for name in ("gate", "up"))
+    factor = largest / float((torch.nn.functional.silu(gate) * up).abs().max())
+    case.scale["up"] *= factor
+    case.scale["down"] /= factor**0.5
+    return case
+
+
+def main() -> None:
+    cases = [
+        *((outlier, FP16, size) for size in (1e4, 6e4)),
+        *((outlier, BF16, size) for size in (1e4, 1e5, 1e6)),
+        *((span, bits, power) for bits, power in ((4, 23), (4, 32), (8, 19), (8, 28))),
+        *((intermediate, FP16, largest) for largest in (1e-4, 1e-3, 1e-2, 6e4, 7e4)),
+        (intermediate, BF16, 1e12),
+    ]
+    for make, *arguments in cases:
+        try:
+            result = ", ".join(f"{k} {e:.1e}" for k, e in make(*arguments).errors().items())
+        except ValueError as error:
+            result = f"refused: {error}"
+        print(f"{make.__name__}{tuple(arguments)}: {result}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
