@@ -226,7 +226,9 @@ def test_zero_tokens(backend):
         ("expert_map", torch.zeros(4).int().to("meta")),
         ("activation", "tanh"),
         ("activation", "relu2_no_mul"),
+        ("activation", None),
         ("backend", "hip"),
+        ("plan", "decode"),
         ("out", torch.zeros(3, 128)),
         ("out", torch.zeros(128, 3).half().T),
     ],
@@ -237,3 +239,9 @@ def test_a_wrong_argument_is_named(name, value):
     arguments["experts"] = pack_experts(**layer.weights)
     with pytest.raises((ValueError, TypeError), match=f"^{name} "):
         fused_moe(**arguments | {name: value})
+
+
+@pytest.mark.parametrize("value", ["high", [7.0]])
+def test_a_wrong_parameter_of_an_activation_is_named(value):
+    with pytest.raises(TypeError, match=r"^limit must be a number"):
+        Activation("silu", limit=value)

@@ -160,6 +160,41 @@ def test_a_wrong_weight_is_named(change, message):
         pack_experts(**weights | {"up": replace(weights["up"], **change(weights["up"]))})
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, None) for name in ("packed", "scale", "bits", "first_column")),
+        *((name, [1]) for name in ("packed", "scale", "zero_point", "bias", "bits")),
+        ("packed", torch.zeros(4, 0, 16, dtype=torch.int32)),
+        ("bits", 4.0),
+        ("group_size", 32.0),
+        ("group_size", "32"),
+        ("in_features", 128.0),
+        ("in_features", 0),
+        ("first_column", 0.0),
+        ("first_column", -32),
+    ],
+)
+def test_a_field_of_the_wrong_kind_is_named(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must "):
+        replace(Layer().weights["up"], **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("up", None), ("down", None), ("down", []), ("gate", torch.ones(1)), ("out", torch.ones(1))],
+)
+def test_an_argument_of_the_wrong_kind_is_named(name, value):
+    with pytest.raises(TypeError, match=f"^{name} must "):
+        pack_experts(**Layer().weights | {name: value})
+
+
+def test_a_width_from_a_tensor_is_taken_as_a_number():
+    layer = Layer()
+    weights = {name: replace(each, bits=torch.tensor(4)) for name, each in layer.weights.items()}
+    assert_holds(pack_experts(**weights), **layer.values)
+
+
 def with_a_row_of(weight, expert, *scales):
     weight.scale[expert, 5] = torch.tensor(scales)
     return weight

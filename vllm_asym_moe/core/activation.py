@@ -44,7 +44,10 @@ class Activation:
             value = getattr(self, parameter)
             if value is not None and parameter not in defaults:
                 raise ValueError(f"activation {self.name!r} takes no {parameter}")
-            value = defaults.get(parameter) if value is None else float(value)
+            try:
+                value = defaults.get(parameter) if value is None else float(value)
+            except (TypeError, ValueError):
+                raise TypeError(f"{parameter} must be a number, got {value!r}") from None
             object.__setattr__(self, parameter, value)
 
     def __call__(self, gate: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:

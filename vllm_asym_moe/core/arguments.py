@@ -1,13 +1,28 @@
-"""Checks that `fused_moe` and `linear` share."""
+"""Checks of the Python API's arguments. Each error starts with the argument's name."""
 
+import operator
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*KERNEL_DTYPES, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def check_type(name: str, value: object, kind: type, optional: bool = False) -> None:
+    if not isinstance(value, kind) and not (optional and value is None):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
+def as_integer(name: str, value: Any) -> int:
+    """Also takes numpy's and torch's integers."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
 
 
 def check_tensor(
@@ -18,8 +33,7 @@ def check_tensor(
     device: torch.device,
 ) -> None:
     """A string in `shape` names an axis of any size."""
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    check_type(name, tensor, torch.Tensor)
     if tensor.ndim != len(shape) or any(
         not isinstance(want, str) and want != got
         for want, got in zip(shape, tensor.shape, strict=True)

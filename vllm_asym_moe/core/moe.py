@@ -4,7 +4,13 @@ import torch
 
 from vllm_asym_moe.core import reference
 from vllm_asym_moe.core.activation import Activation, as_activation
-from vllm_asym_moe.core.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, uses_triton
+from vllm_asym_moe.core.arguments import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_tensor,
+    check_type,
+    uses_triton,
+)
 from vllm_asym_moe.core.layout import PackedExperts
 from vllm_asym_moe.core.tiling.plan import Plan
 
@@ -38,6 +44,7 @@ def fused_moe(
     """
     if not isinstance(experts, PackedExperts):
         raise TypeError(f"experts must come from pack_experts, got {type(experts).__name__}")
+    check_type("plan", plan, Plan, optional=True)
     device = experts.device
     check_tensor("x", x, ("tokens", experts.layout.hidden_size), FLOAT_DTYPES, device)
     check_tensor("topk_ids", topk_ids, (len(x), "top_k"), INDEX_DTYPES, device)

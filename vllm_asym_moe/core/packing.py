@@ -6,6 +6,7 @@ from functools import reduce
 
 import torch
 
+from vllm_asym_moe.core.arguments import check_type
 from vllm_asym_moe.core.codes import Codes
 from vllm_asym_moe.core.layout import (
     PANEL_ROWS,
@@ -38,8 +39,9 @@ def pack_experts(
     Each expert is read whole before it is written, so its place in `out` may be the memory that it
     came from.
     """
-    given = {"gate": gate, "up": up, "down": down}
-    stacks = {name: _as_stacks(name, value) for name, value in given.items() if value is not None}
+    check_type("out", out, PackedExperts, optional=True)
+    given = ({} if gate is None else {"gate": gate}) | {"up": up, "down": down}
+    stacks = {name: _as_stacks(name, value) for name, value in given.items()}
     first = stacks["down"][0]
     hidden, intermediate = first.rows, stacks["up"][0].rows
     experts, device = sum(stack.num_experts for stack in stacks["up"]), first.packed.device
@@ -84,6 +86,7 @@ def pack_experts(
 
 def pack_linear(weight: QuantizedWeight) -> PackedMatrix:
     """Convert a dense layer's weight, given as a stack of one expert, for `linear`."""
+    check_type("weight", weight, QuantizedWeight)
     shape, device = (1, weight.rows, weight.columns), weight.packed.device
     stacks = [_checked("weight", [weight], shape, 0, device)]
     layout = plan_matrix(weight.rows, weight.columns, [weight.scheme])

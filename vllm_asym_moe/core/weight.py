@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_asym_moe.core.arguments import as_integer, check_type
 from vllm_asym_moe.core.bitpack import as_unsigned, has_padded_words, packed_widths, unpack_codes
 from vllm_asym_moe.core.codes import Codes, group_count
 
@@ -43,6 +44,9 @@ class QuantizedWeight:
     first_column: int = 0
 
     def __post_init__(self) -> None:
+        self._check_types()
+        if self.first_column < 0:
+            raise ValueError(f"first_column must not be negative, got {self.first_column}")
         if self.bits not in range(2, 9):
             raise ValueError(f"bits must be 2 to 8, got {self.bits}")
         size = self.group_size
@@ -51,7 +55,7 @@ class QuantizedWeight:
                 f"group_size must be a positive multiple of {GROUP_MULTIPLE}, or None for one "
                 f"scale a row; got {size}"
             )
-        if self.packed.dtype != torch.int32 or self.packed.ndim != 3:
+        if self.packed.dtype != torch.int32 or self.packed.ndim != 3 or 0 in self.packed.shape[1:]:
             raise ValueError(f"packed must be int32 [experts, N, words], got {_show(self.packed)}")
         experts, rows, _ = self.packed.shape
         scale = self.scale
@@ -112,6 +116,16 @@ class QuantizedWeight:
             zero = unpack_codes(stored.mT, self.bits, self.rows, padded).mT[:, rows]
         codes = unpack_codes(self.packed[:, rows], self.bits, self.columns, padded)
         return Codes(codes, self.scale[:, rows], zero, self.group_size, self.first_column)
+
+    def _check_types(self) -> None:
+        for name in ("packed", "scale", "zero_point", "bias"):
+            optional = name in ("zero_point", "bias")
+            check_type(name, getattr(self, name), torch.Tensor, optional)
+        for name in ("bits", "group_size", "in_features", "first_column"):
+            if (value := getattr(self, name)) is not None or name in ("bits", "first_column"):
+                object.__setattr__(self, name, as_integer(name, value))
+        if self.in_features is not None and self.in_features < 1:
+            raise ValueError(f"in_features must be positive, got {self.in_features}")
 
     def _check_zero_point(self) -> None:
         if (zero := self.zero_point) is None:
