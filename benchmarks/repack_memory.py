@@ -1,4 +1,4 @@
-"""Temporary memory of `pack_experts`, on the CPU, beyond its input and its result.
+"""CPU time of `pack_experts`, and its temporary memory beyond its input and its result.
 
     python -m benchmarks.repack_memory
 
@@ -7,6 +7,7 @@ Exits with 1 above the target of 512 MiB. Linux only.
 
 import re
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,10 +36,11 @@ def main() -> None:
     for name, shape in LAYERS.items():
         weights = random_projections(shape, torch.Generator())
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = resident_mib("VmRSS")
+        before, start = resident_mib("VmRSS"), time.process_time()
         packed = pack_experts(**weights).nbytes / 2**20
         temporary = resident_mib("VmHWM") - before - packed
-        print(f"{name}: {packed:.0f} MiB packed, {temporary:.0f} MiB temporary", flush=True)
+        memory = f"{packed:.0f} MiB packed, {temporary:.0f} MiB temporary"
+        print(f"{name}: {time.process_time() - start:.2f} s, {memory}", flush=True)
         worst = max(worst, temporary)
     sys.exit(worst > TARGET_MIB)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.core.oracle import Layer, quantized
@@ -66,15 +66,15 @@ def test_a_width_that_fits_both_packings_is_refused():
 
 
 @seeded
-@given(forms, sizes, st.integers(0, 40), st.integers(0, 40))
-def test_each_step_keeps_values(form, columns, before, after):
+@given(forms, sizes, st.integers(0, 40))
+def test_each_step_keeps_values(form, columns, after):
     torch.manual_seed(0)
     weight, want = quantized(2, 160, columns, **form)
     codes = replace(weight, in_features=columns).unpack()
     assert torch.equal(codes.dequantize(torch.float64), want)
     assert torch.equal(codes.split_groups(16).dequantize(torch.float64), want)
-    padded = codes.pad_columns(columns + after).pad_rows(before, after).dequantize(torch.float64)
-    assert torch.equal(padded, torch.nn.functional.pad(want, (0, after, before, after)))
+    padded = codes.pad_columns(columns + after).dequantize(torch.float64)
+    assert torch.equal(padded, torch.nn.functional.pad(want, (0, after)))
 
 
 @seeded
@@ -91,6 +91,9 @@ def test_schemes_may_differ_by_projection_and_expert(schemes, hidden, intermedia
 
 @seeded
 @given(groups, st.integers(0, 200), st.integers(1, 150))
+@example(128, 96, 96)
+@example(128, 112, 32)
+@example(None, 40, 64)
 def test_a_shard_may_start_and_end_inside_a_group(group, start, width):
     layer = Layer(2, 64, width, group=group)
     whole, whole_values = quantized(2, 64, 352, group=group, zeros="plain")
@@ -107,6 +110,17 @@ def test_a_shard_may_start_and_end_inside_a_group(group, start, width):
     )
     experts = pack_experts(**layer.weights | {"down": shard})
     assert_holds(experts, **layer.values | {"down": whole_values[..., columns]})
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("groups", [(32, 32), (128, 32), (None, 48), (None, None)], ids=str)
+def test_whole_words_are_never_unpacked(bits, groups, monkeypatch):
+    layer = Layer(2, 160, 96, bits=bits, group=groups[0])
+    layer.weights["up"], layer.values["up"] = quantized(2, 96, 160, bits, groups[1], zeros="none")
+    before = [weight.packed.clone() for weight in layer.weights.values()]
+    monkeypatch.delattr(QuantizedWeight, "unpack")
+    assert_holds(pack_experts(**layer.weights), **layer.values)
+    assert all(map(torch.equal, before, (weight.packed for weight in layer.weights.values())))
 
 
 def test_packing_in_pieces_changes_nothing(monkeypatch):

@@ -13,6 +13,14 @@ def group_count(columns: int, group_size: int | None, first_column: int = 0) -> 
     return ceil_div(first_column % group_size + columns, group_size) if group_size else 1
 
 
+def finer_groups(
+    columns: int, group_size: int | None, first_column: int, finer: int, device: torch.device
+) -> torch.Tensor:
+    """For each group of `finer` columns, the index of the group of `group_size` that holds it."""
+    index = torch.arange(group_count(columns, finer, first_column), device=device)
+    return (index * finer + first_column % group_size) // group_size if group_size else index * 0
+
+
 @dataclass(frozen=True)
 class Codes:
     """Weights `(codes - zero) * scale`, with one code to a byte."""
@@ -36,10 +44,8 @@ class Codes:
         """The same weights in smaller groups. `group_size` must divide the present one."""
         if group_size == self.group_size:
             return self
-        count = group_count(self.codes.shape[-1], group_size, self.first_column)
-        index = torch.arange(count, device=self.codes.device)
-        starts = index * group_size - self.first_column % group_size
-        source = (starts + self._lead) // self.group_size if self.group_size else index * 0
+        columns, device = self.codes.shape[-1], self.codes.device
+        source = finer_groups(columns, self.group_size, self.first_column, group_size, device)
         return replace(
             self, scale=self.scale[..., source], zero=self.zero[..., source], group_size=group_size
         )
@@ -58,15 +64,6 @@ class Codes:
         source = source.clamp(max=self.scale.shape[-1] - 1)
         codes = torch.cat([front, self.codes, back], -1)
         return Codes(codes, self.scale[..., source], self.zero[..., source], self.group_size)
-
-    def pad_rows(self, before: int, after: int) -> "Codes":
-        """Add rows of zero weights."""
-        if not before and not after:
-            return self
-        codes, scale, zero = (
-            F.pad(tensor, (0, 0, before, after)) for tensor in (self.codes, self.scale, self.zero)
-        )
-        return replace(self, codes=codes, scale=scale, zero=zero)
 
     @property
     def _lead(self) -> int:

@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import reduce
 
 import torch
+import torch.nn.functional as F
 
 from vllm_asym_moe.core.arguments import check_type
-from vllm_asym_moe.core.codes import Codes
+from vllm_asym_moe.core.bitpack import pack_codes
+from vllm_asym_moe.core.codes import finer_groups
 from vllm_asym_moe.core.layout import (
     PANEL_ROWS,
     MatrixLayout,
@@ -16,22 +18,22 @@ from vllm_asym_moe.core.layout import (
     plan_experts,
     plan_matrix,
 )
-from vllm_asym_moe.core.panels import NEGLIGIBLE_SCALE, scale_span, to_panels
+from vllm_asym_moe.core.panels import NEGLIGIBLE_SCALE, Rows, scale_span, to_panels
 from vllm_asym_moe.core.weight import QuantizedWeight
 
-# A weight takes up to about ten bytes while it is unpacked.
+# A weight that has to be unpacked takes up to about ten bytes meanwhile.
 WEIGHTS_AT_ONCE = 2**24
 
 # One projection: a single stack of experts, or several in a row where their schemes differ.
-Projection = QuantizedWeight | Sequence[QuantizedWeight]
+Weights = QuantizedWeight | Sequence[QuantizedWeight]
 _Stacks = list[QuantizedWeight]
 
 
 def pack_experts(
     *,
-    gate: Projection | None = None,
-    up: Projection,
-    down: Projection,
+    gate: Weights | None = None,
+    up: Weights,
+    down: Weights,
     out: PackedExperts | None = None,
 ) -> PackedExperts:
     """Convert a layer's experts for `fused_moe`, changing no value. `gate=None`: ungated experts.
@@ -96,7 +98,7 @@ def pack_linear(weight: QuantizedWeight) -> PackedMatrix:
     return matrix
 
 
-def _as_stacks(name: str, projection: Projection) -> _Stacks:
+def _as_stacks(name: str, projection: Weights) -> _Stacks:
     stacks = list(projection) if isinstance(projection, Sequence) else [projection]
     if not stacks or not all(isinstance(stack, QuantizedWeight) for stack in stacks):
         raise TypeError(f"{name} must be a QuantizedWeight or a list of them")
@@ -178,13 +180,8 @@ def _fill(matrix: PackedMatrix, projections: list[_Stacks], lead: int) -> None:
     for start in range(0, layout.panels, at_once):
         stop = min(start + at_once, layout.panels)
         rows = range(start * share - lead, stop * share - lead)
-        parts = [[_normalise(stack, rows, layout) for stack in each] for each in projections]
-        side_by_side = (
-            torch.stack([torch.cat([getattr(c, name) for c in each]) for each in parts], 2)
-            for name in ("codes", "scale", "zero")
-        )
-        codes, scale, zero = (tensor.flatten(1, 2) for tensor in side_by_side)
-        weight = Codes(codes, scale, zero, layout.group_size)
+        parts = [_join([_normalise(stack, rows, layout) for stack in each]) for each in projections]
+        weight = Rows(*(torch.stack(each, 2).flatten(1, 2) for each in zip(*parts, strict=True)))
         for name, tensor in to_panels(weight, layout.bits).items():
             getattr(matrix, name)[:, start:stop] = tensor
 
@@ -197,12 +194,28 @@ def _fill(matrix: PackedMatrix, projections: list[_Stacks], lead: int) -> None:
                     piece[:, lead : lead + stack.rows] = stack.bias
 
 
-def _normalise(weight: QuantizedWeight, rows: range, layout: MatrixLayout) -> Codes:
+def _join(stacks: list[Rows]) -> Rows:
+    return stacks[0] if len(stacks) == 1 else Rows(*map(torch.cat, zip(*stacks, strict=True)))
+
+
+def _normalise(weight: QuantizedWeight, rows: range, layout: MatrixLayout) -> Rows:
     """`rows` of `weight` in the layout's groups and width. Rows that it lacks are zero."""
-    codes = weight.unpack(slice(max(rows.start, 0), max(rows.stop, 0)))
-    if weight.group_size is None:
-        # One scale serves any column, so the shard can start wherever the layout wants it.
-        codes = replace(codes, first_column=layout.columns - weight.columns)
-    codes = codes.split_groups(layout.group_size).pad_columns(layout.padded_columns)
-    before = min(max(-rows.start, 0), len(rows))
-    return codes.pad_rows(before, len(rows) - before - codes.codes.shape[1])
+    held = slice(max(rows.start, 0), max(rows.stop, 0))
+    # One scale serves any column, so such a shard can start wherever the layout wants it.
+    first_column = weight.first_column if weight.group_size else layout.columns - weight.columns
+    if (weight.bits, weight.columns) == (layout.bits, layout.padded_columns):
+        words, scale, zero = weight.packed[:, held], weight.scale[:, held], weight.unpack_zero(held)
+        if weight.group_size != layout.group_size:
+            source = finer_groups(
+                weight.columns, weight.group_size, first_column, layout.group_size, words.device
+            )
+            scale, zero = scale[..., source], zero[..., source]
+    else:
+        codes = replace(weight.unpack(held), first_column=first_column)
+        codes = codes.split_groups(layout.group_size).pad_columns(layout.padded_columns)
+        words, scale, zero = pack_codes(codes.codes, layout.bits), codes.scale, codes.zero
+
+    if missing := len(rows) - words.shape[1]:
+        before = min(max(-rows.start, 0), len(rows))
+        return Rows(*(F.pad(t, (0, 0, before, missing - before)) for t in (words, scale, zero)))
+    return Rows(words, scale, zero)

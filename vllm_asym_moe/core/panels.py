@@ -1,4 +1,6 @@
-"""Between unpacked codes and the panels of a PackedMatrix."""
+"""Between a weight's rows and the panels of a PackedMatrix."""
+
+from typing import NamedTuple
 
 import torch
 
@@ -20,14 +22,21 @@ def scale_span(bits: int) -> int:
     return 28 - bits
 
 
-def to_panels(weight: Codes, bits: int) -> dict[str, torch.Tensor]:
-    """The tensors of a PackedMatrix, for a weight of whole panels and whole words."""
-    evens_first = weight.codes.unflatten(-1, (-1, 16 // bits, 2)).mT.flatten(-3)
+class Rows(NamedTuple):
+    """Rows of a weight, at a layout's width, groups and padded columns."""
+
+    words: torch.Tensor  # int32 [E, N, words], columns in ascending order
+    scale: torch.Tensor  # float [E, N, groups]
+    zero: torch.Tensor  # uint8 [E, N, groups]
+
+
+def to_panels(weight: Rows, bits: int) -> dict[str, torch.Tensor]:
+    """The tensors of a PackedMatrix, for a weight of whole panels. Overwrites `weight.words`."""
     # The largest scale is under 2**magnitude and |code - zero| under 2**bits.
     magnitude = torch.frexp(weight.scale.abs().amax(-1).float()).exponent
     exponent = (magnitude + bits - 15).clamp(-_MAX_EXPONENT, _MAX_EXPONENT)
     return {
-        "codes": _rows_last(pack_codes(evens_first, bits)),
+        "codes": _rows_last(_evens_first(weight.words, bits)),
         "scale": _rows_last(weight.scale),
         "zero": pack_codes(_rows_last(weight.zero), bits).view(torch.uint8),
         "exponent": exponent.to(torch.int8).unflatten(1, (-1, PANEL_ROWS)),
@@ -41,6 +50,18 @@ def from_panels(matrix: PackedMatrix, expert: int, panels: slice = slice(None)) 
     codes = codes.unflatten(-1, (-1, 2, 16 // layout.bits)).mT.flatten(-3)
     zero = unpack_codes(matrix.zero[where].view(torch.int32), layout.bits, PANEL_ROWS)
     return Codes(codes, _rows_first(matrix.scale[where]), _rows_first(zero), layout.group_size)
+
+
+def _evens_first(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """In place, move each word's even codes to its low half and its odd ones to its high half."""
+    moved = torch.empty_like(words)
+    # Exchange the middle nibbles of each half, then the middle bytes.
+    for shift, mask in ((4, 0x00F000F0), (8, 0x0000FF00)):
+        if shift >= bits:
+            torch.bitwise_right_shift(words, shift, out=moved)
+            words ^= moved.bitwise_xor_(words).bitwise_and_(mask)
+            words ^= moved.bitwise_left_shift_(shift)
+    return words
 
 
 def _rows_last(tensor: torch.Tensor) -> torch.Tensor:

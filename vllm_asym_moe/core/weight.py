@@ -104,18 +104,25 @@ class QuantizedWeight:
     def unpack(self, rows: slice = slice(None)) -> Codes:
         """Codes and zero points carry the same offset, so they are valid at any wider width."""
         self._check_columns(self.columns)
+        codes = unpack_codes(self.packed[:, rows], self.bits, self.columns, self._padded_words())
+        scale, zero = self.scale[:, rows], self.unpack_zero(rows)
+        return Codes(codes, scale, zero, self.group_size, self.first_column)
+
+    def unpack_zero(self, rows: slice = slice(None)) -> torch.Tensor:
+        """uint8 [E, rows, groups]"""
+        if (stored := self.zero_point) is None:
+            return torch.full_like(self.scale[:, rows], 2 ** (self.bits - 1), dtype=torch.uint8)
+        if stored.dtype == torch.int8:
+            return as_unsigned(stored[:, rows], self.bits)
+        return unpack_codes(stored.mT, self.bits, self.rows, self._padded_words()).mT[:, rows]
+
+    def _padded_words(self) -> bool | None:
+        zero = self.zero_point
         padded = has_padded_words(self.packed.shape[2], self.bits, self.columns)
-        stored, offset = self.zero_point, 2 ** (self.bits - 1)
-        if stored is None:
-            zero = torch.full_like(self.scale[:, rows], offset, dtype=torch.uint8)
-        elif stored.dtype == torch.int8:
-            zero = as_unsigned(stored[:, rows], self.bits)
-        else:
-            if padded is None:  # one release wrote both tensors, so either may tell the packing
-                padded = has_padded_words(stored.shape[1], self.bits, self.rows)
-            zero = unpack_codes(stored.mT, self.bits, self.rows, padded).mT[:, rows]
-        codes = unpack_codes(self.packed[:, rows], self.bits, self.columns, padded)
-        return Codes(codes, self.scale[:, rows], zero, self.group_size, self.first_column)
+        if padded is None and zero is not None and zero.dtype == torch.int32:
+            # One release wrote both tensors, so either may tell the packing.
+            return has_padded_words(zero.shape[1], self.bits, self.rows)
+        return padded
 
     def _check_types(self) -> None:
         for name in ("packed", "scale", "zero_point", "bias"):
