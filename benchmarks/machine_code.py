@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import triton
 
-from tests.machine_code.figures import TOKENS, compile_layer, compile_stock, measure, products
+from tests.machine_code.figures import TOKENS, compile_layer, compile_stock, gemms, measure
 from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape
 
 TARGETS = ["gfx1201", "gfx1100", "gfx1151", "gfx90a", "gfx942", "gfx950", "sm_90"]
@@ -24,7 +24,7 @@ Row = dict[str, tuple[float, float]]  # for each kind of tile: ours, stock's
 def count(arch: str, shape: LayerShape) -> Row:
     row = {}
     for kind, tokens in TOKENS.items():
-        ours = products(compile_layer(arch, shape, tokens))
+        ours = gemms(compile_layer(arch, shape, tokens))
         stock = compile_stock(arch, shape, tokens)
         row[kind] = tuple(max(measure(each).per_weight for each in side) for side in (ours, stock))
     return row

@@ -8,7 +8,7 @@ from tests.core.oracle import GATED, Layer, quantized
 from vllm_asym_moe import Activation, fused_moe, pack_experts
 from vllm_asym_moe.core import reference
 from vllm_asym_moe.core.accuracy import relative_error
-from vllm_asym_moe.core.kernels import pipeline as launch
+from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.panels import from_panels
@@ -181,7 +181,7 @@ def test_more_slots_than_the_sort_reads_at_once_mostly_on_one_expert():
 
 @pytest.mark.interpreter
 def test_chunks_of_a_strided_input_into_out(monkeypatch):
-    monkeypatch.setattr(launch, "MAX_SCRATCH_BYTES", 1)
+    monkeypatch.setattr(pipeline, "MAX_SCRATCH_BYTES", 1)
     layer = Layer(2, 64, 32)
     x, weights, ids = layer.inputs(17)
     out = torch.empty_like(x)

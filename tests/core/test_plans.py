@@ -1,18 +1,19 @@
-"""The tile rule and the tuning file."""
+"""The heuristic and the tuning file."""
 
 import json
 import logging
 import os
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from vllm_asym_moe.core.layout import plan_experts
-from vllm_asym_moe.core.tiling import heuristic as tiles
 from vllm_asym_moe.core.tiling import tuning_file
 from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.heuristic import check_plan, heuristic_plan
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan, save_plan
 from vllm_asym_moe.core.weight import Scheme
@@ -53,11 +54,11 @@ def path(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("gpu", [GPU, Gpu("gfx942", 64), Gpu("sm_90", 32), Gpu("gfx1030", 32)])
 @pytest.mark.parametrize("tp", [1, 8])
-def test_the_rule_gives_every_published_shape_a_legal_plan(gpu, tp):
+def test_the_heuristic_gives_every_published_shape_a_legal_plan(gpu, tp):
     for shape in PRESETS.values():
         problem = problem_of(shape, tp)
-        plan = tiles.rule(gpu, problem)
-        tiles.check_plan(gpu, problem, plan)
+        plan = heuristic_plan(gpu, problem)
+        check_plan(gpu, problem, plan)
         assert (plan.step_for(1).kernel, plan.step_for(17).kernel) == ("decode", "grouped")
 
 
@@ -73,7 +74,7 @@ def test_a_file_saved_on_windows_opens(path, encoding):
 
 
 def test_a_saved_plan_serves_only_its_own_card_and_problem(path):
-    assert choose_plan(GPU, PROBLEM) == tiles.rule(GPU, PROBLEM) != PLAN
+    assert choose_plan(GPU, PROBLEM) == heuristic_plan(GPU, PROBLEM) != PLAN
     assert save_plan(GPU, PROBLEM, PLAN) == path
     assert choose_plan(GPU, PROBLEM) == PLAN
     assert json.loads(path.read_text()) == json.loads(VERSION_1)
@@ -88,7 +89,7 @@ def test_a_failed_save_keeps_the_earlier_file(path, monkeypatch):
     path.write_text(VERSION_1)
     monkeypatch.setattr(tuning_file.os, "fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
-        save_plan(GPU, PROBLEM, tiles.rule(GPU, PROBLEM))
+        save_plan(GPU, PROBLEM, heuristic_plan(GPU, PROBLEM))
     assert list(path.parent.iterdir()) == [path]
     assert path.read_text() == VERSION_1
 
@@ -124,10 +125,12 @@ def test_the_users_file_comes_before_a_shipped_one(path, tmp_path, monkeypatch):
     ],
     ids=range(14),
 )
-def test_a_damaged_file_gets_one_warning_and_the_rule(path, caplog, text):
+def test_a_damaged_file_gets_one_warning_and_the_heuristic(path, caplog, text):
     path.write_text(text)
     with caplog.at_level(logging.WARNING, tuning_file.logger.name):
-        assert choose_plan(GPU, PROBLEM) == choose_plan(GPU, PROBLEM) == tiles.rule(GPU, PROBLEM)
+        assert (
+            choose_plan(GPU, PROBLEM) == choose_plan(GPU, PROBLEM) == heuristic_plan(GPU, PROBLEM)
+        )
     assert caplog.text.count(f"Ignoring the tuning file {path}") == 1
     assert len(caplog.text) < 1000
     assert path.read_text() == text
@@ -143,7 +146,7 @@ def terabyte(path):
 )
 def test_something_else_in_the_files_place_gets_one_warning(path, caplog, make):
     make(path)
-    assert choose_plan(GPU, PROBLEM) == tiles.rule(GPU, PROBLEM)
+    assert choose_plan(GPU, PROBLEM) == heuristic_plan(GPU, PROBLEM)
     (message,) = caplog.messages
     assert message.startswith(f"Ignoring the tuning file {path}")
 
@@ -152,7 +155,7 @@ def test_a_folder_that_cannot_be_entered_gets_one_warning_for_all_shapes(path, c
     path.parent.rmdir()
     path.parent.symlink_to(path.parent)  # unlike a mode, a loop stops root too
     for problem in (PROBLEM, replace(PROBLEM, top_k=4)):
-        assert choose_plan(GPU, problem) == tiles.rule(GPU, problem)
+        assert choose_plan(GPU, problem) == heuristic_plan(GPU, problem)
     (message,) = caplog.messages
     assert message.startswith(f"Ignoring any tuning files in {path.parents[1]}")
 
@@ -161,7 +164,12 @@ def test_without_a_home_folder_serving_goes_on_and_saving_says_why_not(path, mon
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.delenv("HOME", raising=False)
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
-    assert choose_plan(GPU, PROBLEM) == tiles.rule(GPU, PROBLEM)
+    assert choose_plan(GPU, PROBLEM) == heuristic_plan(GPU, PROBLEM)
     assert not caplog.messages
     with pytest.raises(OSError, match="Set XDG_CACHE_HOME"):
         save_plan(GPU, PROBLEM, PLAN)
+
+
+def test_tiles_of_an_unknown_kernel_are_refused():
+    with pytest.raises(ValueError, match="kernel must be one of"):
+        Step(1, (SimpleNamespace(kernel="split_k", block=16),) * 2)

@@ -11,10 +11,10 @@ from tests.emulator import execute
 from tests.emulator.harness import small_plan
 from tests.machine_code.absent_gpu import absent_gpu
 from vllm_asym_moe import fused_moe, pack_experts
-from vllm_asym_moe.core import launchers, selfcheck
+from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.accuracy import relative_error
+from vllm_asym_moe.core.kernels import amd
 from vllm_asym_moe.core.packing import pack_linear
-from vllm_asym_moe.core.tiling import heuristic as tiles
 
 LAYER = Layer(2, 64, 32)
 EXPERTS = pack_experts(**LAYER.weights)
@@ -22,7 +22,7 @@ EXPERTS = pack_experts(**LAYER.weights)
 
 @pytest.fixture(autouse=True)
 def small_plans(monkeypatch):
-    monkeypatch.setattr(tiles, "rule", small_plan)
+    monkeypatch.setattr(selfcheck, "heuristic_plan", small_plan)
     monkeypatch.setattr(selfcheck, "choose_plan", small_plan)
     monkeypatch.setattr(selfcheck, "_checked", {})
 
@@ -32,11 +32,11 @@ def plant(monkeypatch, tmp_path):
     """Edit the IR that only the AMD variant links."""
 
     def edit(old, new):
-        ((key, original),) = launchers.EXTERN_LIBS.items()
+        ((key, original),) = amd.EXTERN_LIBS.items()
         text, path = Path(original).read_text(), tmp_path / "planted.ll"
         assert old in text
         path.write_text(text.replace(old, new))
-        monkeypatch.setattr(launchers, "EXTERN_LIBS", {key: str(path)})
+        monkeypatch.setattr(amd, "EXTERN_LIBS", {key: str(path)})
 
     return edit
 

@@ -27,11 +27,11 @@ from tests.machine_code.absent_gpu import absent_gpu
 from tests.machine_code.figures import meta_experts
 from vllm_asym_moe import pack_experts
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
-from vllm_asym_moe.core.kernels import pipeline as launch
+from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.heuristic import rule
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import Plan, Problem, Step
 from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape
 from vllm_asym_moe.tools.bench.workload import shards
@@ -73,7 +73,7 @@ def test_every_step_that_serves_qwen3_30b(arch, form):
     layer = qwen3(form)
     problem = Problem.of_experts(layer.experts, layer.shape.dtype, QWEN3.top_k)
     for plan in each_step(Gpu(arch, 32), problem):
-        tokens = getattr(plan.steps[0].tiles[0], "tokens", 3) + 1
+        tokens = max(plan.steps[0].block, 3) + 1
         layer.check(arch, plan, *make_hard(*layer.inputs(tokens)))
 
 
@@ -112,7 +112,7 @@ def test_ragged_sizes_with_bias_and_an_expert_map(arch, kernel, name):
 
 @each_kernel
 def test_chunks_of_tokens_from_past_2_gib(arch, kernel, monkeypatch):
-    monkeypatch.setattr(launch, "MAX_CHUNK_TOKENS", 16)
+    monkeypatch.setattr(pipeline, "MAX_CHUNK_TOKENS", 16)
     layer = Layer(RAGGED["int8-g64-bf16"], bias=True)
     x, weights, ids = layer.inputs(27)
     x = sparse_zeros(x, 2**31 + x.numel())[2**31 :].view_as(x).copy_(x)
@@ -133,16 +133,16 @@ def test_one_wrong_zero_point_exceeds_the_tolerance(arch, kernel, name):
 
 
 def other_steps(gpu):
-    """Steps that between them hold each tile that the rule gives a preset, but not Qwen3-30B."""
+    """Steps that hold each tile that the heuristic gives a preset, but not Qwen3-30B."""
 
     def tiles_of(shape):
         problem = Problem.of_experts(meta_experts(shape), shape.dtype, shape.top_k)
-        return [tiles for step in rule(gpu, problem).steps for tiles in step.tiles]
+        return [tiles for step in heuristic_plan(gpu, problem).steps for tiles in step.tiles]
 
     parts = (shards(shape, tp)[0] for shape, tp in product(PRESETS.values(), (1, 2, 4, 8)))
     others = {tiles for part in parts for tiles in tiles_of(part.shape)} - set(tiles_of(QWEN3))
-    for block in (None, 16, 32, 64, 128):
-        alike = sorted((t for t in others if getattr(t, "tokens", None) == block), key=repr)
+    for block in (0, 16, 32, 64, 128):
+        alike = sorted((t for t in others if t.block == block), key=repr)
         for index in range(0, len(alike), 2):
             yield Step(1, (alike[index], alike[(index + 1) % len(alike)]))
 

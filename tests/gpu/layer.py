@@ -9,7 +9,7 @@ import torch
 
 from vllm_asym_moe import Activation, pack_experts
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
-from vllm_asym_moe.core.tiling.heuristic import rule
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import Plan
 from vllm_asym_moe.tools.bench.cases import LayerShape, random_inputs, random_projections
 
@@ -32,7 +32,7 @@ OUTLIER_COLUMNS = (5, 6, 39, 60)
 
 def each_step(gpu, problem, variant=None):
     """Each step that serving would take, as a plan that takes it for any number of tokens."""
-    plan = rule(gpu, problem)
+    plan = heuristic_plan(gpu, problem)
     return [Plan(variant or plan.variant, (replace(step, min_tokens=1),)) for step in plan.steps]
 
 

@@ -18,10 +18,10 @@ def problem_of(layer, expert_map=None):
 
 
 def steps_with_tokens(layer, variant=None):
-    """Each step of the rule, with so many tokens that some experts overflow a block."""
+    """Each step of the heuristic, with so many tokens that some experts overflow a block."""
     plans = each_step(current_gpu(), problem_of(layer), variant)
     for plan in on_gpu(plans, [plans[0], plans[-1]]):
-        block = getattr(plan.steps[0].tiles[0], "tokens", 0)
+        block = plan.steps[0].block
         yield plan, 3 + on_gpu(block * layer.shape.experts // layer.shape.top_k, 0)
 
 

@@ -8,7 +8,7 @@ import torch
 from tests.gpu import DEVICE, NEEDS_GPU, REHEARSAL, on_gpu
 from tests.gpu.layer import Layer, among_empty_experts, assert_right
 from tests.gpu.running import QWEN3, each_kernel, run
-from vllm_asym_moe.core.kernels import pipeline as launch
+from vllm_asym_moe.core.kernels import pipeline
 
 pytestmark = NEEDS_GPU
 
@@ -35,7 +35,7 @@ def test_weights_past_2_gib_and_past_2_to_the_31_words(words, kernel):
 
 def test_65536_tokens_in_bounded_memory(monkeypatch):
     require_free_memory(8 * 2**30)
-    monkeypatch.setattr(launch, "MAX_CHUNK_TOKENS", on_gpu(launch.MAX_CHUNK_TOKENS, 8))
+    monkeypatch.setattr(pipeline, "MAX_CHUNK_TOKENS", on_gpu(pipeline.MAX_CHUNK_TOKENS, 8))
     layer = Layer(QWEN3, DEVICE)
     x, weights, ids = layer.inputs(on_gpu(65_536, 12))
     if not REHEARSAL:
@@ -43,7 +43,7 @@ def test_65536_tokens_in_bounded_memory(monkeypatch):
     y = run(layer, None, x, weights, ids)
     if not REHEARSAL:
         scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        assert scratch < 1.05 * launch.MAX_SCRATCH_BYTES
+        assert scratch < 1.05 * pipeline.MAX_SCRATCH_BYTES
 
     for part in zip(y.split(64), layer.exact(x, weights, ids).split(64), strict=True):
         assert_right(*part)

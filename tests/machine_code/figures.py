@@ -83,13 +83,13 @@ def measure(launch: Launch) -> Figures:
     return Figures(listing, listing.instructions, whole / threads, tokens)
 
 
-def products(launches: list[Launch]) -> list[Launch]:
+def gemms(launches: list[Launch]) -> list[Launch]:
     """The launches that multiply by weights: gate and up, then down."""
     return [launch for launch in launches if launch.name in ("decode_kernel", "grouped_kernel")]
 
 
 def compile_stock(arch: str, shape: LayerShape, tokens: int) -> list[Launch]:
-    """The installed vLLM's two products, with the tiles that it would choose on ROCm."""
+    """The installed vLLM's two GEMMs, with the tiles that it would choose on ROCm."""
 
     def matrix(rows, columns):
         groups = (shape.experts, rows, columns // shape.group_size)

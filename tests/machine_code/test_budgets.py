@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.machine_code.figures import TOKENS, compile_layer, compile_stock, measure, products
+from tests.machine_code.figures import TOKENS, compile_layer, compile_stock, gemms, measure
 from tests.machine_code.hot_loop import count, load_widths, loads_in_flight
 from vllm_asym_moe.tools.bench.cases import PRESETS
 
@@ -49,9 +49,9 @@ def test_hot_loop(arch, form, kind):
     shape, (family, compute_units) = FORMS[form], CARDS[arch]
     budget = dict(zip(TOKENS, BUDGETS[family][shape.bits], strict=True))[kind]
     launches = compile_layer(arch, shape, TOKENS[kind])
-    assert len(products(launches)) == 2
+    assert len(gemms(launches)) == 2
 
-    for launch in products(launches):
+    for launch in gemms(launches):
         figures = measure(launch)
         assert figures.tokens == {"decode": 1, "16-row tile": 16, "large batch": 64}[kind]
         assert figures.per_weight <= budget

@@ -11,14 +11,14 @@ import triton
 
 from tests.machine_code import hot_loop
 from tests.machine_code.absent_gpu import absent_gpu
-from tests.machine_code.figures import compile_layer, products
+from tests.machine_code.figures import compile_layer, gemms
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.kernels.amd import EXTERN_LIBS
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
-from vllm_asym_moe.core.tiling import heuristic as tiles
 from vllm_asym_moe.core.tiling.gpu import current_gpu
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import Problem
 from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape, random_projections, random_weight
 
@@ -39,7 +39,7 @@ def test_decode_takes_two_launches():
     ("arch", "amd"), [("gfx1200", True), ("gfx1101", True), ("gfx1150", True), ("gfx1030", False)]
 )
 def test_other_cards(arch, amd, tokens):
-    launches = products(compile_layer(arch, QWEN, tokens))
+    launches = gemms(compile_layer(arch, QWEN, tokens))
     assert [launch.arguments["AMD"] for launch in launches] == [amd, amd]
     assert not amd or spills(launches) == 0
 
@@ -55,7 +55,7 @@ def test_published_shapes(name, tokens):
 @pytest.mark.parametrize("tokens", [1, 16])
 def test_weights_over_2_gib_keep_wide_loads(tokens):
     """Triton compiles these without buffer instructions."""
-    for launch in products(compile_layer("gfx942", PRESETS["kimi-k2"], tokens)):
+    for launch in gemms(compile_layer("gfx942", PRESETS["kimi-k2"], tokens)):
         assert launch.arguments["codes_ptr"].nbytes >= 2**31
         listing = hot_loop.read(launch.kernel)
         assert hot_loop.count(listing.loop, "global_load_dwordx4") >= 4
@@ -67,10 +67,10 @@ def test_the_portable_variant_compiles_for_amd(arch):
     with absent_gpu(arch):
         gpu = current_gpu()
     experts = pack_experts(**random_projections(SMALL, torch.Generator()))
-    plan = tiles.rule(gpu, Problem.of_experts(experts, SMALL.dtype, SMALL.top_k))
+    plan = heuristic_plan(gpu, Problem.of_experts(experts, SMALL.dtype, SMALL.top_k))
     for tokens in (1, 16):
         launches = compile_layer(arch, SMALL, tokens, plan=replace(plan, variant="portable"))
-        assert len(products(launches)) == 2
+        assert len(gemms(launches)) == 2
         assert not any("extern_elementwise" in each.kernel.asm["ttir"] for each in launches)
 
 

@@ -12,7 +12,7 @@ from tests.machine_code.figures import meta_experts
 from vllm_asym_moe.core.layout import plan_experts
 from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.heuristic import rule
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Problem
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan
 from vllm_asym_moe.core.weight import Scheme
@@ -100,10 +100,10 @@ def test_a_failed_search_leaves_the_earlier_file(tune):
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
 
 
-def test_sizes_that_were_not_measured_keep_the_rules_tiles(tune):
-    plan, by_rule = tune(Card(), max_tokens=4).plan, rule(GPU, PROBLEM)
+def test_sizes_that_were_not_measured_keep_the_heuristics_tiles(tune):
+    plan, default = tune(Card(), max_tokens=4).plan, heuristic_plan(GPU, PROBLEM)
     assert plan.step_for(4).tiles == BEST_DECODE
-    assert all(plan.step_for(n).tiles == by_rule.step_for(n).tiles for n in range(5, 2000))
+    assert all(plan.step_for(n).tiles == default.step_for(n).tiles for n in range(5, 2000))
 
 
 def test_a_cache_that_cannot_be_written_stops_it_before_the_search(tune, cache_folder):

@@ -24,8 +24,8 @@ def linear(
     if not on_triton:
         return out.copy_(reference.project(x, matrix, 0))
 
-    from vllm_asym_moe.core.kernels import pipeline as launch  # imports Triton
+    from vllm_asym_moe.core.kernels import pipeline  # imports Triton
 
     with torch.cuda.device_of(x):  # Triton launches on the current device
-        launch.linear(x, matrix, out, plan)
+        pipeline.linear(x, matrix, out, plan)
     return out

@@ -66,8 +66,8 @@ def fused_moe(
     if not on_triton:
         return out.copy_(reference.moe(x, experts, topk_weights, topk_ids, activation, expert_map))
 
-    from vllm_asym_moe.core.kernels import pipeline as launch  # imports Triton
+    from vllm_asym_moe.core.kernels import pipeline  # imports Triton
 
     with torch.cuda.device_of(x):  # Triton launches on the current device
-        launch.moe(x, experts, topk_weights, topk_ids, activation, expert_map, out, plan)
+        pipeline.moe(x, experts, topk_weights, topk_ids, activation, expert_map, out, plan)
     return out

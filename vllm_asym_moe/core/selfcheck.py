@@ -18,8 +18,8 @@ from vllm_asym_moe.core.layout import PackedExperts, PackedMatrix
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.moe import fused_moe
-from vllm_asym_moe.core.tiling import heuristic as tiles
 from vllm_asym_moe.core.tiling.gpu import current_gpu
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import Plan, Problem, Step
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan
 from vllm_asym_moe.core.trial import ExpertTrials, Trial, linear_trial
@@ -50,7 +50,8 @@ def check_experts(
     problem = Problem.of_experts(experts, dtype, top_k, expert_map)
 
     def run(trial: Trial, plan: Plan) -> torch.Tensor:
-        inputs = (trial.x, experts, *trial.routing)
+        weights, ids = trial.routing
+        inputs = (trial.x, experts, weights, ids)
         return fused_moe(
             *inputs, activation=function, expert_map=expert_map, backend="triton", plan=plan
         )
@@ -92,7 +93,7 @@ def _checked_plan(
 
     def trial_for(step: Step) -> Trial:
         # Enough tokens that each of the experts in use fills more than one block.
-        slots = min(2, problem.local_experts) * (getattr(step.tiles[0], "tokens", 0) + 2)
+        slots = min(2, problem.local_experts) * (step.block + 2)
         trial = make_trial(max(2, ceil_div(slots, problem.top_k)))
         if trial.bound == math.inf:
             dtype = str(problem.dtype).removeprefix("torch.")
@@ -102,9 +103,9 @@ def _checked_plan(
             )
         return trial
 
-    by_rule = tiles.rule(gpu, problem)
+    default = heuristic_plan(gpu, problem)
     plans = dict.fromkeys(
-        [choose_plan(gpu, problem), by_rule, replace(by_rule, variant="portable")]
+        [choose_plan(gpu, problem), default, replace(default, variant="portable")]
     )
     faults: list[str] = []
     for plan in plans:

@@ -5,13 +5,14 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.selfcheck import KernelCheckError
-from vllm_asym_moe.core.tiling import heuristic as tiles
+from vllm_asym_moe.core.tiling import heuristic
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step, Tiles, Variant
 from vllm_asym_moe.core.tiling.tuning_file import path_in, save_plan, user_folder
@@ -38,7 +39,7 @@ class Tuned:
     layer: str
     plan: Plan
     path: Path
-    microseconds: dict[int, tuple[float, float]]  # by token count: the rule's tiles, then these
+    microseconds: dict[int, tuple[float, float]]  # by token count: untuned, then tuned
     rejected: int
 
     def as_text(self) -> str:
@@ -89,16 +90,16 @@ def tune(
 ) -> Tuned:
     """Search and save. `candidates` limits the tiles tried for each matrix, kernel and block."""
     workload, gpu = Workload(shard), current_gpu()
-    by_rule, counts = tiles.rule(gpu, workload.problem), token_counts(max_tokens)
+    untuned, counts = heuristic.heuristic_plan(gpu, workload.problem), token_counts(max_tokens)
     _check_writable(path_in(user_folder(), gpu, workload.problem).parent)
     progress("compiling", 0, len(counts))
-    trials = _working_variant(workload, by_rule, counts)
+    trials = _working_variant(workload, untuned, counts)
 
     options: dict[int, list[Choice]] = {}
     for done, tokens in enumerate(counts):
-        default = by_rule.step_for(tokens).tiles
+        default = untuned.step_for(tokens).tiles
         options[tokens] = [default]
-        for start in _starting_points(workload, by_rule, tokens):
+        for start in _starting_points(workload, untuned, tokens):
             best = start
             options[tokens].append(start)
             for index in range(len(start)):  # the matrices' times add up, so each is searched alone
@@ -114,15 +115,15 @@ def tune(
     while len(trials.rejected) > rejected:  # again, if a winner proved wrong at another size
         rejected = len(trials.rejected)
         steps = _steps(trials, options)
-    if max_tokens < MAX_TOKENS:  # larger batches were not measured, and keep the rule's tiles
-        beyond = replace(by_rule.step_for(counts[-1] + 1), min_tokens=counts[-1] + 1)
+    if max_tokens < MAX_TOKENS:  # larger batches were not measured, and keep the heuristic's tiles
+        beyond = replace(untuned.step_for(counts[-1] + 1), min_tokens=counts[-1] + 1)
         steps += [beyond] if beyond.tiles != steps[-1].tiles else []
-        steps += [step for step in by_rule.steps if step.min_tokens > beyond.min_tokens]
+        steps += [step for step in untuned.steps if step.min_tokens > beyond.min_tokens]
 
     plan = Plan(trials.variant, tuple(steps))
     microseconds = {
         tokens: (
-            1e6 * trials.seconds(tokens, by_rule.step_for(tokens).tiles),
+            1e6 * trials.seconds(tokens, untuned.step_for(tokens).tiles),
             1e6 * trials.seconds(tokens, plan.step_for(tokens).tiles),
         )
         for tokens in counts
@@ -141,11 +142,11 @@ def _check_writable(folder: Path) -> None:
         raise OSError(f"Cannot save tiles in {folder}: {error.strerror}. {advice}") from error
 
 
-def _working_variant(workload: Workload, by_rule: Plan, counts: list[int]) -> Trials:
-    variants: list[Variant] = [by_rule.variant, "portable"]
+def _working_variant(workload: Workload, untuned: Plan, counts: list[int]) -> Trials:
+    variants: list[Variant] = [untuned.variant, "portable"]
     for variant in dict.fromkeys(variants):
         trials = Trials(workload, variant)
-        if all(trials.seconds(n, by_rule.step_for(n).tiles) < math.inf for n in counts):
+        if all(trials.seconds(n, untuned.step_for(n).tiles) < math.inf for n in counts):
             return trials
     raise KernelCheckError(
         f"No kernel variant is right on {current_gpu().arch} for {workload.problem.key}, so "
@@ -153,14 +154,14 @@ def _working_variant(workload: Workload, by_rule: Plan, counts: list[int]) -> Tr
     )
 
 
-def _starting_points(workload: Workload, by_rule: Plan, tokens: int) -> Iterator[Choice]:
-    """The rule's tiles for each kernel and block size that could win at `tokens`."""
+def _starting_points(workload: Workload, untuned: Plan, tokens: int) -> Iterator[Choice]:
+    """The heuristic's tiles for each kernel and block size that could win at `tokens`."""
     if tokens <= _MOST_DECODE_TOKENS:
-        decode = Plan(by_rule.variant, tuple(s for s in by_rule.steps if s.kernel == "decode"))
+        decode = Plan(untuned.variant, tuple(s for s in untuned.steps if s.kernel == "decode"))
         yield decode.step_for(tokens).tiles
     slots_each = tokens * workload.shape.top_k / workload.shape.experts
     wanted = min(max(slots_each, _BLOCKS[0] / 4), _BLOCKS[-1])
-    grouped = [tile for tile in by_rule.steps[-1].tiles if isinstance(tile, GroupedTiles)]
+    grouped = cast(tuple[GroupedTiles, ...], untuned.steps[-1].tiles)
     for block in _BLOCKS:
         if wanted / 4 <= block <= wanted * 4:
             yield tuple(replace(tile, tokens=block) for tile in grouped)
@@ -168,12 +169,7 @@ def _starting_points(workload: Workload, by_rule: Plan, tokens: int) -> Iterator
 
 def _alternatives(workload: Workload, start: Tiles, index: int) -> list[Tiles]:
     """Candidates for one matrix, those most like `start` first."""
-    gpu, problem = current_gpu(), workload.problem
-    found: list[Tiles] = []
-    if isinstance(start, GroupedTiles):
-        found += tiles.grouped_candidates(gpu, problem, index, start.tokens)
-    else:
-        found += tiles.decode_candidates(gpu, problem, index)
+    found = heuristic.candidates(current_gpu(), workload.problem, index, start)
 
     def distance(other: Tiles) -> float:
         pairs = zip(astuple(start), astuple(other), strict=True)

@@ -4,11 +4,13 @@ At each step a thread takes four rows and a run of DEPTH columns. A run lies wit
 the scale multiplies its sum and no weight is ever dequantized.
 """
 
+import torch
 import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.kernels import activation, amd
-from vllm_asym_moe.core.kernels.routing import local_expert
+from vllm_asym_moe.core.kernels.gemm import Gemm
+from vllm_asym_moe.core.kernels.routing import Routing, local_expert
 from vllm_asym_moe.core.kernels.unpack import (
     PANEL_ROWS,
     QUADS,
@@ -17,6 +19,9 @@ from vllm_asym_moe.core.kernels.unpack import (
     load_zero_points,
     low_half,
 )
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.heuristic import run_depth
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, Variant
 
 
 @triton.jit
@@ -193,3 +198,35 @@ def decode_kernel(
         y = activation.nonlinear(y, ACTIVATION)
     column = first_column + tl.arange(0, y.shape[0])
     tl.store(out_ptr + output * OUT_WIDTH + column, y.to(dtype), column < OUT_WIDTH)
+
+
+def decode(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    gemm: Gemm,
+    routing: Routing,
+    tiles: DecodeTiles,
+    gpu: Gpu,
+    variant: Variant,
+) -> None:
+    """`x` and `out` each have a row for every token or for every slot."""
+    layout = gemm.matrix.layout
+    slots = max(len(x), len(out))
+    dot2 = variant == "amd" and layout.bits == 4 and gpu.has_dot2(x.dtype)
+    decode_kernel[(layout.panels * PANEL_ROWS.value // tiles.rows * len(out),)](
+        x.view(torch.int32),
+        out,
+        **gemm.arguments,
+        **routing.arguments,
+        code_mask=0x0F0F0F0F,
+        OUT_WIDTH=out.shape[1],
+        SLOTS_PER_INPUT=slots // len(x),
+        SLOTS_PER_OUTPUT=slots // len(out),
+        ROWS=tiles.rows,
+        THREADS=tiles.warps * gpu.warp_size,
+        DEPTH=run_depth(layout),
+        AMD=variant == "amd",
+        DOT2=dot2,
+        num_warps=tiles.warps,
+        **({"extern_libs": amd.EXTERN_LIBS} if dot2 else {}),
+    )

@@ -3,79 +3,32 @@
 Weights are operand A and tokens the narrow side. Each warp loads one panel in such an order that
 the loaded registers already are the operand, so weights never pass through shared memory.
 
-The product is always in fp16, the only 16-bit type with packed arithmetic on these cards. Each
+The GEMM is always in fp16, the only 16-bit type with packed arithmetic on these cards. Each
 row of weights, and each row of a bf16 input, is scaled into its range by a power of two.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
+from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels import activation, amd
+from vllm_asym_moe.core.kernels.dequantize import dequantize
+from vllm_asym_moe.core.kernels.gemm import Gemm
+from vllm_asym_moe.core.kernels.sort import Blocks
 from vllm_asym_moe.core.kernels.unpack import (
     PANEL_ROWS,
     QUADS,
     high_half,
     load4,
     load_zero_points,
-    low_half,
     power_of_two,
 )
-
-
-@triton.jit
-def _dequantize_pair(
-    word: tl.tensor,
-    zero: tl.tensor,
-    scale: tl.tensor,
-    PAIR: tl.constexpr,
-    BITS: tl.constexpr,
-    AMD: tl.constexpr,
-) -> tl.tensor:
-    """[...] -> fp16 [..., 2]: columns 2 * PAIR and 2 * PAIR + 1 of each word.
-
-    Masked into the mantissa of 1024, a code becomes 1024 + code; four bits higher in that of 64, it
-    becomes 64 + code, which saves a shift. The zero point gets the same bias, which then cancels.
-    """
-    PLACE: tl.constexpr = PAIR * BITS % 8
-    BIAS: tl.constexpr = 0x5400 if PLACE else 0x6400
-    MASK: tl.constexpr = (2**BITS - 1) << PLACE
-    codes = ((word >> (PAIR * BITS - PLACE)) & (MASK * 0x10001)) | (BIAS * 0x10001)
-    zero = low_half(zero | 0x6400, tl.float16)
-    if PLACE:
-        zero -= 1024 - 64
-    if AMD:
-        weights = amd.dequantize2(codes, zero, scale)
-        return tl.join(low_half(weights, tl.float16), high_half(weights, tl.float16))
-    else:
-        codes = tl.join(low_half(codes, tl.float16), high_half(codes, tl.float16))
-        return (codes - tl.join(zero, zero)) * tl.join(scale, scale)
-
-
-@triton.jit
-def _dequantize(
-    word: tl.tensor,  # int32 [WORDS * T, 4]
-    zero: tl.tensor,  # int32 [T, 4]
-    scale: tl.tensor,  # fp16 [T, 4]
-    BITS: tl.constexpr,
-    AMD: tl.constexpr,
-) -> tl.tensor:
-    """-> fp16 [WORDS * T, 4, 32 / BITS]"""
-    WORDS: tl.constexpr = word.shape[0] // zero.shape[0]
-    zero = tl.reshape(tl.broadcast_to(zero[None], [WORDS, zero.shape[0], 4]), word.shape)
-    scale = tl.reshape(tl.broadcast_to(scale[None], [WORDS, scale.shape[0], 4]), word.shape)
-    weights = tl.join(
-        _dequantize_pair(word, zero, scale, 0, BITS, AMD),
-        _dequantize_pair(word, zero, scale, 1, BITS, AMD),
-    )
-    if BITS == 4:
-        rest = tl.join(
-            _dequantize_pair(word, zero, scale, 2, BITS, AMD),
-            _dequantize_pair(word, zero, scale, 3, BITS, AMD),
-        )
-        weights = tl.permute(tl.join(weights, rest), [0, 1, 4, 3, 2])
-    else:
-        weights = tl.permute(weights, [0, 1, 3, 2])
-    return tl.reshape(weights, [word.shape[0], 4, 32 // BITS])
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.heuristic import run_depth
+from vllm_asym_moe.core.tiling.plan import GroupedTiles, Variant
 
 
 @triton.jit
@@ -211,7 +164,7 @@ def grouped_kernel(
         group = first_group + run // (GROUP_SIZE // DEPTH) * QUADS
         scale = (load4(scale_ptr, group).to(tl.float32) * into_fp16).to(tl.float16)
         zero = load_zero_points(zero_ptr, group, BITS)
-        weights = _dequantize(word, zero, scale, BITS, AMD)
+        weights = dequantize(word, zero, scale, BITS, AMD)
         total = tl.dot(_as_operand(weights, WARPS, LANES, DEPTH), x, total)
 
     y = tl.reshape(tl.permute(tl.reshape(total, [4, ROWS // 4, TOKENS]), [2, 1, 0]), [TOKENS, ROWS])
@@ -235,3 +188,41 @@ def grouped_kernel(
     keep = (slot >= 0)[:, None] & (column < OUT_WIDTH)[None, :]
     target = out_ptr + (tl.maximum(slot, 0) * OUT_WIDTH)[:, None] + column[None, :]
     tl.store(target, _rounded(y, out_ptr.dtype.element_ty, AMD), keep)
+
+
+def grouped(
+    x: torch.Tensor,
+    x_factor: torch.Tensor | None,
+    out: torch.Tensor,
+    gemm: Gemm,
+    blocks: Blocks,
+    tiles: GroupedTiles,
+    gpu: Gpu,
+    variant: Variant,
+) -> None:
+    """`x` is fp16, with a row for every token or for every slot. `out` has one for every slot."""
+    layout = gemm.matrix.layout
+    options: dict[str, Any] = {"extern_libs": amd.EXTERN_LIBS} if variant == "amd" else {}
+    if gpu.family == "cdna":
+        # The 16x16 instruction with eight columns to a lane is the operand that the kernel loads.
+        options |= {"matrix_instr_nonkdim": 16, "kpack": 1 if gpu.arch == "gfx950" else 2}
+    grouped_kernel[(ceil_div(layout.panels, tiles.warps) * blocks.count,)](
+        x,
+        x_factor,
+        out,
+        **gemm.arguments,
+        exponent_ptr=gemm.matrix.exponent,
+        order_ptr=blocks.order,
+        blocks_ptr=blocks.table,
+        slots=len(out),
+        OUT_WIDTH=out.shape[1],
+        SLOTS_PER_INPUT=len(out) // len(x),
+        TOKENS=tiles.tokens,
+        WARPS=tiles.warps,
+        LANES=gpu.warp_size // 16,
+        DEPTH=run_depth(layout, tiles.depth),
+        AMD=variant == "amd",
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **options,
+    )

@@ -1,25 +1,93 @@
 """The Triton path: cut the tokens into chunks, and run each through the kernels of its step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from vllm_asym_moe.core import launchers
 from vllm_asym_moe.core.activation import Activation
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.launchers import Blocks, Product, Routing
+from vllm_asym_moe.core.kernels.decode import decode
+from vllm_asym_moe.core.kernels.gemm import Gemm
+from vllm_asym_moe.core.kernels.grouped import grouped
+from vllm_asym_moe.core.kernels.rescale import as_fp16
+from vllm_asym_moe.core.kernels.routing import Routing
+from vllm_asym_moe.core.kernels.sort import Blocks, sort
+from vllm_asym_moe.core.kernels.topk_sum import topk_sum
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.tiling.gpu import Gpu, current_gpu
 from vllm_asym_moe.core.tiling.heuristic import check_plan
-from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Variant
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan
 
 # These also keep every offset into a chunk under 2**31.
 MAX_SCRATCH_BYTES = 2**30
 MAX_CHUNK_TOKENS = 2**14
+
+
+def _moe_by_decode(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    ids: torch.Tensor,
+    gemms: tuple[Gemm, Gemm],
+    routing: Routing,
+    tiles: tuple[DecodeTiles, DecodeTiles],
+    gpu: Gpu,
+    variant: Variant,
+) -> None:
+    gate_up, down = gemms
+    h = x.new_empty(ids.numel(), down.matrix.layout.padded_columns)
+    decode(x, h, gate_up, routing, tiles[0], gpu, variant)
+    decode(h, out, down, routing, tiles[1], gpu, variant)
+
+
+def _moe_by_grouped(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    ids: torch.Tensor,
+    gemms: tuple[Gemm, Gemm],
+    routing: Routing,
+    tiles: tuple[GroupedTiles, GroupedTiles],
+    gpu: Gpu,
+    variant: Variant,
+) -> None:
+    gate_up, down = gemms
+    h = x.new_empty(ids.numel(), down.matrix.layout.padded_columns)
+    blocks = sort(ids, routing, tiles[0].tokens)
+    grouped(*as_fp16(x, in_place=False), h, gate_up, blocks, tiles[0], gpu, variant)
+    parts = x.new_empty(ids.numel(), out.shape[1])
+    grouped(*as_fp16(h, in_place=True), parts, down, blocks, tiles[1], gpu, variant)
+    topk_sum(parts, out, routing)
+
+
+def _linear_by_decode(
+    x: torch.Tensor, out: torch.Tensor, gemm: Gemm, tiles: DecodeTiles, gpu: Gpu, variant: Variant
+) -> None:
+    decode(x, out, gemm, Routing(), tiles, gpu, variant)
+
+
+def _linear_by_grouped(
+    x: torch.Tensor, out: torch.Tensor, gemm: Gemm, tiles: GroupedTiles, gpu: Gpu, variant: Variant
+) -> None:
+    blocks = Blocks(ceil_div(len(x), tiles.tokens))
+    grouped(*as_fp16(x, in_place=False), out, gemm, blocks, tiles, gpu, variant)
+
+
+class Kernel(NamedTuple):
+    """How a kernel computes one chunk of each kind of layer."""
+
+    moe: Callable[..., None]
+    linear: Callable[..., None]
+
+
+# By the names of `plan.TILES`, which stands apart so that plans can be read without Triton.
+KERNELS = {
+    "decode": Kernel(_moe_by_decode, _linear_by_decode),
+    "grouped": Kernel(_moe_by_grouped, _linear_by_grouped),
+}
 
 
 def moe(
@@ -34,9 +102,8 @@ def moe(
 ) -> None:
     gpu, layout, top_k = current_gpu(), experts.layout, topk_ids.shape[1]
     plan = _plan(gpu, Problem.of_experts(experts, x.dtype, top_k, expert_map), plan)
-    amd = plan.variant == "amd"
     expert_map = None if expert_map is None else expert_map.contiguous()
-    gate_up = Product(experts.gate_up, activation, layout.gated)
+    gate_up = Gemm(experts.gate_up, activation, layout.gated)
     width = layout.down.padded_columns
     scratch_per_token = 2 * (top_k * (width + layout.hidden_size) + 2 * layout.hidden_size)
 
@@ -44,40 +111,21 @@ def moe(
         inputs, y = _input(x[chunk], layout.gate_up), _alone(out[chunk])
         ids = _alone(topk_ids[chunk].contiguous())
         routing = Routing(ids, expert_map, experts.num_experts)
-        down = Product(experts.down, weights=_alone(topk_weights[chunk].contiguous()))
-        h = x.new_empty(ids.numel(), width)
-        match plan.step_for(len(inputs)).tiles:
-            case DecodeTiles() as first, DecodeTiles() as second:
-                launchers.decode(inputs, h, gate_up, routing, first, gpu, amd)
-                launchers.decode(h, y, down, routing, second, gpu, amd)
-            case GroupedTiles() as first, GroupedTiles() as second:
-                blocks = launchers.sort(ids, routing, first.tokens)
-                launchers.grouped(
-                    *launchers.as_fp16(inputs, in_place=False), h, gate_up, blocks, first, gpu, amd
-                )
-                parts = x.new_empty(ids.numel(), layout.hidden_size)
-                launchers.grouped(
-                    *launchers.as_fp16(h, in_place=True), parts, down, blocks, second, gpu, amd
-                )
-                launchers.topk_sum(parts, y, routing)
-                del parts
-        del h, inputs  # before the next chunk allocates its own
+        down = Gemm(experts.down, weights=_alone(topk_weights[chunk].contiguous()))
+        step = plan.step_for(len(inputs))
+        KERNELS[step.kernel].moe(
+            inputs, y, ids, (gate_up, down), routing, step.tiles, gpu, plan.variant
+        )
+        del inputs  # before the next chunk allocates its own
 
 
 def linear(x: torch.Tensor, matrix: PackedMatrix, out: torch.Tensor, plan: Plan | None) -> None:
-    gpu, layout, product = current_gpu(), matrix.layout, Product(matrix)
+    gpu, layout, gemm = current_gpu(), matrix.layout, Gemm(matrix)
     plan = _plan(gpu, Problem.of_linear(matrix, x.dtype), plan)
-    amd = plan.variant == "amd"
     for chunk in _chunks(len(x), 2 * (2 * layout.padded_columns + layout.rows)):
         inputs, y = _input(x[chunk], layout), _alone(out[chunk])
-        (tiles,) = plan.step_for(len(inputs)).tiles
-        if isinstance(tiles, DecodeTiles):
-            launchers.decode(inputs, y, product, Routing(), tiles, gpu, amd)
-        else:
-            blocks = Blocks(ceil_div(len(inputs), tiles.tokens))
-            launchers.grouped(
-                *launchers.as_fp16(inputs, in_place=False), y, product, blocks, tiles, gpu, amd
-            )
+        step = plan.step_for(len(inputs))
+        KERNELS[step.kernel].linear(inputs, y, gemm, *step.tiles, gpu, plan.variant)
 
 
 _check_once = cache(check_plan)

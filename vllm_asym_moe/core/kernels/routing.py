@@ -1,5 +1,9 @@
 """From a slot, which is one token's one choice, to the expert that serves it."""
 
+from dataclasses import dataclass
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
@@ -19,3 +23,18 @@ def local_expert(
         expert = tl.load(map_ptr + tl.where(known, expert, 0))
         known &= (expert >= 0) & (expert < EXPERTS)
     return tl.where(known, expert.to(tl.int32), -1)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A slot is one of a token's `top_k` choices."""
+
+    ids: torch.Tensor | None = None  # [tokens, top_k]; None for a dense layer
+    expert_map: torch.Tensor | None = None
+    experts: int = 1
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        total = self.experts if self.expert_map is None else len(self.expert_map)
+        pointers = {"ids_ptr": self.ids, "map_ptr": self.expert_map}
+        return pointers | {"EXPERTS": self.experts, "GLOBAL_EXPERTS": total}

@@ -1,9 +1,12 @@
 """Sort slots by expert and cut them into blocks, in one launch and without atomics."""
 
+from dataclasses import dataclass
+
+import torch
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.core.kernels.routing import local_expert
+from vllm_asym_moe.core.kernels.routing import Routing, local_expert
 
 
 @triton.jit
@@ -60,3 +63,28 @@ def sort_kernel(
         block = first + index
         owner = tl.where(block * TOKENS < count, expert, -1)
         tl.store(blocks_ptr + first_block + block, owner, block < blocks)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Slots, in blocks that share an expert. See sort_kernel for the two tensors."""
+
+    count: int
+    order: torch.Tensor | None = None
+    table: torch.Tensor | None = None
+
+
+def sort(ids: torch.Tensor, routing: Routing, tokens_per_block: int) -> Blocks:
+    slots = ids.numel()
+    count = slots // tokens_per_block + routing.experts
+    order = torch.empty(count, tokens_per_block, dtype=torch.int32, device=ids.device)
+    table = torch.empty(count, dtype=torch.int32, device=ids.device)
+    sort_kernel[(routing.experts,)](
+        **routing.arguments,
+        order_ptr=order,
+        blocks_ptr=table,
+        slots=slots,
+        TOKENS=tokens_per_block,
+        WIDTH=1024,
+    )
+    return Blocks(count, order, table)

@@ -1,9 +1,11 @@
 """Add up each token's slots, in a fixed order."""
 
+import torch
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.core.kernels.routing import local_expert
+from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.kernels.routing import Routing, local_expert
 
 
 @triton.jit(do_not_specialize_on_alignment=["ids_ptr", "map_ptr"])
@@ -28,3 +30,15 @@ def topk_sum_kernel(
         part = tl.load(parts_ptr + slot * WIDTH + column, live & (column < WIDTH), 0.0)
         total += part.to(tl.float32)
     tl.store(out_ptr + token * WIDTH + column, total.to(out_ptr.dtype.element_ty), column < WIDTH)
+
+
+def topk_sum(parts: torch.Tensor, out: torch.Tensor, routing: Routing) -> None:
+    (tokens, width), block_width = out.shape, 1024
+    topk_sum_kernel[(ceil_div(width, block_width), tokens)](
+        parts,
+        out,
+        **routing.arguments,
+        TOP_K=len(parts) // tokens,
+        WIDTH=width,
+        BLOCK_WIDTH=block_width,
+    )

@@ -1,12 +1,13 @@
-"""The rule that gives a plan where no tuned one is known, and the tiles that tuning may try."""
+"""The plan that serves where no tuned one is known, and the tiles that tuning may try."""
 
 import math
+from collections.abc import Callable, Sequence
 from itertools import groupby, product
 
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.layout import PANEL_ROWS, MatrixLayout
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step, Tiles
 
 MAX_DECODE_TOKENS = 16
 _MAX_THREADS = 1024
@@ -17,7 +18,7 @@ def run_depth(layout: MatrixLayout, most: int = 32) -> int:
     return math.gcd(most, layout.group_size, layout.padded_columns)
 
 
-def rule(gpu: Gpu, problem: Problem) -> Plan:
+def heuristic_plan(gpu: Gpu, problem: Problem) -> Plan:
     """Decode while few tokens share an expert, then blocks that grow with an expert's share."""
     tokens_per_slot_each = problem.global_experts / problem.top_k
     # Decode reads an expert once for each slot: about 1.25 times the weights at this size.
@@ -38,7 +39,7 @@ def rule(gpu: Gpu, problem: Problem) -> Plan:
     return Plan(gpu.variant, tuple(distinct))
 
 
-def decode_candidates(gpu: Gpu, problem: Problem, index: int) -> list[DecodeTiles]:
+def _decode_candidates(gpu: Gpu, problem: Problem, index: int) -> list[DecodeTiles]:
     """Every legal tile for `problem.matrices[index]`: each summed slot needs a team of threads."""
     return [
         DecodeTiles(rows, warps)
@@ -47,7 +48,7 @@ def decode_candidates(gpu: Gpu, problem: Problem, index: int) -> list[DecodeTile
     ]
 
 
-def grouped_candidates(gpu: Gpu, problem: Problem, index: int, tokens: int) -> list[GroupedTiles]:
+def _grouped_candidates(problem: Problem, index: int, tokens: int) -> list[GroupedTiles]:
     """Tiles worth trying for `problem.matrices[index]`, with blocks of `tokens`."""
     layout = problem.matrices[index]
     depths = sorted({run_depth(layout, most) for most in (16, 32, 64)})
@@ -58,6 +59,15 @@ def grouped_candidates(gpu: Gpu, problem: Problem, index: int, tokens: int) -> l
     ]
 
 
+def candidates(gpu: Gpu, problem: Problem, index: int, like: Tiles) -> Sequence[Tiles]:
+    """Tiles that may take the place of `like`, for `problem.matrices[index]`."""
+    by_kernel: dict[str, Callable[[], Sequence[Tiles]]] = {
+        "decode": lambda: _decode_candidates(gpu, problem, index),
+        "grouped": lambda: _grouped_candidates(problem, index, like.block),
+    }
+    return by_kernel[like.kernel]()
+
+
 def check_plan(gpu: Gpu, problem: Problem, plan: Plan) -> None:
     """Raise ValueError if `plan` cannot compute `problem` on `gpu`."""
     if plan.variant not in (gpu.variant, "portable"):
@@ -66,7 +76,7 @@ def check_plan(gpu: Gpu, problem: Problem, plan: Plan) -> None:
         if len(step.tiles) != len(problem.matrices):
             raise ValueError(f"plan must give tiles for {len(problem.matrices)} matrices: {step}")
         for index, tiles in enumerate(step.tiles):
-            if step.kernel == "decode" and tiles not in decode_candidates(gpu, problem, index):
+            if step.kernel == "decode" and tiles not in _decode_candidates(gpu, problem, index):
                 raise ValueError(f"plan has too few threads for top_k={problem.top_k}: {tiles}")
 
 
@@ -91,10 +101,10 @@ def _decode(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeTiles:
         filled = min(programs, gpu.compute_units)
         return filled, tiles.rows, threads <= 512, min(busy, 0.85), min(steps, 3), threads
 
-    candidates = decode_candidates(gpu, problem, index)
-    if not candidates:
+    legal = _decode_candidates(gpu, problem, index)
+    if not legal:
         raise ValueError(f"topk_ids may choose at most {_MAX_THREADS // 2} experts for a token")
-    return max(candidates, key=merit)
+    return max(legal, key=merit)
 
 
 def _grouped(gpu: Gpu, problem: Problem, index: int, tokens: int, block: int) -> GroupedTiles:

@@ -1,7 +1,7 @@
 """What the kernels are asked to compute, and how they are cut into tiles."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 
@@ -48,6 +48,9 @@ class Problem:
 class DecodeTiles:
     """A program computes `rows` outputs of one token; its other threads split the columns."""
 
+    kernel: ClassVar[str] = "decode"
+    block: ClassVar[int] = 0  # slots are not sorted into blocks
+
     rows: int
     warps: int
 
@@ -60,6 +63,8 @@ class DecodeTiles:
 class GroupedTiles:
     """A program computes `tokens` tokens of one expert, on one panel of 64 rows for each warp."""
 
+    kernel: ClassVar[str] = "grouped"
+
     tokens: int
     warps: int
     depth: int  # columns that a thread takes at each step, as far as the group size allows
@@ -71,8 +76,13 @@ class GroupedTiles:
         _require("depth", self.depth, (16, 32, 64))
         _require("stages", self.stages, (1, 2, 3, 4))
 
+    @property
+    def block(self) -> int:
+        return self.tokens
+
 
 Tiles = DecodeTiles | GroupedTiles
+TILES: dict[str, type[Tiles]] = {kind.kernel: kind for kind in (DecodeTiles, GroupedTiles)}
 
 
 @dataclass(frozen=True)
@@ -83,13 +93,20 @@ class Step:
     tiles: tuple[Tiles, ...]
 
     def __post_init__(self) -> None:
+        for tiles in self.tiles:
+            _require("kernel", getattr(tiles, "kernel", None), tuple(TILES))
         # Both matrices read one sorted list of slots.
-        if len({getattr(tiles, "tokens", None) for tiles in self.tiles}) != 1:
+        if len({(tiles.kernel, tiles.block) for tiles in self.tiles}) != 1:
             raise ValueError(f"a step's tiles must agree in kernel and tokens, got {self.tiles}")
 
     @property
     def kernel(self) -> str:
-        return "decode" if isinstance(self.tiles[0], DecodeTiles) else "grouped"
+        return self.tiles[0].kernel
+
+    @property
+    def block(self) -> int:
+        """Slots of one expert that a program takes together."""
+        return self.tiles[0].block
 
 
 @dataclass(frozen=True)

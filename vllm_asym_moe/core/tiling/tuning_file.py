@@ -1,4 +1,4 @@
-"""Where a plan comes from: the user's tuning file, else a shipped one, else the rule.
+"""Where a plan comes from: the user's tuning file, else a shipped one, else the heuristic.
 
 A tuning file is JSON and holds one plan, for one architecture and one problem, so that two runs
 of the tuner never write over each other's results.
@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_asym_moe.core.log import logger
-from vllm_asym_moe.core.tiling import heuristic as tiles
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
+from vllm_asym_moe.core.tiling.heuristic import check_plan, heuristic_plan
+from vllm_asym_moe.core.tiling.plan import TILES, Plan, Problem, Step
 
 VERSION = 1
 MAX_BYTES = 2**16  # the tuner writes a few thousand
@@ -62,7 +62,7 @@ def choose_plan(gpu: Gpu, problem: Problem) -> Plan:
         else:
             logger.info("Using the tiles in %s", path)
             return plan
-    return tiles.rule(gpu, problem)
+    return heuristic_plan(gpu, problem)
 
 
 def save_plan(gpu: Gpu, problem: Problem, plan: Plan) -> Path:
@@ -103,11 +103,10 @@ def _read(path: Path) -> bytes:
 def _parse(content: Any, gpu: Gpu, problem: Problem) -> Plan:
     if content["version"] != VERSION:
         raise ValueError(f"it has version {content['version']}, and this release reads {VERSION}")
-    kinds = {"decode": DecodeTiles, "grouped": GroupedTiles}
     steps = tuple(
-        Step(step["min_tokens"], tuple(kinds[step["kernel"]](**each) for each in step["tiles"]))
+        Step(step["min_tokens"], tuple(TILES[step["kernel"]](**each) for each in step["tiles"]))
         for step in content["steps"]
     )
     plan = Plan(content["variant"], steps)
-    tiles.check_plan(gpu, problem, plan)
+    check_plan(gpu, problem, plan)
     return plan

@@ -10,7 +10,7 @@ import triton
 from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.core.selfcheck import check_experts
 from vllm_asym_moe.core.tiling.gpu import current_gpu
-from vllm_asym_moe.core.tiling.heuristic import rule
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.tools.bench.baselines import find_baselines
 from vllm_asym_moe.tools.bench.timing import copy_bandwidth
 from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, Progress, Shard, Workload, token_counts
@@ -96,10 +96,10 @@ def bench(
         workload.experts, dtype=shape.dtype, top_k=shape.top_k, activation=workload.activation
     )
     assert plan is not None  # a workload is on a GPU or in the interpreter
-    by_rule = rule(current_gpu(), workload.problem)
-    tiles = "default" if plan.steps == by_rule.steps else "tuned"
-    if plan.variant != by_rule.variant:
-        notes.append(f"The {by_rule.variant} kernels are not in use: see the warning on stderr.")
+    default = heuristic_plan(current_gpu(), workload.problem)
+    tiles = "default" if plan.steps == default.steps else "tuned"
+    if plan.variant != default.variant:
+        notes.append(f"The {default.variant} kernels are not in use: see the warning on stderr.")
     machine, bandwidth = _machine(workload.device), copy_bandwidth(workload.device)
 
     rows: list[Row] = []

@@ -1,0 +1,36 @@
+"""What the decode and the grouped kernel both take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vllm_asym_moe.core.activation import Activation
+from vllm_asym_moe.core.layout import PackedMatrix
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A matrix, and what follows it: an activation, routing weights, or nothing."""
+
+    matrix: PackedMatrix
+    activation: Activation | None = None
+    gated: bool = False
+    weights: torch.Tensor | None = None  # [tokens, top_k]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        matrix, layout = self.matrix, self.matrix.layout
+        return {
+            "codes_ptr": matrix.codes,
+            "scale_ptr": matrix.scale,
+            "zero_ptr": matrix.zero.view(torch.int16 if layout.bits == 4 else torch.int32),
+            "bias_ptr": matrix.bias,
+            "weights_ptr": self.weights,
+            "PANELS": layout.panels,
+            "COLUMNS": layout.padded_columns,
+            "BITS": layout.bits,
+            "GROUP_SIZE": layout.group_size,
+            "ACTIVATION": self.activation and tuple(vars(self.activation).values()),
+            "GATED": self.gated,
+        }
