@@ -74,7 +74,7 @@ def test_tune_shows_progress_and_saves_a_file(run, cache_folder):
     result = run("tune model --tp 2 --max-tokens 1 --candidates 1")
     (path,) = cache_folder.glob("interpreter/*")
     assert (result.exit_code, result.stdout.splitlines()[-1]) == (0, f"Saved in {path}")
-    assert "[1/1]" in result.stderr
+    assert result.stderr.splitlines()[-1] == "finding the crossovers: 100%"
     assert json.loads(path.read_text())["version"] == 1
 
 

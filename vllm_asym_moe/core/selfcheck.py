@@ -18,7 +18,7 @@ from vllm_asym_moe.core.layout import PackedExperts, PackedMatrix
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.moe import fused_moe
-from vllm_asym_moe.core.tiling.gpu import current_gpu
+from vllm_asym_moe.core.tiling.gpu import Gpu, current_gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import Plan, Problem, Step
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan
@@ -75,6 +75,27 @@ def check_linear(matrix: PackedMatrix, *, dtype: torch.dtype, backend: str = "au
     return _checked_plan(Problem.of_linear(matrix, dtype), _form(matrix), trials, run)
 
 
+def first_working_plan(
+    gpu: Gpu, problem: Problem, preferred: Plan, fault_of: Callable[[Plan], str | None]
+) -> Plan:
+    """`preferred`, else the heuristic's plan, else that with the portable variant."""
+    default = heuristic_plan(gpu, problem)
+    faults: list[str] = []
+    for plan in dict.fromkeys([preferred, default, replace(default, variant="portable")]):
+        if fault := fault_of(plan):
+            faults.append(fault)
+            continue
+        if faults:
+            logger.warning(
+                "On %s, %s. Using the %s variant with default tiles instead.",
+                gpu.arch,
+                "; ".join(faults),
+                plan.variant,
+            )
+        return plan
+    raise KernelCheckError(f"No kernel works on {gpu.arch} for {problem.key}: {'; '.join(faults)}.")
+
+
 def _form(matrix: PackedMatrix) -> Hashable:
     """What a kernel is compiled for, besides the problem."""
     large = (tensor.untyped_storage().nbytes() >= 2**31 for _, tensor in matrix.tensors())
@@ -103,27 +124,14 @@ def _checked_plan(
             )
         return trial
 
-    default = heuristic_plan(gpu, problem)
-    plans = dict.fromkeys(
-        [choose_plan(gpu, problem), default, replace(default, variant="portable")]
-    )
-    faults: list[str] = []
-    for plan in plans:
-        found = (_fault(plan, step, trial_for(step), run) for step in plan.steps)
-        if fault := next(filter(None, found), None):
-            faults.append(fault)
-            continue
-        if faults:
-            logger.warning(
-                "On %s, %s. Using the %s variant with default tiles instead.",
-                gpu.arch,
-                "; ".join(faults),
-                plan.variant,
-            )
-        if all(trial_for(step).telling for step in plan.steps):  # else the next layer decides
-            _checked[key] = plan
-        return plan
-    raise KernelCheckError(f"No kernel works on {gpu.arch} for {problem.key}: {'; '.join(faults)}.")
+    def fault_of(plan: Plan) -> str | None:
+        faults = (_fault(plan, step, trial_for(step), run) for step in plan.steps)
+        return next(filter(None, faults), None)
+
+    plan = first_working_plan(gpu, problem, choose_plan(gpu, problem), fault_of)
+    if all(trial_for(step).telling for step in plan.steps):  # else the next layer is checked too
+        _checked[key] = plan
+    return plan
 
 
 def _fault(plan: Plan, step: Step, trial: Trial, run: _Run) -> str | None:

@@ -11,7 +11,7 @@ import torch
 
 from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.core.log import logger
-from vllm_asym_moe.core.selfcheck import KernelCheckError
+from vllm_asym_moe.core.selfcheck import KernelCheckError, first_working_plan
 from vllm_asym_moe.core.tiling import heuristic
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step, Tiles, Variant
@@ -143,15 +143,22 @@ def _check_writable(folder: Path) -> None:
 
 
 def _working_variant(workload: Workload, untuned: Plan, counts: list[int]) -> Trials:
-    variants: list[Variant] = [untuned.variant, "portable"]
-    for variant in dict.fromkeys(variants):
-        trials = Trials(workload, variant)
-        if all(trials.seconds(n, untuned.step_for(n).tiles) < math.inf for n in counts):
-            return trials
-    raise KernelCheckError(
-        f"No kernel variant is right on {current_gpu().arch} for {workload.problem.key}, so "
-        "nothing was saved. `vllm-asym-moe bench` shows the fault."
-    )
+    trials: dict[Variant, Trials] = {}
+
+    def fault_of(plan: Plan) -> str | None:
+        tried = trials[plan.variant] = Trials(workload, plan.variant)
+        for tokens in counts:
+            if tried.seconds(tokens, plan.step_for(tokens).tiles) == math.inf:
+                return f"the {plan.variant} variant is wrong or does not compile at {tokens} tokens"
+        return None
+
+    try:
+        return trials[
+            first_working_plan(current_gpu(), workload.problem, untuned, fault_of).variant
+        ]
+    except KernelCheckError as error:
+        advice = "So nothing was saved. `vllm-asym-moe bench` shows the fault."
+        raise KernelCheckError(f"{error} {advice}") from None
 
 
 def _starting_points(workload: Workload, untuned: Plan, tokens: int) -> Iterator[Choice]:

@@ -13,9 +13,10 @@ from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.activation import as_activation
 from vllm_asym_moe.core.arguments import interpreting
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.layout import PackedExperts, plan_experts
+from vllm_asym_moe.core.layout import PackedExperts
 from vllm_asym_moe.core.moe import fused_moe
 from vllm_asym_moe.core.packing import pack_experts
+from vllm_asym_moe.core.shard import ExpertsShape
 from vllm_asym_moe.core.tiling.plan import Plan, Problem
 from vllm_asym_moe.core.weight import Scheme
 from vllm_asym_moe.tools.bench.cases import (
@@ -53,11 +54,9 @@ def shards(shape: LayerShape, tp: int) -> list[Shard]:
     if tp < 1 or shape.intermediate % tp:
         raise ValueError(f"--tp {tp} does not divide the experts' width, {shape.intermediate}.")
     as_activation(shape.activation, shape.gated)  # raises on one that we lack
-    width, schemes = shape.intermediate // tp, [Scheme(shape.bits, shape.group_size)]
-    downs = (
-        plan_experts(shape.hidden, width, shape.gated, schemes, schemes, rank * width).down
-        for rank in range(tp)
-    )
+    schemes = [Scheme(shape.bits, shape.group_size)]
+    whole = ExpertsShape(shape.hidden, shape.intermediate, shape.gated, schemes, schemes)
+    downs = (whole.layout(rank, tp).down for rank in range(tp))
     parts = (
         Shard(replace(shape, intermediate=down.columns), shape.group_size and down.group_size)
         for down in downs
