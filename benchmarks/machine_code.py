@@ -13,20 +13,20 @@ from pathlib import Path
 import torch
 import triton
 
-from tests.machine_code.figures import TOKENS, compile_layer, compile_stock, gemms, measure
+from tests.machine_code.figures import TOKENS, compile_layer, compile_vllm, gemms, measure
 from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape
 
 TARGETS = ["gfx1201", "gfx1100", "gfx1151", "gfx90a", "gfx942", "gfx950", "sm_90"]
 
-Row = dict[str, tuple[float, float]]  # for each kind of tile: ours, stock's
+Row = dict[str, tuple[float, float]]  # for each kind of tile: ours, vLLM's
 
 
 def count(arch: str, shape: LayerShape) -> Row:
     row = {}
     for kind, tokens in TOKENS.items():
         ours = gemms(compile_layer(arch, shape, tokens))
-        stock = compile_stock(arch, shape, tokens)
-        row[kind] = tuple(max(measure(each).per_weight for each in side) for side in (ours, stock))
+        theirs = compile_vllm(arch, shape, tokens)
+        row[kind] = tuple(max(measure(each).per_weight for each in side) for side in (ours, theirs))
     return row
 
 
@@ -36,7 +36,7 @@ def draw(rows: dict[str, Row], subject: str, path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed", "font.size": 9})
     figure, panels = plt.subplots(1, len(TOKENS), figsize=(9, 3.4), sharex=True, sharey=True)
     for panel, (kind, tokens) in zip(panels, TOKENS.items(), strict=True):
-        for side, (name, colour) in enumerate([("asym_moe", "#0b6e99"), ("stock vLLM", "#b8b8b8")]):
+        for side, (name, colour) in enumerate([("asym_moe", "#0b6e99"), ("vLLM", "#b8b8b8")]):
             places = [index + 0.4 * side - 0.2 for index in range(len(rows))]
             values = [row[kind][side] for row in rows.values()]
             panel.bar_label(panel.barh(places, values, 0.4, color=colour, label=name), fmt=" %.1f")
@@ -66,13 +66,13 @@ def main() -> None:
         f"Qwen3-30B-A3B, int{shape.bits}, groups of {shape.group_size}, {options.dtype}, "
         f"Triton {triton.__version__}, vLLM {version('vllm')}"
     )
-    print(f"{subject}: ours / stock\n")
+    print(f"{subject}: ours / vLLM's\n")
     print("| Target |", " | ".join(f"{kind}, M={m}" for kind, m in TOKENS.items()), "|")
     print("|---" * (1 + len(TOKENS)) + "|")
     rows = {}
     for arch in options.targets:
         rows[arch] = count(arch, shape)
-        cells = (f"{ours:.2f} / {stock:.1f}" for ours, stock in rows[arch].values())
+        cells = (f"{ours:.2f} / {theirs:.1f}" for ours, theirs in rows[arch].values())
         print(f"| {arch} |", " | ".join(cells), "|", flush=True)
     if options.chart:
         draw(rows, subject, options.chart)

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.vllm_source import read_vllm
 from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.tools.bench.cases import PRESETS
 from vllm_asym_moe.tools.bench.run import bench
-from vllm_asym_moe.tools.bench.stock import StockNotFoundError
 from vllm_asym_moe.tools.bench.timing import NoGpuError
+from vllm_asym_moe.tools.bench.vllm_package import VllmNotFoundError
 from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, shards
 from vllm_asym_moe.tools.tune import tune
 
@@ -54,8 +55,8 @@ def main() -> int:
         for part in parts if options.tune else []:
             tuned = tune(part, show_progress, options.max_tokens, options.candidates)
             print(tuned.as_text(), file=sys.stderr)
-        report = bench(parts[0], show_progress, options.max_tokens, options.vllm_folder)
-    except (NoGpuError, StockNotFoundError, ValueError) as error:
+        report = bench(parts[0], show_progress, options.max_tokens, options.vllm_folder, read_vllm)
+    except (NoGpuError, VllmNotFoundError, ValueError) as error:
         parser.error(str(error))
     except (KernelCheckError, OSError) as error:
         sys.exit(str(error))

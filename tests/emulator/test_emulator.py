@@ -7,21 +7,22 @@ import torch
 import triton
 import triton.language as tl
 
+from benchmarks.vllm_source import read_vllm
 from tests.core.oracle import Layer
 from tests.emulator import EmulatorError, execute
 from tests.machine_code.absent_gpu import absent_gpu
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
-from vllm_asym_moe.tools.bench.stock import Stock, stock_matrices
+from vllm_asym_moe.tools.bench.vllm_layer import VllmLayer, vllm_matrices
 
 
 @pytest.mark.parametrize(
     ("dtype", "bits"), [(torch.bfloat16, 4), (torch.float16, 8)], ids=["int4", "int8"]
 )
-def test_stock_vllms_kernel_is_right(arch, dtype, bits):
+def test_vllms_kernel_is_right(arch, dtype, bits):
     layer = Layer(4, 128, 128, bits=bits, dtype=dtype)
     x, weights, ids = layer.inputs(19, dtype=dtype)
     with absent_gpu(arch, execute) as launches:
-        y = Stock().moe(x, *stock_matrices(layer.weights), weights, ids)
+        y = VllmLayer(read_vllm()).moe(x, *vllm_matrices(layer.weights), weights, ids)
     assert [launch.name for launch in launches] == ["fused_moe_kernel_gptq_awq"] * 2
     assert relative_error(y, layer(x, weights, ids)) < TOLERANCE[dtype]
 

@@ -5,10 +5,12 @@ import time
 import pytest
 import torch
 
+from benchmarks.vllm_source import read_vllm
 from tests.gpu import NEEDS_GPU, on_gpu
 from tests.gpu.running import QWEN3
 from vllm_asym_moe.tools.bench.baselines import find_baselines
 from vllm_asym_moe.tools.bench.timing import seconds_per_call
+from vllm_asym_moe.tools.bench.vllm_package import import_vllm
 from vllm_asym_moe.tools.bench.workload import Workload, shards
 
 pytestmark = NEEDS_GPU
@@ -16,7 +18,9 @@ pytestmark = NEEDS_GPU
 
 def test_each_baseline_is_right(request):
     workload = Workload(shards(QWEN3, tp=1)[0])
-    baselines, notes = find_baselines(workload, request.config.getoption("--vllm-folder"))
+    folder = request.config.getoption("--vllm-folder")
+    load = read_vllm if folder else on_gpu(import_vllm, read_vllm)
+    baselines, notes = find_baselines(workload, folder, load)
     if not baselines:
         pytest.skip(notes[0])
     batches = [workload.batch(tokens, skew=0.0) for tokens in on_gpu((1, 16, 512), (2,))]

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
+from benchmarks.vllm_source import read_vllm
 from tests.machine_code import hot_loop
 from tests.machine_code.absent_gpu import Launch, absent_gpu
 from vllm_asym_moe import PackedExperts, fused_moe
 from vllm_asym_moe.core.layout import PANEL_ROWS, PackedMatrix, plan_experts
 from vllm_asym_moe.core.weight import Scheme
 from vllm_asym_moe.tools.bench.cases import LayerShape
-from vllm_asym_moe.tools.bench.stock import Stock, StockMatrix
+from vllm_asym_moe.tools.bench.vllm_layer import VllmLayer, VllmMatrix
 
 # A token count that reaches each kind of tile, at Qwen3-30B-A3B's shape.
 TOKENS = {"decode": 1, "16-row tile": 16, "large batch": 512}
@@ -88,18 +89,18 @@ def gemms(launches: list[Launch]) -> list[Launch]:
     return [launch for launch in launches if launch.name in ("decode_kernel", "grouped_kernel")]
 
 
-def compile_stock(arch: str, shape: LayerShape, tokens: int) -> list[Launch]:
+def compile_vllm(arch: str, shape: LayerShape, tokens: int) -> list[Launch]:
     """The installed vLLM's two GEMMs, with the tiles that it would choose on ROCm."""
 
     def matrix(rows, columns):
         groups = (shape.experts, rows, columns // shape.group_size)
         codes = torch.empty(shape.experts, rows, columns, dtype=torch.uint8, device="meta")
         scale = torch.empty(groups, dtype=shape.dtype, device="meta")
-        return StockMatrix.from_codes(codes, scale, codes.new_empty(groups), shape.bits)
+        return VllmMatrix.from_codes(codes, scale, codes.new_empty(groups), shape.bits)
 
     gate_up = matrix(2 * shape.intermediate, shape.hidden)
     down = matrix(shape.hidden, shape.intermediate)
     x, weights, ids = meta_inputs(shape, tokens)
     with absent_gpu(arch) as launches:
-        Stock().moe(x, gate_up, down, weights, ids)
+        VllmLayer(read_vllm()).moe(x, gate_up, down, weights, ids)
     return launches

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.machine_code.figures import TOKENS, compile_layer, compile_stock, gemms, measure
+from tests.machine_code.figures import TOKENS, compile_layer, compile_vllm, gemms, measure
 from tests.machine_code.hot_loop import count, load_widths, loads_in_flight
 from vllm_asym_moe.tools.bench.cases import PRESETS
 
@@ -69,8 +69,8 @@ def test_hot_loop(arch, form, kind):
         assert "inline_asm" not in launch.kernel.asm["ttir"]
 
 
-def test_stock_fails_the_same_measures():
-    figures = measure(compile_stock("gfx1201", QWEN, 1)[0])
+def test_vllms_kernel_fails_the_same_measures():
+    figures = measure(compile_vllm("gfx1201", QWEN, 1)[0])
     assert figures.per_weight > 10
     assert not loads_weights_wide(figures, 4)
     assert count(figures.body, "ds_") > 0

@@ -4,6 +4,7 @@ Their schemas are read from the installed libraries, and Marlin's layout from vL
 """
 
 import mmap
+import os
 import re
 from types import SimpleNamespace
 
@@ -11,18 +12,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.vllm_source import installed_folder, load_libraries, read_vllm
 from tests.gpu.layer import FP16, Layer, values
 from vllm_asym_moe import Activation
-from vllm_asym_moe.tools.bench import stock_steps
+from vllm_asym_moe.tools.bench import vllm_steps
 from vllm_asym_moe.tools.bench.cases import LayerShape
 from vllm_asym_moe.tools.bench.marlin import Marlin, MarlinMatrix
-from vllm_asym_moe.tools.bench.stock import (
-    Stock,
-    StockMatrix,
-    StockNotFoundError,
-    installed_folder,
-    stock_matrices,
-)
+from vllm_asym_moe.tools.bench.vllm_layer import VllmLayer, VllmMatrix, vllm_matrices
+from vllm_asym_moe.tools.bench.vllm_package import VllmNotFoundError, import_vllm
 
 SHAPE = LayerShape(4, 2, 128, 64, dtype=FP16)
 
@@ -75,7 +72,7 @@ def test_marlins_layer_through_vllms_schemas(define):
     from vllm.scalar_type import scalar_types
 
     layer = Layer(SHAPE)
-    gate_up, down = stock_matrices(layer.weights, MarlinMatrix)
+    gate_up, down = vllm_matrices(layer.weights, MarlinMatrix)
 
     def marlin(a, c_or_none, b_q_weight, b_scales, b_zeros_or_none, topk_weights, **given):
         matrix, names = (gate_up, ["gate", "up"]) if a.shape[1] == 128 else (down, ["down"])
@@ -101,13 +98,13 @@ def test_marlins_layer_through_vllms_schemas(define):
             moe_sum=define("moe_sum", moe_sum),
         ),
     )
-    steps = stock_steps.Steps(**stock_steps.compiled_steps(ops, Activation(), gated=True))
+    steps = vllm_steps.Steps(**vllm_steps.compiled_steps(ops, Activation(), gated=True))
     kernel = Marlin(define("moe_wna16_marlin_gemm", marlin), 132, torch.device("cpu"))
     x, weights, ids = layer.inputs(21)
     layer.assert_right(kernel.moe(x, gate_up, down, weights, ids, steps), x, weights, ids)
 
     del ops._C.silu_and_mul
-    assert set(stock_steps.compiled_steps(ops, Activation(), gated=True)) == {"sort", "total"}
+    assert set(vllm_steps.compiled_steps(ops, Activation(), gated=True)) == {"sort", "total"}
 
 
 def test_marlins_layout_is_vllms():
@@ -127,25 +124,29 @@ def test_marlins_layout_is_vllms():
     assert torch.equal(ours.zero[1], theirs)
 
 
-def test_stock_takes_the_tile_table_of_the_card(tmp_path, monkeypatch):
+def test_vllm_takes_the_tile_table_of_the_card(tmp_path, monkeypatch):
     def meta(rows, columns):
         codes = torch.empty(128, rows, columns // 2, device="meta")
-        return StockMatrix(codes, codes, codes, bits=4, group_size=32)
+        return VllmMatrix(codes, codes, codes, bits=4, group_size=32)
 
     table = tmp_path / "E=128,N=768,device_name=Some_Card,dtype=int4_w4a16.json"
     table.write_text('{"1": {"BLOCK_SIZE_M": 48}}')
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path))
     for card, rows in (("Some Card", 48), ("Another Card", 16)):
-        tiles = Stock(device_name=card).tiles(meta(1536, 2048), meta(2048, 768), 1, 8)
+        tiles = VllmLayer(read_vllm(device_name=card)).tiles(
+            meta(1536, 2048), meta(2048, 768), 1, 8
+        )
         assert tiles["BLOCK_SIZE_M"] == rows
 
 
 def test_a_library_that_does_not_load_is_named(tmp_path):
     (tmp_path / "_moe_C.abi3.so").write_text("not a library")
-    (fault,) = stock_steps.load_libraries(tmp_path)
+    (fault,) = load_libraries(tmp_path)
     assert fault.startswith("_moe_C.abi3.so does not load")
 
 
-def test_a_folder_that_is_not_vllms(tmp_path):
-    with pytest.raises(StockNotFoundError, match=re.escape(str(tmp_path))):
-        Stock(tmp_path)
+@pytest.mark.parametrize("load", [import_vllm, read_vllm])
+def test_a_folder_that_is_not_vllms(tmp_path, monkeypatch, load):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    with pytest.raises(VllmNotFoundError, match=re.escape(str(tmp_path))):
+        load(tmp_path)

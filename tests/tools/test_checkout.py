@@ -9,21 +9,21 @@ from pathlib import Path
 
 import pytest
 
-from vllm_asym_moe.tools.bench.stock import installed_folder
+from benchmarks.vllm_source import installed_folder
 
 pytestmark = pytest.mark.interpreter
 
 ROOT = Path(__file__).parents[2]
-STOCK_FILES = ("_version.py", "model_executor/layers/fused_moe/fused_moe.py")
+VLLM_FILES = ("_version.py", "model_executor/layers/fused_moe/fused_moe.py")
 ABSENT = "compressed_tensors huggingface_hub hypothesis rich safetensors transformers typer vllm"
 
 
 @pytest.fixture
 def vllm_folder(tmp_path):
-    for name in STOCK_FILES:
-        (tmp_path / "stock" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(installed_folder() / name, tmp_path / "stock" / name)
-    return tmp_path / "stock"
+    for name in VLLM_FILES:
+        (tmp_path / "vllm-files" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(installed_folder() / name, tmp_path / "vllm-files" / name)
+    return tmp_path / "vllm-files"
 
 
 @pytest.fixture

@@ -1,14 +1,19 @@
 """`vllm-asym-moe bench` and `tune`, as a user calls them."""
 
 import json
+import subprocess
+import sys
+from functools import partial
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+from benchmarks.vllm_source import installed_folder, read_vllm
 from vllm_asym_moe.cli import app
 from vllm_asym_moe.tools.bench import workload
-from vllm_asym_moe.tools.bench.stock import Stock
+from vllm_asym_moe.tools.bench.run import bench
+from vllm_asym_moe.tools.bench.vllm_layer import VllmLayer
 
 WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 32}
 CONFIG = {
@@ -33,6 +38,8 @@ def run(tmp_path, monkeypatch, cache_folder):
         (tmp_path / name / "config.json").write_text(json.dumps(config))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    # In this process, other tests may have imported vLLM with Triton disabled.
+    monkeypatch.setattr("vllm_asym_moe.tools.bench.run.bench", partial(bench, load_vllm=read_vllm))
     return lambda line: CliRunner().invoke(app, line.split(), catch_exceptions=False)
 
 
@@ -59,9 +66,28 @@ def test_bench_prints_both_times_their_ratio_and_the_share_of_bandwidth(run, mon
 
 
 @pytest.mark.interpreter
+@pytest.mark.usefixtures("run")
+@pytest.mark.parametrize("given", [False, pytest.param(True, marks=pytest.mark.release)])
+def test_bench_imports_vllm_and_keeps_its_log_out_of_the_report(given, tmp_path):
+    line, version = "-m vllm_asym_moe.cli bench model --tp 2 --max-tokens 1 --json", "0."
+    if given:
+        line, version, copy = f"{line} --vllm-folder other", "99.0", tmp_path / "other"
+        copy.mkdir()
+        for path in installed_folder().iterdir():
+            if path.name not in ("_version.py", "__pycache__"):
+                (copy / path.name).symlink_to(path)
+        (copy / "_version.py").write_text('__version__ = "99.0"; __version_tuple__ = (99, 0)')
+    result = subprocess.run([sys.executable, *line.split()], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert report["notes"][0].startswith(f"Baselines from vLLM {version}")
+    assert [set(row["microseconds"]) for row in report["rows"]] == [{"ours", "stock"}] * 2, report
+
+
+@pytest.mark.interpreter
 def test_a_wrong_result_gets_no_time(run, monkeypatch):
     monkeypatch.setattr(workload.Workload, "_ours", lambda self, batch, *rest: batch.x * torch.nan)
-    monkeypatch.setattr(Stock, "moe", lambda self, x, *rest: x)
+    monkeypatch.setattr(VllmLayer, "moe", lambda self, x, *rest: x)
     result = run("bench model --tp 2 --max-tokens 1 --json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["right"]) == (1, False)

@@ -28,7 +28,7 @@ def bench(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Check and time one of MODEL's MoE layers on this GPU, beside stock vLLM."""
+    """Check and time one of MODEL's MoE layers on this GPU, beside vLLM's own kernel."""
     first_rank = find_shards(model, tp, dtype)[0]
     from vllm_asym_moe.tools.bench import run as benchmark
 

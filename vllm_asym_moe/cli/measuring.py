@@ -70,13 +70,13 @@ def measuring() -> "Iterator[workload.Progress]":
     import torch
 
     from vllm_asym_moe.core.selfcheck import KernelCheckError
-    from vllm_asym_moe.tools.bench.stock import StockNotFoundError
     from vllm_asym_moe.tools.bench.timing import NoGpuError
+    from vllm_asym_moe.tools.bench.vllm_package import VllmNotFoundError
 
     try:
         with progress_bar() as show:
             yield show
-    except (NoGpuError, StockNotFoundError) as error:
+    except (NoGpuError, VllmNotFoundError) as error:
         fail(str(error), WRONG_CALL)
     except (KernelCheckError, OSError) as error:
         fail(str(error))

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 
 from vllm_asym_moe.core.bitpack import pack_codes
-from vllm_asym_moe.tools.bench.stock import Stock, StockMatrix
-from vllm_asym_moe.tools.bench.stock_steps import Blocks
+from vllm_asym_moe.tools.bench.vllm_layer import VllmLayer, VllmMatrix
+from vllm_asym_moe.tools.bench.vllm_steps import AlignedSlots
 
 _UINT4 = 4 << 8 | 1 << 50  # vLLM's ScalarType id: four mantissa bits, and its default NaN rule
 _LOCKS_PER_MULTIPROCESSOR = 4
 _BLOCK_ROWS = (8, 16, 32, 48, 64)
 
 
-class MarlinMatrix(StockMatrix):
+class MarlinMatrix(VllmMatrix):
     """codes int32 [E, K / 16, 2 N], scale [E, groups, N], zero int32 [E, groups, N / 8]."""
 
     @classmethod
@@ -36,8 +36,8 @@ class MarlinMatrix(StockMatrix):
         return self.scale.shape[2]
 
 
-class Marlin(Stock):
-    """Stock's layer with another matrix product: `op` is `_moe_C.moe_wna16_marlin_gemm`."""
+class Marlin(VllmLayer):
+    """vLLM's layer with another GEMM: `op` is `_moe_C.moe_wna16_marlin_gemm`."""
 
     def __init__(self, op: Any, multiprocessors: int, device: torch.device) -> None:
         self._op = op
@@ -46,7 +46,7 @@ class Marlin(Stock):
         self._no_weights = torch.empty(1, dtype=torch.float32, device=device)
 
     def tiles(
-        self, gate_up: StockMatrix, down: StockMatrix, tokens: int, top_k: int
+        self, gate_up: VllmMatrix, down: VllmMatrix, tokens: int, top_k: int
     ) -> dict[str, int]:
         slots_each = tokens * top_k / len(down.codes)
         roomy = (rows for rows in _BLOCK_ROWS if slots_each < 0.9 * rows)
@@ -55,9 +55,9 @@ class Marlin(Stock):
     def matmul(
         self,
         x: torch.Tensor,
-        matrix: StockMatrix,
+        matrix: VllmMatrix,
         out: torch.Tensor,
-        blocks: Blocks,
+        blocks: AlignedSlots,
         tiles: dict[str, int],
         topk_weights: torch.Tensor | None = None,
     ) -> None:

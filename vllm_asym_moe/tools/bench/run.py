@@ -1,4 +1,4 @@
-"""Check and time one layer on this GPU, beside stock vLLM."""
+"""Check and time one layer on this GPU, beside vLLM's own kernel."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -13,6 +13,7 @@ from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.tools.bench.baselines import find_baselines
 from vllm_asym_moe.tools.bench.timing import copy_bandwidth
+from vllm_asym_moe.tools.bench.vllm_package import VllmLoader, import_vllm
 from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, Progress, Shard, Workload, token_counts
 
 SKEWS = {"uniform": 0.0, "skewed": 1.0}
@@ -85,10 +86,11 @@ def bench(
     progress: Progress,
     max_tokens: int = MAX_TOKENS,
     vllm_folder: Path | None = None,
+    load_vllm: VllmLoader = import_vllm,
 ) -> Report:
     """Ours runs with the variant and the tiles that serving would take."""
     workload, shape = Workload(shard), shard.shape
-    baselines, notes = find_baselines(workload, vllm_folder)
+    baselines, notes = find_baselines(workload, vllm_folder, load_vllm)
     cases = [(tokens, routing) for routing in SKEWS for tokens in token_counts(max_tokens)]
     steps = len(cases) * (1 + len(baselines))
     progress("compiling", 0, steps)

@@ -1,8 +1,7 @@
-"""What stock vLLM does around its two matrix products: sort, activate and sum."""
+"""What vLLM does around its two GEMMs: sort, activate and sum."""
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,6 @@ import torch
 from vllm_asym_moe.core.activation import Activation
 from vllm_asym_moe.core.bitpack import ceil_div
 
-_LIBRARIES = ("_C.*so", "_C_stable_libtorch.*so", "_moe_C*.so")
 # By activation and whether it is gated.
 _ACTIVATION_OPS = {
     ("silu", True): "silu_and_mul",
@@ -20,7 +18,7 @@ _ACTIVATION_OPS = {
 }
 
 
-class Blocks(NamedTuple):
+class AlignedSlots(NamedTuple):
     """Slots sorted by expert, each expert's padded to whole blocks with the slot count."""
 
     slots: torch.Tensor
@@ -28,7 +26,7 @@ class Blocks(NamedTuple):
     padded_count: torch.Tensor
 
     @classmethod
-    def empty(cls, topk_ids: torch.Tensor, rows: int, num_experts: int) -> "Blocks":
+    def empty(cls, topk_ids: torch.Tensor, rows: int, num_experts: int) -> "AlignedSlots":
         slots = topk_ids.numel()
         most = min(slots + num_experts * (rows - 1), slots * rows)
         sizes = most, ceil_div(most, rows), 1
@@ -36,7 +34,7 @@ class Blocks(NamedTuple):
 
 
 class Steps(NamedTuple):
-    sort: Callable[[torch.Tensor, int, int], Blocks]  # topk_ids, rows in a block, experts
+    sort: Callable[[torch.Tensor, int, int], AlignedSlots]  # topk_ids, rows in a block, experts
     activate: Callable[[torch.Tensor], torch.Tensor]  # [slots, gate then up] -> [slots, channels]
     total: Callable[[torch.Tensor], torch.Tensor]  # [tokens, top_k, hidden] -> [tokens, hidden]
 
@@ -51,8 +49,8 @@ def torch_steps(activation: Activation, gated: bool) -> Steps:
     return Steps(_sort_into_blocks, activate, lambda weighted: weighted.sum(1))
 
 
-def _sort_into_blocks(topk_ids: torch.Tensor, rows: int, num_experts: int) -> Blocks:
-    blocks = Blocks.empty(topk_ids, rows, num_experts)
+def _sort_into_blocks(topk_ids: torch.Tensor, rows: int, num_experts: int) -> AlignedSlots:
+    blocks = AlignedSlots.empty(topk_ids, rows, num_experts)
     ids, order = topk_ids.flatten().long().sort(stable=True)
     counts = ids.new_zeros(num_experts).scatter_add_(0, ids, torch.ones_like(ids))
     padding = -counts % rows
@@ -81,17 +79,6 @@ def remembered(steps: Steps) -> Steps:
     return Steps(functools.cache(steps.sort), once(steps.activate), once(steps.total))
 
 
-def load_libraries(folder: Path) -> list[str]:
-    """Put vLLM's compiled kernels into `torch.ops`. Returns why any library did not load."""
-    faults = []
-    for library in (path for pattern in _LIBRARIES for path in folder.glob(pattern)):
-        try:
-            torch.ops.load_library(str(library))
-        except OSError as error:  # built for another GPU or another torch
-            faults.append(f"{library.name} does not load: {error.__cause__ or error}")
-    return faults
-
-
 def compiled_steps(ops: Any, activation: Activation, gated: bool) -> dict[str, Any]:
     """The steps for which `ops` holds vLLM's own kernel, by their names in `Steps`."""
     sort_op = getattr(ops._moe_C, "moe_align_block_size", None)
@@ -99,8 +86,8 @@ def compiled_steps(ops: Any, activation: Activation, gated: bool) -> dict[str, A
     sum_op = getattr(ops._moe_C, "moe_sum", None)
     steps: dict[str, Any] = {}
 
-    def sort(op: Any, topk_ids: torch.Tensor, rows: int, num_experts: int) -> Blocks:
-        blocks = Blocks.empty(topk_ids, rows, num_experts)
+    def sort(op: Any, topk_ids: torch.Tensor, rows: int, num_experts: int) -> AlignedSlots:
+        blocks = AlignedSlots.empty(topk_ids, rows, num_experts)
         op(topk_ids, num_experts, rows, *blocks, None)
         return blocks
 
