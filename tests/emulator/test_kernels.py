@@ -24,6 +24,7 @@ from tests.gpu.layer import (
     mapped,
 )
 from tests.machine_code.absent_gpu import absent_gpu
+from tests.machine_code.cases import combinations
 from tests.machine_code.figures import meta_experts
 from vllm_asym_moe import pack_experts
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
@@ -37,6 +38,10 @@ from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape
 from vllm_asym_moe.tools.bench.workload import shards
 
 QWEN3 = PRESETS["qwen3-30b-a3b"]
+ARCHS = ["gfx1201", "gfx1100"]
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+# For code that is the same on both architectures.
+rdna3_at_release = combinations(lambda arch: arch == "gfx1201", arch=ARCHS)
 each_kernel = pytest.mark.parametrize("kernel", ["decode", "grouped"])
 
 
@@ -67,7 +72,11 @@ class Qwen3(Layer):
 qwen3 = functools.cache(Qwen3)
 
 
-@pytest.mark.parametrize("form", FORMS)
+# Both architectures, and both dtypes of the dot product. The ragged shapes have int8.
+ON_EACH_COMMIT = [("gfx1201", "int4-bf16"), ("gfx1100", "int4-fp16")]
+
+
+@combinations(lambda *case: case in ON_EACH_COMMIT, arch=ARCHS, form=FORMS)
 def test_every_step_that_serves_qwen3_30b(arch, form):
     """With NaN in skipped slots, outliers, and more tokens on one expert than a block holds."""
     layer = qwen3(form)
@@ -79,14 +88,15 @@ def test_every_step_that_serves_qwen3_30b(arch, form):
 
 @each_kernel
 @pytest.mark.parametrize("expert", [1, -1], ids=["one-expert", "all-skipped"])
+@rdna3_at_release
 def test_every_slot_has_the_same_id(arch, kernel, expert):
-    layer = qwen3("int4-fp16")
+    layer = qwen3("int4-bf16")
     x, weights, ids = layer.inputs(3 if kernel == "grouped" else 1)
     layer.check(arch, kernel, x, weights, ids.fill_(expert))
 
 
 @each_kernel
-@pytest.mark.parametrize("form", ["int4-bf16", "int8-fp16"])
+@combinations(lambda *case: case == ON_EACH_COMMIT[0], arch=ARCHS, form=["int4-bf16", "int8-fp16"])
 def test_offsets_past_2_to_the_31(arch, kernel, form):
     words = QWEN3.hidden * QWEN3.intermediate * FORMS[form]["bits"] // 32  # in the smaller matrix
     layer = Qwen3(form, count=2**31 // words + 3)
@@ -103,7 +113,7 @@ def run_ragged(arch, plan, layer, x, weights, ids):
 
 
 @each_kernel
-@pytest.mark.parametrize("name", RAGGED)
+@combinations(lambda arch, name: arch == "gfx1201" or "g64" in name, arch=ARCHS, name=RAGGED)
 def test_ragged_sizes_with_bias_and_an_expert_map(arch, kernel, name):
     layer = Layer(RAGGED[name], bias=True)
     y, inputs = run_ragged(arch, kernel, layer, *make_hard(*layer.inputs(37)))
@@ -122,6 +132,7 @@ def test_chunks_of_tokens_from_past_2_gib(arch, kernel, monkeypatch):
 
 @each_kernel
 @pytest.mark.parametrize("name", ["int4-g16-fp16", "int4-g128-bf16"])
+@rdna3_at_release
 def test_one_wrong_zero_point_exceeds_the_tolerance(arch, kernel, name):
     layer = Layer(RAGGED[name], bias=True)
     wrong = layer.weights["down"].zero_point.clone()
@@ -147,6 +158,7 @@ def other_steps(gpu):
             yield Step(1, (alike[index], alike[(index + 1) % len(alike)]))
 
 
+@rdna3_at_release
 def test_the_tiles_of_other_models(arch):
     steps = list(other_steps(Gpu(arch, 32)))
     assert {step.kernel for step in steps} == {"decode", "grouped"}

@@ -2,8 +2,8 @@
 
     pytest tests/gpu [--vllm-folder=FOLDER]
 
-Under TRITON_INTERPRET=1 they run on the CPU at a tiny size, which keeps the tests themselves
-working. docs/tuning.md says more.
+Under TRITON_INTERPRET=1 those that can fail without a GPU run on the CPU at a tiny size, which
+keeps them and their helpers working. docs/tuning.md says more.
 """
 
 import pytest

@@ -5,26 +5,24 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.gpu import DEVICE, NEEDS_GPU, REHEARSAL, on_gpu
 from tests.gpu.layer import Layer, among_empty_experts, assert_right
 from tests.gpu.running import QWEN3, each_kernel, run
 from vllm_asym_moe.core.kernels import pipeline
 
-pytestmark = NEEDS_GPU
+pytestmark = pytest.mark.gpu
 
 
 def require_free_memory(needed):
-    if not REHEARSAL:
-        torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info()[0] < needed:
-            pytest.skip(f"needs {needed / 2**30:.0f} GiB of free GPU memory")
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < needed:
+        pytest.skip(f"needs {needed / 2**30:.0f} GiB of free GPU memory")
 
 
 @each_kernel
-@pytest.mark.parametrize("words", on_gpu([2**29, 2**31], [2**10]))
+@pytest.mark.parametrize("words", [2**29, 2**31])
 def test_weights_past_2_gib_and_past_2_to_the_31_words(words, kernel):
-    layer = Layer(replace(QWEN3, experts=QWEN3.top_k), DEVICE)
-    x, weights, ids = layer.inputs(on_gpu(19, 1))
+    layer = Layer(replace(QWEN3, experts=QWEN3.top_k), "cuda")
+    x, weights, ids = layer.inputs(19)
     expected = layer.exact(x, weights, ids)
     before = words // layer.experts.down.codes[0].numel() + 1  # the smaller of the two matrices
     require_free_memory(before * layer.experts.layout.nbytes() + 2**30)
@@ -33,17 +31,14 @@ def test_weights_past_2_gib_and_past_2_to_the_31_words(words, kernel):
     assert_right(run(layer, kernel, x, weights, ids + before), expected)
 
 
-def test_65536_tokens_in_bounded_memory(monkeypatch):
+def test_65536_tokens_in_bounded_memory():
     require_free_memory(8 * 2**30)
-    monkeypatch.setattr(pipeline, "MAX_CHUNK_TOKENS", on_gpu(pipeline.MAX_CHUNK_TOKENS, 8))
-    layer = Layer(QWEN3, DEVICE)
-    x, weights, ids = layer.inputs(on_gpu(65_536, 12))
-    if not REHEARSAL:
-        torch.cuda.reset_peak_memory_stats()
+    layer = Layer(QWEN3, "cuda")
+    x, weights, ids = layer.inputs(65_536)
+    torch.cuda.reset_peak_memory_stats()
     y = run(layer, None, x, weights, ids)
-    if not REHEARSAL:
-        scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        assert scratch < 1.05 * pipeline.MAX_SCRATCH_BYTES
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert scratch < 1.05 * pipeline.MAX_SCRATCH_BYTES
 
     for part in zip(y.split(64), layer.exact(x, weights, ids).split(64), strict=True):
         assert_right(*part)

@@ -2,19 +2,17 @@
 
 from functools import partial
 
+import pytest
 import torch
 
-from tests.gpu import DEVICE, NEEDS_GPU, REHEARSAL, on_gpu
 from tests.gpu.layer import Layer, make_hard
 from tests.gpu.running import QWEN3, run, steps_with_tokens
 
-pytestmark = NEEDS_GPU
+pytestmark = pytest.mark.gpu
 
 
 def capture(function):
     """A function that replays `function`. Capturing fails if the host waits for the GPU."""
-    if REHEARSAL:
-        return function
     function()  # compiles
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -29,23 +27,23 @@ def capture(function):
 
 
 def test_a_graph_follows_changed_routing():
-    layer = Layer(QWEN3, DEVICE)
+    layer = Layer(QWEN3, "cuda")
     for plan, tokens in steps_with_tokens(layer):
         captured = layer.inputs(tokens)
         replay = capture(partial(run, layer, plan, *captured))
         x, weights, ids = layer.inputs(tokens)
         batches = [make_hard(*layer.inputs(tokens)), (x, weights, ids * 0), (x, weights, ids)]
-        for batch in batches[: on_gpu(None, 1)]:
+        for batch in batches:
             for old, new in zip(captured, batch, strict=True):
                 old.copy_(new)
             layer.assert_right(replay(), *batch, plan)
 
 
 def test_reruns_are_bitwise_equal():
-    layer = Layer(QWEN3, DEVICE)
+    layer = Layer(QWEN3, "cuda")
     for plan, tokens in steps_with_tokens(layer):
         inputs = layer.inputs(tokens)
         first = run(layer, plan, *inputs)
         layer.assert_right(first, *inputs, plan)
-        for _ in range(on_gpu(20, 1)):
+        for _ in range(20):
             assert torch.equal(run(layer, plan, *inputs).view(torch.int16), first.view(torch.int16))

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpu import NEEDS_GPU, REHEARSAL, on_gpu
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 
-pytestmark = NEEDS_GPU
+pytestmark = pytest.mark.gpu
 
 # Without torch's cache, each tensor is an allocation of its own, and so has edges.
 UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
@@ -37,11 +36,9 @@ torch.cuda.synchronize()
 
 
 def python_under_memcheck(*arguments):
-    tool = []
-    if not REHEARSAL:
-        tool = [shutil.which("compute-sanitizer"), *MEMCHECK]
-        if current_gpu().family != "nvidia" or tool[0] is None:
-            pytest.skip("needs an NVIDIA GPU, and compute-sanitizer on the PATH")
+    tool = [shutil.which("compute-sanitizer"), *MEMCHECK]
+    if current_gpu().family != "nvidia" or tool[0] is None:
+        pytest.skip("needs an NVIDIA GPU, and compute-sanitizer on the PATH")
     result = subprocess.run(
         [*tool, sys.executable, *map(str, arguments)],
         env=os.environ | UNCACHED,
@@ -56,13 +53,11 @@ def python_under_memcheck(*arguments):
 
 def test_no_kernel_reaches_outside_a_tensor():
     tests = Path(__file__).with_name("test_kernels.py")
-    chosen = on_gpu("ragged or same_id", "ragged_linear and grouped")
-    result = python_under_memcheck("-m", "pytest", "-q", "-k", chosen, tests)
+    result = python_under_memcheck("-m", "pytest", "-q", "-k", "ragged or same_id", tests)
     assert result.returncode == 0, result.stdout[-5000:]
     assert " passed" in result.stdout
 
 
-@pytest.mark.gpu
 def test_the_sanitizer_sees_a_planted_fault(tmp_path):
     (tmp_path / "fault.py").write_text(READ_PAST_A_TENSOR)
     assert "Invalid __global__ read" in python_under_memcheck(tmp_path / "fault.py").stdout

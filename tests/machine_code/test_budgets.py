@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-import pytest
 import torch
 
+from tests.machine_code.cases import combinations
 from tests.machine_code.figures import TOKENS, compile_layer, compile_vllm, gemms, measure
 from tests.machine_code.hot_loop import count, load_widths, loads_in_flight
 from vllm_asym_moe.tools.bench.cases import PRESETS
@@ -42,9 +42,12 @@ def loads_weights_wide(figures, bits):
     return narrow < figures.weights * bits / 2 and 128 * widths[128] >= figures.weights * bits
 
 
-@pytest.mark.parametrize("kind", TOKENS)
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("arch", CARDS)
+def has_code_of_its_own(arch, form, kind):
+    """Every form on one card, and the commonest on each card that takes another branch."""
+    return arch == "gfx1201" or (form == "int4-bf16" and arch not in ("gfx1151", "gfx90a"))
+
+
+@combinations(has_code_of_its_own, arch=CARDS, form=FORMS, kind=TOKENS)
 def test_hot_loop(arch, form, kind):
     shape, (family, compute_units) = FORMS[form], CARDS[arch]
     budget = dict(zip(TOKENS, BUDGETS[family][shape.bits], strict=True))[kind]

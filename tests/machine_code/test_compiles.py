@@ -11,6 +11,7 @@ import triton
 
 from tests.machine_code import hot_loop
 from tests.machine_code.absent_gpu import absent_gpu
+from tests.machine_code.cases import combinations
 from tests.machine_code.figures import compile_layer, gemms
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
@@ -34,7 +35,7 @@ def test_decode_takes_two_launches():
     assert [launch.name for launch in compile_layer("gfx1201", QWEN, 1)] == ["decode_kernel"] * 2
 
 
-@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("tokens", [1, pytest.param(16, marks=pytest.mark.release)])
 @pytest.mark.parametrize(
     ("arch", "amd"), [("gfx1200", True), ("gfx1101", True), ("gfx1150", True), ("gfx1030", False)]
 )
@@ -44,8 +45,11 @@ def test_other_cards(arch, amd, tokens):
     assert not amd or spills(launches) == 0
 
 
-@pytest.mark.parametrize("tokens", [1, 8192])
-@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"qwen3-30b-a3b"}))
+@combinations(
+    lambda name, tokens: name in ("gpt-oss", "nemotron-3-nano"),  # with biases; without a gate
+    name=sorted(PRESETS.keys() - {"qwen3-30b-a3b"}),
+    tokens=[1, 8192],
+)
 def test_published_shapes(name, tokens):
     """Groups of 128, which leave several of these shapes a ragged last one."""
     shape = replace(PRESETS[name], group_size=128)
@@ -62,7 +66,7 @@ def test_weights_over_2_gib_keep_wide_loads(tokens):
         assert listing.spills == 0
 
 
-@pytest.mark.parametrize("arch", ["gfx1201", "gfx942"])
+@pytest.mark.parametrize("arch", [pytest.param("gfx1201", marks=pytest.mark.release), "gfx942"])
 def test_the_portable_variant_compiles_for_amd(arch):
     with absent_gpu(arch):
         gpu = current_gpu()

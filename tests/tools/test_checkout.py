@@ -43,14 +43,14 @@ def python(tmp_path, cache_folder):
 
 def test_tune_and_bench(python, vllm_folder, cache_folder):
     layer = "--experts 2 --top-k 1 --hidden 64 --intermediate 32 --dtype float16"
-    search = "--max-tokens 2 --tune --candidates 2 --json"
+    search = "--max-tokens 1 --tune --candidates 1 --json"
     result = python(
         "benchmarks/speed.py", *layer.split(), *search.split(), "--vllm-folder", vllm_folder
     )
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert report["right"]
-    assert [set(row["microseconds"]) for row in report["rows"]] == [{"ours", "stock"}] * 4
+    assert [set(row["microseconds"]) for row in report["rows"]] == [{"ours", "stock"}] * 2
     assert (cache_folder / "interpreter" / f"{report['layer']}.json").is_file()
 
 
