@@ -23,6 +23,9 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
+    # Once torch has asked CUDA for devices, vLLM will not fork, and each worker imports it anew.
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # These are C++, which the official wheel does not hold for CPUs.
     "VLLM_DISABLED_KERNELS": "Dynamic4bitLinearKernel,CPUWNA16LinearKernel",
 }

@@ -34,6 +34,14 @@ class HostPlatform(CpuPlatform):
             setattr(torch.ops._C, name, None)
 
     @classmethod
+    def pre_register_and_update(cls, parser=None):
+        from vllm.model_executor.models import registry
+
+        # vLLM inspects a model's class in a new process, which imports vLLM again, so as to keep
+        # CUDA out of this one. There is no CUDA here, and forked workers inherit the import.
+        registry._run_in_subprocess = lambda function: function()
+
+    @classmethod
     def check_and_update_config(cls, vllm_config):
         vllm_config.compilation_config.custom_ops = ["none"]  # rope, norms, activations in PyTorch
         if vllm_config.cache_config.kv_cache_memory_bytes is None:

@@ -1,5 +1,7 @@
 """vLLM's CPU worker, with the two start-up steps that 0.27's leaves out."""
 
+import gc
+
 from vllm.v1.worker import workspace
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -11,6 +13,7 @@ class HostWorker(CPUWorker):
             workspace.init_workspace_manager(self.device)
 
     def load_model(self, *args, **kwargs):
+        gc.freeze()  # loading collects garbage many times, and need not scan the imports each time
         super().load_model(*args, **kwargs)
         runner = self.model_runner
         # A pipeline stage's input buffers come from a warm-up run, which eager mode skips.
