@@ -1,0 +1,116 @@
+"""The demo's model in a vLLM engine, with every MoE layer executed as gfx1201 machine code.
+
+    make demo-machine-code
+
+The engine runs on the CPU host and completes one prompt twice: on the torch path, and then with
+the kernels compiled for RDNA4 and executed in tests/emulator. Fails unless the two agree.
+"""
+
+import os
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+from tqdm import tqdm
+from vllm_cpu_host import SWITCH
+
+from examples.demo import granite_checkpoint
+from tests.emulator import execute
+from tests.machine_code.absent_gpu import absent_gpu
+from vllm_asym_moe import fused_moe
+from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
+
+ARCH = "gfx1201"
+DTYPE = torch.bfloat16
+PROMPT = "The capital of France is"
+NEW_TOKENS = 4
+CALL_SITE = "vllm_asym_moe.plugin.moe.experts.fused_moe"
+
+
+@dataclass
+class LayerCall:
+    kernels: list[str]  # those that the emulator executed
+    error: float  # of the worst token, against the torch path in fp32 on the same input
+
+
+class EmulatedLayers:
+    """Stands in for `fused_moe`. The model goes on with what the machine code computed."""
+
+    def __init__(self, progress: tqdm) -> None:
+        self.calls: list[LayerCall] = []
+        self.progress = progress
+
+    def __call__(self, x, *arguments, out=None, **options) -> torch.Tensor:
+        expected = fused_moe(x.float(), *arguments, backend="torch", **options)
+        with absent_gpu(ARCH, execute) as launches:
+            y = fused_moe(x, *arguments, backend="triton", out=out, **options)
+        error = max(map(relative_error, y, expected))
+        self.calls.append(LayerCall([launch.name for launch in launches], error))
+        self.progress.update()
+        return y
+
+
+def start_engine(checkpoint: Path):
+    from vllm import LLM
+
+    return LLM(
+        str(checkpoint),
+        quantization="asym_moe",
+        dtype=DTYPE,
+        enforce_eager=True,
+        max_model_len=64,
+        enable_prefix_caching=False,  # the second run has to compute the prompt again
+    )
+
+
+def complete(engine) -> str:
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
+    return engine.generate(PROMPT, greedy, use_tqdm=False)[0].outputs[0].text
+
+
+def compare(checkpoint: Path) -> list[str]:
+    """Print both answers and the figures, and return what is wrong with them."""
+    engine = start_engine(checkpoint)
+    expected_calls = engine.model_config.hf_config.num_hidden_layers * NEW_TOKENS
+    torch_answer = complete(engine)
+    with tqdm(total=expected_calls, desc=f"Emulating {ARCH}", unit="layer") as progress:
+        layers = EmulatedLayers(progress)
+        with mock.patch(CALL_SITE, layers):
+            answer = complete(engine)
+
+    emulated = [call for call in layers.calls if call.kernels]
+    kernels = Counter(kernel for call in emulated for kernel in call.kernels)
+    error = max((call.error for call in emulated), default=float("inf"))
+    print(f"\nPrompt:       {PROMPT!r}")
+    print(f"Torch path:   {torch_answer!r}")
+    print(f"Machine code: {answer!r}")
+    print(f"Layer calls:  {len(emulated)} of {expected_calls} as {ARCH} machine code")
+    print("Launches:    ", ", ".join(f"{count} {name}" for name, count in kernels.items()))
+    print(f"Worst token:  {error:.1e} from the torch path; the tolerance is {TOLERANCE[DTYPE]:.0e}")
+
+    faults = []
+    if answer != torch_answer:
+        faults.append("The answers differ.")
+    if error > TOLERANCE[DTYPE]:
+        faults.append("The error exceeds the tolerance.")
+    if not len(emulated) == len(layers.calls) == expected_calls:
+        faults.append("Not every layer ran as machine code.")
+    return faults
+
+
+def main() -> None:
+    checkpoint = granite_checkpoint()  # first, as the CPU host has no network
+    if os.environ.get(SWITCH) != "1":
+        os.execv(sys.executable, [sys.executable, "-m", "vllm_cpu_host", *sys.orig_argv])
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # or the model is in another process
+    if faults := compare(checkpoint):
+        sys.exit("\n".join(faults))
+
+
+if __name__ == "__main__":
+    main()
