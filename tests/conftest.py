@@ -5,6 +5,8 @@ import torch
 
 
 def pytest_collection_modifyitems(items):
+    # The longest tests go first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: item.path.parent.name != "engine")
     interpreting = os.environ.get("TRITON_INTERPRET") == "1"
     for item in items:
         if item.get_closest_marker("interpreter") and not interpreting:

@@ -56,18 +56,15 @@ def assert_matches_transformers(model, *flags, dtype="float32", **options):
     return log
 
 
-def test_llm_compressor_checkpoint_through_the_triton_kernels():
-    log = assert_matches_transformers(
-        FIXTURE, dtype="float16", environment={"TRITON_INTERPRET": "1"}
-    )
-    assert re.search("asym_moe is on: 1 MoE layers.*Triton", log)
-
-
-def test_reloaded_weights_replace_the_first_ones(tmp_path):
+def test_reloaded_llm_compressor_checkpoint_through_the_triton_kernels(tmp_path):
+    """The engine starts on a damaged copy, so it passes only if the reload replaces that."""
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
     damaged = with_one_wrong_zero_point(load_file(FIXTURE / "model.safetensors"))
     save_file(damaged, tmp_path / "model.safetensors")
-    assert_matches_transformers(FIXTURE, start_on=tmp_path)
+    log = assert_matches_transformers(
+        FIXTURE, dtype="float16", environment={"TRITON_INTERPRET": "1"}, start_on=tmp_path
+    )
+    assert re.search("asym_moe is on: 1 MoE layers.*Triton", log)
 
 
 def test_tensor_parallel_with_a_split_group_a_shared_expert_and_int8_dense_layers(tmp_path):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,8 +22,28 @@ UV = os.environ.get("UV") or shutil.which("uv")
 pytestmark = pytest.mark.skipif(UV is None, reason="needs uv")
 
 
+@pytest.fixture(autouse=True)
+def no_python_path(monkeypatch):
+    """It could put a checkout in front of the installed package."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
+def for_release(*values):
+    return [pytest.param(value, marks=pytest.mark.release) for value in values]
+
+
 def run(*command, cwd=None):
     return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))  # its own are off the PATH
+    path = os.pathsep.join([os.environ["PATH"], *map(str, pyenv.glob(f"versions/{version}.*/bin"))])
+    command = [UV, "python", "find", version]
+    found = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    if found.returncode != 0:
+        pytest.skip(f"Python {version} is not installed")
+    return found.stdout.strip()
 
 
 def install(requirement, folder, python):
@@ -66,17 +87,14 @@ def test_wheel_holds_the_typed_package_and_its_licence_and_nothing_else(wheel):
     assert all(re.match(r"vllm_asym_moe(/|-[\d.]+\.dist-info/)", name) for name in names)
 
 
-@pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13", "3.14"])
+@pytest.mark.parametrize("version", ["3.10", *for_release("3.11", "3.12", "3.13", "3.14")])
 def test_wheel_installs_on_each_python(version, wheel, tmp_path):
-    found = subprocess.run([UV, "python", "find", version], capture_output=True, text=True)
-    if found.returncode != 0:
-        pytest.skip(f"Python {version} is not installed")
-    python = install(wheel, tmp_path / "env", found.stdout.strip())
+    python = install(wheel, tmp_path / "env", find_python(version))
     run(python, "-m", "compileall", "-q", next(tmp_path.glob("env/lib/*/*/vllm_asym_moe")))
     assert "export-awq" in run(python.with_name("vllm-asym-moe"), "--help")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
+@pytest.mark.parametrize("source", ["wheel", *for_release("git_url")])
 def test_install_serves_from_outside_the_checkout(source, expected_answer, tmp_path, request):
     pytest.importorskip("vllm")
     python = install(request.getfixturevalue(source), tmp_path / "env", sys.executable)

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from tests.engine.engine import FIXTURE
 
+pytestmark = pytest.mark.release
 pytest.importorskip("llmcompressor")
 
 
