@@ -233,7 +233,7 @@ for unit, f in itertools.product("sv", ("f16", "f32")):
         define(f"{unit}_{name}_{f}", f"{f} <- {f}", function)
 for name, function in {"exp": np.exp2, "log": np.log2, "rcp": np.reciprocal, "rcp_iflag": np.reciprocal}.items():
     define(f"v_{name}_f32 v_s_{name}_f32", "f32 <- f32", function)
-define("v_rsq_f32", "f32 <- f32", lambda a: a**-0.5)
+define("v_rsq_f32 v_s_rsq_f32", "f32 <- f32", lambda a: a**-0.5)
 define("v_sqrt_f32", "f32 <- f32", np.sqrt)
 define("v_ldexp_f32", "f32 <- f32 i32", np.ldexp)
 # Division is a fixed sequence whose last step sees both operands, so that step does all of it.
