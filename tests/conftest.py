@@ -3,6 +3,10 @@ import os
 import pytest
 import torch
 
+if not torch.cuda.is_available():
+    # vLLM hides Triton from its models without a GPU, unless it is told that they are all hidden.
+    os.environ.update(HIP_VISIBLE_DEVICES="", CUDA_VISIBLE_DEVICES="")
+
 
 def pytest_collection_modifyitems(items):
     # The longest tests go first, so that no worker is left alone with one at the end.

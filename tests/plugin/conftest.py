@@ -1,14 +1,10 @@
 import logging.handlers
-import os
 import sys
 from unittest import mock
 
 import pytest
 import torch
 
-if not torch.cuda.is_available():
-    # vLLM hides Triton from its models without a GPU, unless it is told that they are all hidden.
-    os.environ.update(HIP_VISIBLE_DEVICES="", CUDA_VISIBLE_DEVICES="")
 pytest.importorskip("vllm")
 
 

@@ -15,34 +15,15 @@ import json
 import sys
 from dataclasses import dataclass, field
 from functools import partial
+from unittest import mock
 
 import torch
+from vllm.config import LoRAConfig
 
 from tests.plugin.checkpoints import GATED, Experts, clamped_swiglu, group, pack_by_hand, section
+from tests.plugin.operators import install_operators
 from tests.plugin.platforms import pretend
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
-
-
-def align_blocks(ids, _experts, block, slots, block_experts, padded_count, expert_map=None, *_):
-    flat, start = ids.flatten() if expert_map is None else expert_map[ids.flatten()], 0
-    slots.fill_(len(flat))
-    block_experts.fill_(-1)
-    for expert in flat[flat >= 0].unique().tolist():
-        own = (flat == expert).nonzero()[:, 0]
-        blocks = -(-len(own) // block)
-        slots[start * block :][: len(own)] = own
-        block_experts[start : start + blocks] = expert
-        start += blocks
-    padded_count.fill_(start * block)
-
-
-def install_operators():
-    torch.ops._moe_C.moe_align_block_size = align_blocks
-    torch.ops._moe_C.moe_sum = lambda parts, out, *_: out.copy_(parts.float().sum(1))
-    torch.ops._C.relu_squared = lambda out, x: out.copy_(x.relu() ** 2)
-    torch.ops._C.silu_and_mul_with_clamp = lambda out, x, *parameters: out.copy_(
-        clamped_swiglu(*x.float().chunk(2, -1), *parameters)
-    )
 
 
 @dataclass
@@ -68,8 +49,8 @@ def packed(padded_words):
     return partial(Experts.tensors, pack=partial(pack_by_hand, padded_words=padded_words))
 
 
-BY_NAME = {"options": {"kernel_config__moe_backend": "triton"}}
 CLAMP, CLAMPED = {"swiglu_limit": 0.5}, partial(clamped_swiglu, limit=0.5, alpha=1, beta=0)
+LORA = LoRAConfig(max_loras=1, max_lora_rank=8, lora_dtype=torch.float16)
 
 CASES = {
     "int4 g32": Case(),
@@ -113,14 +94,21 @@ CASES = {
     "clamp": Case(layer=CLAMP, formula=CLAMPED),
     "bias": Case(experts={"bias": True}),
     "a missing zero point": Case(tensors=without_a_zero_point),
-    "--moe-backend triton": Case(layer=BY_NAME),
-    "--moe-backend triton, symmetric": Case({"symmetric": True}, layer=BY_NAME),
-    "--moe-backend triton, symmetric, clamp": Case(
-        {"symmetric": True}, layer=BY_NAME | CLAMP, formula=CLAMPED
-    ),
-    "--moe-backend triton, bias": Case(experts={"bias": True}, layer=BY_NAME),
-    "--moe-backend triton, a missing zero point": Case(tensors=without_a_zero_point, layer=BY_NAME),
+    "an adapter": Case({"symmetric": True}, layer={"options": {"lora_config": LORA}}),
 }
+
+
+def uses_an_adapter(rank, inputs):
+    """Whether the layer so much as calls on vLLM's LoRA kernels."""
+    from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
+
+    with rank.running():
+        wrapper = FusedMoEWithLoRA(rank.runner)
+        wrapper.create_lora_weights(1, LORA)
+        wrapper.adapter_enabled.fill_(1)
+        wrapper.set_mapping(kernels := mock.MagicMock())
+    rank(*inputs)
+    return bool(kernels.method_calls)
 
 
 def outcome(case, quantization):
@@ -135,6 +123,8 @@ def outcome(case, quantization):
         ranks = [Rank(experts, config, rank, case.ranks, **layer) for rank in range(case.ranks)]
         tensors = case.tensors(experts)
         total = sum(rank.load(tensors)(*inputs).double() for rank in ranks)
+        if ranks[0].layer.moe_config.is_lora_enabled:
+            return "uses the adapter" if uses_an_adapter(ranks[0], inputs) else "wrong"
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     expected = experts.answer(*inputs, *filter(None, [case.formula]))

@@ -80,6 +80,14 @@ def test_a_scale_beyond_fp16_is_refused_only_in_fp16():
     assert_serves(experts, params_dtype=torch.bfloat16)
 
 
+def test_scales_that_span_more_than_the_kernels_hold():
+    experts = Experts(dtype=torch.bfloat16)
+    experts.weights[1, "up_proj"].scale[5, 0] *= 2.0**32
+    assert re.search(
+        f"{PREFIX}: up: in expert 1, row 5 has scales", refusal(experts, experts.tensors())
+    )
+
+
 def test_no_default_replaces_the_checkpoints_group_size():
     experts = Experts(size=128)
     assert "group size disagrees" in refusal(experts, experts.tensors(), section(group(size=32)))

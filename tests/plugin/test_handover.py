@@ -1,17 +1,27 @@
 """What our kernels do not serve goes to vLLM after one warning, or stops with our message."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from vllm.config import CUDAGraphMode, LoRAConfig
+from vllm.config.quantization import QuantizationConfigArgs
+from vllm.model_executor.layers.fused_moe.experts import triton_moe
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from vllm.platforms import current_platform
 
-from tests.plugin.checkpoints import PREFIX, Experts, group, section
+from tests.plugin.checkpoints import GATED, PREFIX, Experts, clamped_swiglu, group, section
 from tests.plugin.dense import assert_serves_dense, dense_layer
-from tests.plugin.ranks import Rank, assert_serves, quant_config
+from tests.plugin.models import Model, completed, config_of, model_config, save, under
+from tests.plugin.operators import by_token, install_operators
+from tests.plugin.ranks import Rank, assert_close, assert_serves, quant_config
+from tests.plugin.test_activations import UNGATED, gated
+from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
 
@@ -24,7 +34,7 @@ def build(config=None, options=None, experts=None, **layer):
     return Rank(experts or Experts(), config, options=options, params_dtype=torch.float16, **layer)
 
 
-def stock_takes_zero_points():
+def vllm_takes_zero_points():
     try:
         build(quant_config(name="compressed-tensors"))
     except AssertionError:
@@ -43,11 +53,11 @@ def test_lora_is_refused_since_no_kernel_would_apply_the_adapter(symmetric, opti
         build(section(group(symmetric=symmetric)), options | {"lora_config": LoRAConfig()})
 
 
-@pytest.mark.parametrize(("options", "reason"), [(BY_NAME, "--moe-backend triton")])
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_options_that_need_vllms_kernels(log, symmetric, options, reason):
+def test_options_that_need_vllms_kernels(log, symmetric):
+    options, reason = BY_NAME, "--moe-backend triton"
     config = quant_config(section(group(symmetric=symmetric)))
-    if not symmetric and not stock_takes_zero_points():
+    if not symmetric and not vllm_takes_zero_points():
         with pytest.raises(AsymMoEError, match=f"because {reason}.*only from 0.29"):
             build(config, options)
         return
@@ -99,6 +109,12 @@ def test_scattered_groups(symmetric, spelling):
             "gives every expert the first one's scheme",
         ),
         (section(group(size=128)), {"options": BY_NAME, "size": 2}, "--moe-backend"),
+        (SYMMETRIC, {"options": BY_NAME, "activation": "gelu"}, "not tested.*activation, gelu"),
+        (
+            section(group(8, None, True, type="float"), format="float-quantized"),
+            {},
+            "8-bit floats.*not tested.*--quantization compressed-tensors",
+        ),
     ],
 )
 def test_what_vllm_would_get_wrong_or_refuse(config, layer, cause):
@@ -146,17 +162,120 @@ def test_dense_layers_of_odd_widths_with_zero_points():
             dense_layer(section(group(2)), None)
 
 
+@pytest.fixture
+def operators(monkeypatch):
+    install_operators(partial(monkeypatch.setattr, raising=False))
+
+
+EXPERT_PARALLEL = {"parallel_config__enable_expert_parallel": True}
+RELU2 = dict(activation="relu2_no_mul", formula=UNGATED["relu2"])
+HANDED_OVER = {
+    "int4": {},
+    "groups of 128": dict(form={"size": 128}),
+    "int8": dict(form={"bits": 8}),
+    "tensor parallel": dict(size=2),
+    "expert parallel": dict(size=2, options=EXPERT_PARALLEL),
+    "plain zero points": dict(tensors=partial(Experts.tensors, packed_zeros=False)),
+    "stacked tensors": dict(tensors=partial(Experts.stacked, separator="_")),
+    "a clamp": dict(swiglu_limit=0.5, formula=partial(clamped_swiglu, limit=0.5, alpha=1, beta=0)),
+    "gelu_tanh": dict(activation="gelu_tanh", formula=gated(UNGATED["gelu_tanh"])),
+    "relu2": RELU2 | dict(names=GATED[1:]),
+}
+
+
 @pytest.mark.interpreter
-def test_a_layer_that_we_hand_over_is_computed_rightly():
-    """In a process of its own, since vLLM decides on import whether it has Triton."""
-    command = [sys.executable, "-m", "tests.plugin.survey", "--moe-backend"]
-    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    rows = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
-    assert any(row["asym_moe"] == "right" for row in rows)
-    for row in rows:
-        served_by_stock = row["compressed-tensors"] == "right"
-        assert row["asym_moe"].startswith("right" if served_by_stock else "AsymMoEError"), row
+@pytest.mark.usefixtures("operators")
+@pytest.mark.parametrize("case", HANDED_OVER)
+def test_a_layer_that_we_hand_over_is_computed_rightly(case):
+    layer = dict(HANDED_OVER[case])
+    form = layer.pop("form", {})
+    form = form | {"symmetric": "bits" in form or not vllm_takes_zero_points()}
+    if "bits" in form and compat.release() == compat.OLDEST_VLLM:
+        pytest.skip("this release has no Triton kernel for int8 in groups")
+    experts = Experts(2, names=layer.pop("names", GATED), **form)
+    layer["tensors"] = layer.get("tensors", Experts.tensors)(experts)
+    layer["options"] = BY_NAME | layer.get("options", {})
+    config = section(group(**form))
+    ranks = assert_serves(experts, config, tokens=2, params_dtype=torch.float16, **layer)
+    assert is_vllms(ranks[0])
+
+
+@pytest.mark.interpreter
+@pytest.mark.usefixtures("operators")
+def test_handed_over_with_the_router_weight_on_the_input():
+    experts = Experts(2, symmetric=True)
+    x, weights, ids = experts.inputs(2, top_k=1, dtype=torch.float16)
+    rank = build(SYMMETRIC, BY_NAME, experts, top_k=1, apply_router_weight_on_input=True)
+    expected = experts.answer(x.double() * weights, torch.ones_like(weights), ids)
+    assert_close(rank.load(experts.tensors())(x, weights, ids), expected)
+
+
+@pytest.mark.interpreter
+@pytest.mark.usefixtures("operators")
+def test_handed_over_for_batch_invariance_a_token_does_not_depend_on_its_batch(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    experts = Experts(2, symmetric=True)
+    rank, batch = build(SYMMETRIC, experts=experts), experts.inputs(40, dtype=torch.float16)
+    together = rank.load(experts.tensors())(*batch)
+    assert is_vllms(rank)
+    assert_close(together, experts.answer(*batch))
+    assert torch.equal(rank(*(each[:1] for each in batch)), together[:1])
+
+
+@pytest.mark.interpreter
+@pytest.mark.usefixtures("operators")
+@pytest.mark.parametrize(("kind", "dtype"), [("int", torch.int8), ("float", torch.float8_e4m3fn)])
+def test_handed_over_w8a8_quantizes_the_activations(monkeypatch, kind, dtype):
+    # The interpreter lacks the FP8 of gfx942, which is pretended.
+    monkeypatch.setattr(type(current_platform), "is_fp8_fnuz", lambda *_: False)
+    monkeypatch.setattr(type(current_platform), "fp8_dtype", lambda *_: torch.float8_e4m3fn)
+    # The kernel's bf16 products are made fp32 ones, since the interpreter does not round to bf16.
+    types = dict.fromkeys(("bfloat16", "float16", "float32"), triton_moe.tl.float32)
+    monkeypatch.setattr(triton_moe, "tl", SimpleNamespace(**types))
+    experts, tensors = Experts(2, bits=8, size=None, symmetric=True, dtype=torch.float32), {}
+    for (expert, name), weight in experts.weights.items():
+        tensors[f"{expert}.{name}.weight"] = weight.codes.to(dtype)
+        tensors[f"{expert}.{name}.weight_scale"] = weight.scale
+        weight.codes = weight.codes.to(dtype).double()
+
+    def quantized(x):
+        codes, scale = by_token(x, dtype)
+        return codes.double() * scale
+
+    weights = group(8, None, True, type=kind) | {"input_activations": PER_TOKEN | {"type": kind}}
+    rank = Rank(experts, section(weights, format=f"{kind}-quantized")).load(tensors)
+    x, *routing = experts.inputs(2)
+    expected = experts.answer(
+        quantized(x.double()), *routing, lambda g, u: quantized(F.silu(g) * u)
+    )
+    assert_close(rank(x, *routing), expected)
+    assert relative_error(expected, experts.answer(x, *routing)) > 1e-3
+
+
+def test_a_kernel_that_no_test_has_run_is_refused_as_that():
+    method = mock.Mock(experts_cls=type("Rdna3Experts", (), {}))
+    with (
+        mock.patch.object(CompressedTensorsConfig, "get_quant_method", return_value=method),
+        pytest.raises(AsymMoEError, match=r"not tested vLLM's Rdna3Experts.*compressed-tensors"),
+    ):
+        build(section(group(8)), {"kernel_config__moe_backend": "rdna3_int4_int8"})
+
+
+def test_activations_that_an_option_quantizes_are_not_left_as_they_are(tmp_path):
+    asked = QuantizationConfigArgs(moe={"activation": "mxfp8"})
+    config = model_config(save(tmp_path), quantization_config=asked)
+    with pytest.raises(AsymMoEError, match="--quantization-config quantizes the activations"):
+        build(options={"model_config": config})
+
+
+def test_a_missing_tensor_stops_a_layer_that_vllm_serves_without_headers(tmp_path):
+    tensors = under(PREFIX, Experts(symmetric=True).tensors())
+    del tensors[name := f"{PREFIX}.1.up_proj.weight_scale"]
+    config = section(group(symmetric=True, targets=[r"re:.*\.experts\."]))
+    save(tmp_path, quantization_config=config)
+    torch.save(completed(config_of(), tensors), tmp_path / "model.pt")
+    with pytest.raises(AsymMoEError, match=f"lacks {name}"):
+        Model(tmp_path, "asym_moe", "pt", "float16", **BY_NAME)
 
 
 def test_float32_is_refused_where_graphs_would_capture_it():

@@ -90,7 +90,8 @@ class AsymMoEMethod(FusedMoEMethodBase):
                 each.stacks(experts.down if each.matrix == "w2" else experts.gate_up, local)
                 for each in self.loader.projections.values()
             )
-            pack_experts(gate=gate[0] if gate else None, up=up, down=down, out=experts)
+            with reported(ValueError, about=f"this rank's share of {layer.layer_name}"):
+                pack_experts(gate=gate[0] if gate else None, up=up, down=down, out=experts)
         if first_load:
             self._make_kernel(layer, experts)
 
