@@ -213,11 +213,14 @@ def minimax_m3():
         merged_hidden_size=512,
     )
     config["text_config"] |= dict(
+        hidden_act="swigluoai",
         use_gemma_norm=True,
         use_routing_bias=True,
         scoring_func="sigmoid",
         architectures=["MiniMaxM3SparseForCausalLM"],
     )
+    merging = dict(spatial_merge_size=2, temporal_patch_size=2)  # where vLLM 0.27 looks for them
+    config["vision_config"]["img_token_compression_config"] = merging
     return config, tensors
 
 

@@ -194,6 +194,11 @@ def unquantized_keys_of_too_many_heads(checkpoint):
     checkpoint.plain(KEYS, 96, HIDDEN)
 
 
+@refused(ATTENTION)
+def an_unquantized_weight_with_too_many_inputs(checkpoint):
+    checkpoint.plain(ATTENTION, HIDDEN, 2 * HIDDEN)
+
+
 @refused("channels|needs int32")
 def experts_of_another_width(checkpoint):
     checkpoint.config["moe_intermediate_size"] = 32

@@ -84,6 +84,7 @@ def test_an_ignored_layer_stays_unquantized(tmp_path, ignore):
 def test_an_ignored_shared_expert_stays_unquantized(tmp_path):
     experts, shared = Experts(), "model.layers.0.mlp.shared_expert"
     dense = {f"{shared}.{name}.weight": torch.randn(128, 128).bfloat16() for name in GATED}
+    dense[f"{shared}_gate.weight"] = torch.randn(1, 128).bfloat16()
     config = section(ignore=["lm_head", "re:.*(attn|gate$)", "re:.*shared_expert.*"])
     sizes = dict(shared_expert_intermediate_size=128, quantization_config=config)
     model = Model(save(tmp_path, under(PREFIX, experts.tensors()) | dense, **sizes))

@@ -108,7 +108,7 @@ class SchemeFinder:
         fits = []
         for rows, columns in [size] if size else self._format.sizes(scheme, shapes):
             spec = WeightSpec(scheme, rows, columns)
-            problems = {form[0]: _problem(spec, *form) for form in forms}
+            problems = {form[0]: _problem(spec, *form) for form in sorted(forms)}
             misshapen = {suffix: problem for suffix, problem in problems.items() if problem}
             fits.append(
                 _Fit(scheme, spec, misshapen, [s for s in spec.required if s not in shapes])
