@@ -1,8 +1,9 @@
-"""Time `check` on 100,000 tensors, and measure `export-awq`'s peak memory at two sizes.
+"""Time `check` on 100,000 and 1,000,000 tensors, and measure `export-awq`'s peak memory at two sizes.
 
     python benchmarks/checkpoint_tools.py [check | export]
 
-The checkpoints are synthetic and go to the temporary folder: about 7 GiB for `export`.
+The checkpoints are synthetic and go to the temporary folder: about 7 GiB for `export`. Fails
+unless ten times the tensors take at most twelve times as long, not counting imports.
 """
 
 import argparse
@@ -18,11 +19,27 @@ from pathlib import Path
 
 ELEMENT_BYTES = {"I64": 8, "I32": 4, "BF16": 2}
 HIDDEN, INTERMEDIATE, GROUP = 2048, 768, 32  # Qwen3-30B-A3B's experts
+HEAD = 32
 PROJECTIONS = {
     "gate_proj": (INTERMEDIATE, HIDDEN),
     "up_proj": (INTERMEDIATE, HIDDEN),
     "down_proj": (HIDDEN, INTERMEDIATE),
 }
+
+
+def plain_shapes(layer: int, experts: int) -> dict[str, list[int]]:
+    """A Qwen3-MoE with one small attention head."""
+    own = {
+        **{f"self_attn.{name}_proj": [HEAD, HIDDEN] for name in "qkv"},
+        "self_attn.o_proj": [HIDDEN, HEAD],
+        **{f"self_attn.{name}_norm": [HEAD] for name in "qk"},
+        **{f"{name}_layernorm": [HIDDEN] for name in ("input", "post_attention")},
+        "mlp.gate": [experts, HIDDEN],
+    }
+    ends = {"model.embed_tokens": [16, HIDDEN], "lm_head": [16, HIDDEN], "model.norm": [HIDDEN]}
+    return {f"model.layers.{layer}.{name}": shape for name, shape in own.items()} | (
+        {} if layer else ends
+    )
 
 
 def tensors_of(layer: int, experts: int) -> Iterator[tuple[str, str, list[int]]]:
@@ -34,9 +51,8 @@ def tensors_of(layer: int, experts: int) -> Iterator[tuple[str, str, list[int]]]
             yield f"{weight}_packed", "I32", [rows, columns // 8]
             yield f"{weight}_zero_point", "I32", [rows // 8, columns // GROUP]
             yield f"{weight}_scale", "BF16", [rows, columns // GROUP]
-    if layer == 0:
-        yield "model.embed_tokens.weight", "BF16", [16, HIDDEN]
-        yield "model.norm.weight", "BF16", [HIDDEN]
+    for name, shape in plain_shapes(layer, experts).items():
+        yield f"{name}.weight", "BF16", shape
 
 
 def write_layer(path: Path, layer: int, experts: int, with_data: bool) -> list[str]:
@@ -58,15 +74,25 @@ def write_layer(path: Path, layer: int, experts: int, with_data: bool) -> list[s
     return list(header)
 
 
-def write_checkpoint(folder: Path, layers: int, experts: int, with_data: bool) -> int:
+def write_checkpoint(
+    folder: Path, layers: int, experts: int, with_data: bool, patterns: int = 0
+) -> int:
     folder.mkdir()
     weight_map = {}
     for layer in range(layers):
         file = f"model-{layer + 1:05}-of-{layers:05}.safetensors"
         weight_map |= dict.fromkeys(write_layer(folder / file, layer, experts, with_data), file)
     weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": GROUP}
+    named = [rf"re:model\.layers\.{n}\.self_attn\..*" for n in range(patterns)]
+    # A second group of the same shapes, so that each weight is looked up among the patterns.
+    other = {"targets": named, "weights": weights | {"symmetric": True}}
     config = {
+        "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
+        "vocab_size": 16,
+        "head_dim": HEAD,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
         "hidden_size": HIDDEN,
         "moe_intermediate_size": INTERMEDIATE,
         "num_experts": experts,
@@ -74,8 +100,9 @@ def write_checkpoint(folder: Path, layers: int, experts: int, with_data: bool) -
         "quantization_config": {
             "quant_method": "compressed-tensors",
             "format": "pack-quantized",
-            "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-            "ignore": ["lm_head", *(f"model.layers.{n}.mlp.gate" for n in range(layers))],
+            "config_groups": {"all": {"targets": ["Linear"], "weights": weights}}
+            | ({"other": other} if patterns else {}),
+            "ignore": ["lm_head", *named],
         },
     }
     (folder / "config.json").write_text(json.dumps(config))
@@ -83,8 +110,8 @@ def write_checkpoint(folder: Path, layers: int, experts: int, with_data: bool) -
     return len(weight_map)
 
 
-def measure(*arguments: object) -> str:
-    """Run the command in a process of its own, which is what its peak memory is counted over."""
+def measure(label: str, *arguments: object) -> float:
+    """CPU seconds, in a process of its own, which is what its peak memory is counted over."""
     command = [sys.executable, "-m", "vllm_asym_moe.cli", *map(str, arguments)]
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
@@ -93,17 +120,24 @@ def measure(*arguments: object) -> str:
         if status:
             log.seek(0)
             sys.exit(log.read())
-    return (
-        f"{time.perf_counter() - start:.1f} s, {usage.ru_utime + usage.ru_stime:.1f} s of CPU, "
-        f"peak memory {usage.ru_maxrss / 2**10:.0f} MiB"
-    )
+    seconds, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    peak = usage.ru_maxrss / 2**10
+    print(f"{label}: {seconds:.1f} s, {cpu:.1f} s of CPU, peak memory {peak:.0f} MiB", flush=True)
+    return cpu
 
 
 def time_check(scratch: Path) -> None:
-    for layers, experts in ((1, 1), (66, 128)):
-        folder = scratch / f"headers-{layers}"
-        tensors = write_checkpoint(folder, layers, experts, with_data=False)
-        print(f"check, {tensors:,} tensors: {measure('check', folder)}", flush=True)
+    def seconds(layers: int, experts: int, patterns: int = 0) -> float:
+        folder = scratch / f"headers-{layers}-{experts}-{patterns}"
+        tensors = write_checkpoint(folder, layers, experts, with_data=False, patterns=patterns)
+        return measure(f"check, {tensors:,} tensors, {patterns:,} patterns", "check", folder)
+
+    imports = seconds(1, 1)
+    for patterns in (0, 2000):
+        small, large = (seconds(*size, patterns) - imports for size in ((65, 128), (163, 512)))
+        print(f"Ten times the tensors take {large / small:.1f} times as long")
+        if large > 12 * small:
+            sys.exit("check's time grows faster than the number of tensors.")
 
 
 def measure_export(scratch: Path) -> None:
@@ -111,8 +145,8 @@ def measure_export(scratch: Path) -> None:
         folder = scratch / f"weights-{layers}-{experts}"
         write_checkpoint(folder, layers, experts, with_data=True)
         size = sum(path.stat().st_size for path in folder.iterdir()) / 2**20
-        figures = measure("export-awq", folder, f"{folder}-awq")
-        print(f"export-awq, {size:,.0f} MiB in {layers} shard(s): {figures}", flush=True)
+        label = f"export-awq, {size:,.0f} MiB in {layers} shard(s)"
+        measure(label, "export-awq", folder, f"{folder}-awq")
 
 
 if __name__ == "__main__":

@@ -169,6 +169,12 @@ def a_tensor_that_the_model_lacks(checkpoint):
     checkpoint.plain(f"{LAYER}.self_attn.stray", 8, 8)
 
 
+@refused(f"{LAYER}.self_attn.q_(layer)?norm")
+def a_tensor_under_another_name(checkpoint):
+    checkpoint.remove(f"{LAYER}.self_attn.q_norm.")
+    checkpoint.plain(f"{LAYER}.self_attn.q_layernorm", 32)
+
+
 @refused(f"{ATTENTION}.weight_global_scale")
 def a_tensor_that_the_scheme_lacks(checkpoint):
     checkpoint.tensors[f"{ATTENTION}.weight_global_scale"] = torch.ones(1)

@@ -57,7 +57,10 @@ class FirstLoad:
         lacking = [*self._unloaded_parameters(loaded), *self._unloaded_buffers(loaded or ())]
         if lacking:
             others = f" and {len(lacking) - 1} more" * (len(lacking) > 1)
-            raise AsymMoEError(f"the checkpoint lacks {lacking[0]}{others}. {REDOWNLOAD}")
+            raise AsymMoEError(
+                f"the checkpoint lacks {lacking[0]}{others}, or this vLLM does not know the name "
+                f"that it has there. {REDOWNLOAD}"
+            )
 
     def _unloaded_parameters(self, loaded: Collection[str] | None) -> Iterator[str]:
         named = dict(self._model.named_parameters(remove_duplicate=False))

@@ -16,7 +16,7 @@ from vllm_asym_moe.checkpoint.leftovers import check_leftovers
 from vllm_asym_moe.checkpoint.locations import FileFault, locate
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.plugin import NAME, compat, support
-from vllm_asym_moe.tools.check import architecture
+from vllm_asym_moe.tools.check import completeness
 from vllm_asym_moe.tools.check.layers import add_layers
 from vllm_asym_moe.tools.check.machine import this_machine
 from vllm_asym_moe.tools.check.report import Report
@@ -62,23 +62,21 @@ def _examine(checkpoint: Checkpoint, report: Report) -> None:
 
 
 def _compare_with_model(checkpoint: Checkpoint, report: Report) -> None:
-    config, found = checkpoint.model_config, architecture.compare(checkpoint)
+    config, found = checkpoint.model_config, completeness.compare(checkpoint)
     has_own_code = "auto_map" in config
     report.problems += found.missing
     (report.warnings if has_own_code else report.problems).extend(found.surplus)
     if not isinstance(family := config.get("model_type"), str) and not has_own_code:
         report.problems.append(f"model_type must name the model's family, and it is {family!r}.")
     elif found.config_error:
-        cause = " ".join(str(found.config_error).split())
-        is_vllms_too = not has_own_code and compat.reads_config_with_transformers(str(family))
-        is_final = is_vllms_too and not isinstance(found.config_error, ImportError)
+        is_final = not has_own_code and compat.reads_config_with_transformers(str(family))
         (report.problems if is_final else report.warnings).append(
-            f"transformers cannot build the model from its config: {cause}"
+            f"transformers refuses the config: {found.config_error}"
         )
-    elif not found.has_class and not found.missing:
+    elif not found.by_class and not found.missing:
         report.warnings.append(
-            "transformers has no class for this model, so its layers were compared only with "
-            "each other. The load names any tensor that is missing."
+            "transformers has no class that builds this model, so its layers were compared only "
+            "with each other. The load names any tensor that is missing."
         )
 
 
@@ -87,9 +85,9 @@ def _file_problems(checkpoint: Checkpoint) -> Iterator[str]:
     location = checkpoint.location
     for name in filter(None, (config_file(location), checkpoint.shards.index_file)):
         if (encoding := json.detect_encoding(location.read(name, 0, 4))) != "utf-8":
-            encoding = encoding.upper().replace("-SIG", " with a byte-order mark")
+            saved_as = encoding.upper().replace("-SIG", " with a byte-order mark")
             yield (
-                f"{name} is saved as {encoding}, "
+                f"{name} is saved as {saved_as}, "
                 "which vLLM cannot read. Save it as UTF-8 without a byte-order mark (BOM)."
             )
     yield from tokenizer_faults(location)

@@ -75,7 +75,8 @@ def plan_export(checkpoint: Checkpoint) -> ExportPlan:
         raise CheckpointError(first_of(problems))
 
     group_size = _common_group_size(conversions)
-    names = [conversion.name for conversion in conversions]
+    # No unquantized layer's name holds an expert's number, so the first expert stands for all.
+    names = [each.name for each in conversions if not (each.expert or each.module.expert)]
     awq = {
         "quant_method": "awq",
         "bits": 4,

@@ -19,7 +19,7 @@ from vllm_asym_moe.checkpoint.leftovers import check_leftovers
 from vllm_asym_moe.checkpoint.locations import FileFault, Folder
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.formats.detect import find_section, parse_section
-from vllm_asym_moe.tools.check import architecture
+from vllm_asym_moe.tools.check import completeness
 
 # The records of git and of `hf download`, which describe the source's files and not the new ones.
 _BOOKKEEPING = (".git", ".cache")
@@ -45,7 +45,7 @@ def open_source(folder: Path, follow_links: bool = False) -> tuple[Checkpoint, l
     checkpoint = describe(location, config, quant_config, shards)
     check_leftovers(checkpoint)
     problems = [*checkpoint.problems, *checkpoint.draft_problems, *tokenizer_faults(location)]
-    if problems := problems or architecture.compare(checkpoint).missing:
+    if problems := problems or completeness.compare(checkpoint).missing:
         raise CheckpointError(first_of(problems))
     rewritten = {CONFIG_FILE, shards.index_file, *shards.files, *unlisted}
     return checkpoint, [file for file in files if file not in rewritten]
