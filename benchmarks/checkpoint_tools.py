@@ -1,4 +1,4 @@
-"""Time `check` on 100,000 and 1,000,000 tensors, and measure `export-awq`'s peak memory at two sizes.
+"""Time `check` on 100,000 and 1,000,000 tensors, and measure `export-awq`'s peak memory.
 
     python benchmarks/checkpoint_tools.py [check | export]
 
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 ELEMENT_BYTES = {"I64": 8, "I32": 4, "BF16": 2}
@@ -85,7 +86,7 @@ def write_checkpoint(
     weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": GROUP}
     named = [rf"re:model\.layers\.{n}\.self_attn\..*" for n in range(patterns)]
     # A second group of the same shapes, so that each weight is looked up among the patterns.
-    other = {"targets": named, "weights": weights | {"symmetric": True}}
+    other = {"targets": named, "weights": weights, "input_activations": {"num_bits": 8}}
     config = {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
@@ -110,8 +111,8 @@ def write_checkpoint(
     return len(weight_map)
 
 
-def measure(label: str, *arguments: object) -> float:
-    """CPU seconds, in a process of its own, which is what its peak memory is counted over."""
+def measure(label: str, *arguments: object) -> None:
+    """Run the command in a process of its own, which is what its peak memory is counted over."""
     command = [sys.executable, "-m", "vllm_asym_moe.cli", *map(str, arguments)]
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
@@ -123,19 +124,32 @@ def measure(label: str, *arguments: object) -> float:
     seconds, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
     peak = usage.ru_maxrss / 2**10
     print(f"{label}: {seconds:.1f} s, {cpu:.1f} s of CPU, peak memory {peak:.0f} MiB", flush=True)
-    return cpu
+
+
+def seconds_in_check(folder: Path) -> float:
+    """CPU seconds without the imports, which vary by more than a small checkpoint takes."""
+    from vllm_asym_moe.tools.check.run import check
+
+    check(str(folder.with_name("smallest")))
+    start = time.process_time()
+    if problems := check(str(folder)).problems:
+        raise RuntimeError(problems[0])
+    return time.process_time() - start
 
 
 def time_check(scratch: Path) -> None:
-    def seconds(layers: int, experts: int, patterns: int = 0) -> float:
-        folder = scratch / f"headers-{layers}-{experts}-{patterns}"
-        tensors = write_checkpoint(folder, layers, experts, with_data=False, patterns=patterns)
-        return measure(f"check, {tensors:,} tensors, {patterns:,} patterns", "check", folder)
-
-    imports = seconds(1, 1)
+    tensors = write_checkpoint(scratch / "smallest", 1, 1, with_data=False)
+    measure(f"check, {tensors} tensors", "check", scratch / "smallest")
     for patterns in (0, 2000):
-        small, large = (seconds(*size, patterns) - imports for size in ((65, 128), (163, 512)))
-        print(f"Ten times the tensors take {large / small:.1f} times as long")
+        seconds = []
+        for layers, experts in ((65, 128), (163, 512)):
+            folder = scratch / f"headers-{layers}-{patterns}"
+            tensors = write_checkpoint(folder, layers, experts, with_data=False, patterns=patterns)
+            measure(f"check, {tensors:,} tensors, {patterns:,} patterns", "check", folder)
+            with ProcessPoolExecutor(1) as pool:
+                seconds.append(pool.submit(seconds_in_check, folder).result())
+        small, large = seconds
+        print(f"Without imports: {small:.1f} and {large:.1f} s of CPU, {large / small:.1f} times")
         if large > 12 * small:
             sys.exit("check's time grows faster than the number of tensors.")
 

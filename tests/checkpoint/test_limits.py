@@ -136,6 +136,14 @@ def test_patterns_are_not_consulted_where_shapes_decide(tmp_path, monkeypatch):
     assert check(checkpoint.save(tmp_path / "model"))[0] == 0
 
 
+@pytest.mark.parametrize(
+    "entry", [r"re:(a)\1", "re:(?i)AA", "re:(?P<n>a)(?P=n)", "re:b|aa", "re:(?!b)aa"]
+)
+def test_a_pattern_means_the_same_beside_others(entry):
+    patterns = Patterns(["re:(0)1", "re:(?:c)$", entry])
+    assert (patterns.match("aa"), patterns.match("ax")) == (entry, None)
+
+
 def test_a_pattern_is_compiled_once_however_many_there_are(monkeypatch):
     patterns = Patterns([rf"re:layers\.{n}\.gate$" for n in range(600)])
     monkeypatch.delattr("re._compile")

@@ -1,6 +1,7 @@
 """The header of a safetensors file, and single tensors that it points to."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -100,7 +101,7 @@ def read_tensor(location: Location, entry: TensorEntry) -> torch.Tensor:
 
 
 def _entry(file: str, name: str, fields: dict[str, Any], base: int) -> TensorEntry:
-    dtype, shape, (start, end) = fields["dtype"], tuple(fields["shape"]), fields["data_offsets"]
+    shape, (start, end) = fields["shape"], fields["data_offsets"]
     if len(name) > MAX_NAME_LENGTH or len(shape) > MAX_AXES:
         raise FileFault(
             f"{name[:80]} in {file} is past the limit of {MAX_NAME_LENGTH:,} characters in a name, "
@@ -108,9 +109,16 @@ def _entry(file: str, name: str, fields: dict[str, Any], base: int) -> TensorEnt
         )
     if not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, end)):
         raise ValueError(f"the shape or place of {name} is not in whole numbers")
-    if dtype in DTYPES and math.prod(shape) * DTYPES[dtype][1] != end - start:
+    dtype, shape, nbytes = _shared(str(fields["dtype"]), tuple(shape), end - start)
+    if dtype in DTYPES and math.prod(shape) * DTYPES[dtype][1] != nbytes:
         raise ValueError(f"the shape of {name} does not fit its length")
-    return TensorEntry(name, file, str(dtype), shape, base + start, end - start)
+    return TensorEntry(name, file, dtype, shape, base + start, nbytes)
+
+
+@lru_cache(1024)
+def _shared(*form: Any) -> tuple[Any, ...]:
+    """One copy for the many tensors that are alike."""
+    return form
 
 
 def _invalid(file: str, cause: str) -> FileFault:

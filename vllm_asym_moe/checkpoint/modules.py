@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from sys import intern
 
 from vllm_asym_moe.checkpoint.headers import TensorEntry
 from vllm_asym_moe.checkpoint.names import PROJECTIONS, expert_name, split_name
@@ -73,7 +74,9 @@ def group_tensors(
     modules: dict[str, Module] = {}
     for entry in tensors:
         name, suffix = split_name(entry.name)
-        (modules.get(name) or modules.setdefault(name, Module(name))).tensors[suffix] = entry
+        (modules.get(name) or modules.setdefault(name, Module(name))).tensors[intern(suffix)] = (
+            entry
+        )
 
     dense, layers = {}, dict[str, ExpertLayer]()
     for name, module in modules.items():

@@ -4,7 +4,8 @@ Its tensors decide whether it is quantized, and as a rule their shapes fit one s
 they fit several are the config's patterns consulted.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_asym_moe.checkpoint.modules import Module
@@ -53,10 +54,8 @@ class SchemeFinder:
         possible = [fit for fit in fits if not fit.misshapen] or fits
         chosen, problems = possible[0], list[str]()
         if len(possible) > 1:
-            by_scheme = {fit.scheme: fit for fit in possible}
-            ranked = (by_scheme.get(each) for each in self._config.ranked(spellings, classes))
-            named = next(filter(None, ranked), None)
-            chosen, problems = self._choose(module, named, possible)
+            ranked = self._config.ranked(spellings, classes)
+            chosen, problems = self._choose(module, possible, ranked)
         module.scheme, module.spec = chosen.scheme, chosen.spec
         each = ", for each expert," if module.stacked else ""
         problems += [
@@ -69,20 +68,19 @@ class SchemeFinder:
         ]
 
     def _choose(
-        self, module: Module, named: _Fit | None, possible: list[_Fit]
+        self, module: Module, possible: list[_Fit], ranked: Iterator[WeightScheme]
     ) -> tuple[_Fit, list[str]]:
+        # A symmetric scheme gives way to its twin where there are zero points. Without them it
+        # does not win by that alone, since they may have been lost.
         has_zero_points = self._format.zero in module.tensors
-        # Absent zero points may have been lost, so their absence does not overrule a name.
-        if named and (not named.scheme.symmetric or not has_zero_points):
+        by_scheme = {fit.scheme: fit for fit in possible}
+        if has_zero_points:
+            twins = {s: replace(s, symmetric=False) for s in by_scheme if s.symmetric}
+            by_scheme |= {s: by_scheme[twin] for s, twin in twins.items() if twin in by_scheme}
+        distinct = list({fit.scheme: fit for fit in by_scheme.values()}.values())
+        if len(distinct) > 1 and (named := next(filter(None, map(by_scheme.get, ranked)), None)):
             return named, []
-        if named:
-            possible = [
-                fit
-                for fit in possible
-                if fit.scheme.grouping == named.scheme.grouping
-                and fit.scheme.unsupported == named.scheme.unsupported
-            ]
-        first, *others = [f for f in possible if f.scheme.symmetric != has_zero_points] or possible
+        first, *others = [f for f in distinct if f.scheme.symmetric != has_zero_points] or distinct
         if not others or first.misshapen or first.missing:
             return first, []
         return first, [

@@ -9,6 +9,7 @@ from vllm_asym_moe.formats.base import CheckpointError, Format, WeightScheme
 MAX_PATTERNS = 100_000  # `re:` entries in one list; plain names are not counted
 MAX_PATTERN_LENGTH = 100_000
 LINEAR = ("Linear",)
+_STANDS_ALONE = re.compile(r"\\[1-9]|\(\?[^:=!<]")  # back references, named groups and flags
 
 
 class Patterns:
@@ -24,12 +25,17 @@ class Patterns:
             )
         # Compiled here, since re's own cache holds only 512.
         self._patterns = {entry: _compile(entry, where) for entry in patterns}
+        # Most names match none, which one joined pattern tells much sooner.
+        joinable = not any(map(_STANDS_ALONE.search, patterns))
+        joined = "|".join(f"(?:{each.pattern})" for each in self._patterns.values())
+        self._any = _compile(joined if joinable else "", where)
 
     def matches(self, name: str, classes: Collection[str] = ()) -> Iterator[str]:
         """Ranked as compressed-tensors did when it wrote the weights."""
         if name in self.entries:
             yield name
-        yield from (entry for entry, pattern in self._patterns.items() if pattern.match(name))
+        if self._any.match(name):
+            yield from (entry for entry, pattern in self._patterns.items() if pattern.match(name))
         yield from sorted(self.entries.intersection(classes))
 
     def match(self, name: str, classes: Collection[str] = ()) -> str | None:
@@ -57,7 +63,7 @@ class QuantConfig:
 
     def ranked(self, spellings: Sequence[str], classes: Collection[str]) -> Iterator[WeightScheme]:
         """The schemes that target a module under any spelling of its name, the likeliest first."""
-        for name in spellings:
+        for name in dict.fromkeys(spellings):
             yield from (self.by_target[target] for target in self.targets.matches(name))
         for target in sorted(self.targets.entries.intersection(classes)):
             yield self.by_target[target]

@@ -1,8 +1,10 @@
 """Will this checkpoint serve here? Judged from its config and safetensors headers."""
 
+import gc
 import json
 import shlex
 from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from vllm_asym_moe.checkpoint.description import Checkpoint, read_checkpoint
@@ -27,7 +29,8 @@ def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
     location = locate(model, revision)
     report = Report(model, tp, this_machine())
     try:
-        _examine(read_checkpoint(location), report)
+        with _without_cycle_collection():
+            _examine(read_checkpoint(location), report)
     except (FileFault, CheckpointError) as error:
         report.problems.append(str(error))
     report.warnings += _machine_warnings(report)
@@ -37,6 +40,18 @@ def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
         words += ["--revision", revision] if revision else []
         report.serve_command = shlex.join(words)
     return report
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """A million tensors make no cycles, and searching for them would take 40% of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _examine(checkpoint: Checkpoint, report: Report) -> None:
