@@ -1,4 +1,4 @@
-"""A kernel for the dense layers that no stock kernel takes, such as int8 with zero points."""
+"""A kernel for the dense layers that none of vLLM's takes, such as int8 with zero points."""
 
 from functools import cache
 from typing import Any

@@ -31,7 +31,7 @@ from vllm_asym_moe.plugin.summary import Summary
 
 
 class AsymMoEMethod(FusedMoEMethodBase):
-    """Not a subclass of the stock method, whose class name makes vLLM's loaders transpose."""
+    """Not a subclass of vLLM's method, whose class name makes its loaders transpose."""
 
     supports_eplb = True  # every tensor of an expert is one slice of an expert-first parameter
 
