@@ -213,6 +213,7 @@ def minimax_m3():
         merged_hidden_size=512,
     )
     config["text_config"] |= dict(
+        moe_layer_freq=[0, 1],  # vLLM 0.27 does not read mlp_layer_types
         hidden_act="swigluoai",
         use_gemma_norm=True,
         use_routing_bias=True,
