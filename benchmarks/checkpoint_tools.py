@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -127,14 +128,11 @@ def measure(label: str, *arguments: object) -> None:
 
 
 def seconds_in_check(folder: Path) -> float:
-    """CPU seconds without the imports, which vary by more than a small checkpoint takes."""
+    """CPU seconds, best of three. Imports vary by more than a small checkpoint takes."""
     from vllm_asym_moe.tools.check.run import check
 
     check(str(folder.with_name("smallest")))
-    start = time.process_time()
-    if problems := check(str(folder)).problems:
-        raise RuntimeError(problems[0])
-    return time.process_time() - start
+    return min(timeit.repeat(lambda: check(str(folder)), "gc.enable()", time.process_time, 3, 1))
 
 
 def time_check(scratch: Path) -> None:

@@ -70,9 +70,10 @@ class ExpertDescriber:
     def _assign(
         self, layer: ExpertLayer, module: Module, size: tuple[int, int] | None
     ) -> list[str]:
-        spellings = _spellings(layer, module)
-        problems = self._finder.assign(module, size, spellings, self._classes)
-        if any(self._config.is_transformed(name, self._classes) for name in spellings):
+        problems = self._finder.assign(module, size, _spellings(layer, module), self._classes)
+        if self._config.transforms and any(
+            self._config.is_transformed(name, self._classes) for name in _spellings(layer, module)
+        ):
             problems.append(rotation_problem(module.name))
         if (spec := module.spec) and not spec.scheme.unsupported:
             problems += [
@@ -112,13 +113,14 @@ def _experts_up_to(module: Module) -> int:
     )
 
 
-def _spellings(layer: ExpertLayer, module: Module) -> list[str]:
+def _spellings(layer: ExpertLayer, module: Module) -> Iterator[str]:
     """What a config may call the module."""
     role, parent = ROLES.index(module.roles[0]), module.name.rpartition(".")[0]
-    own = [f"{parent}.{each[role]}" for each in (*SPELLINGS, *FUSED_SPELLINGS)]
-    stacked = [f"{layer.prefix}.{each[role]}" for each in FUSED_SPELLINGS]
-    first = [f"{layer.prefix}.0.{each[role]}" for each in SPELLINGS if module.stacked]
-    return [module.name, *own, *stacked, *first, layer.prefix]
+    yield module.name
+    yield from (f"{parent}.{each[role]}" for each in (*SPELLINGS, *FUSED_SPELLINGS))
+    yield from (f"{layer.prefix}.{each[role]}" for each in FUSED_SPELLINGS)
+    yield from (f"{layer.prefix}.0.{each[role]}" for each in SPELLINGS if module.stacked)
+    yield layer.prefix
 
 
 def _gaps(layer: ExpertLayer, suffix: str) -> Iterator[str]:

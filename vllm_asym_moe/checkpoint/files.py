@@ -59,8 +59,8 @@ def read_shards(location: Location, load_format: str = "auto") -> Shards:
     if location.size(index_file) is None:
         shards = Shards(_with_absent_siblings(safetensors_files(location, pattern)), None)
     else:
-        listed = _read_weight_map(location, index_file)
-        shards = Shards(_names_inside_folder(set(listed.values()), index_file), index_file)
+        listed = set(_read_weight_map(location, index_file).values())
+        shards = Shards(_names_inside_folder(listed, index_file), index_file)
     if not shards.files:
         raise FileFault(f"The folder has no {pattern} at its top. Download the weights.")
     if len(shards.files) > MAX_SHARDS:

@@ -19,6 +19,7 @@ class Module:
     name: str
     tensors: dict[str, TensorEntry] = field(default_factory=dict)  # by suffix
     expert: int | None = None
+    roles: tuple[str, ...] = ()  # of an expert's projection: gate, up or down
     stacked: bool = False  # its tensors hold every expert, on their first axis
     scheme: WeightScheme | None = None  # None: it is stored unquantized
     spec: WeightSpec | None = None  # if its format is one that we read
@@ -26,10 +27,6 @@ class Module:
     @property
     def leaf(self) -> str:
         return self.name.rpartition(".")[2]
-
-    @property
-    def roles(self) -> tuple[str, ...]:
-        return PROJECTIONS.get(self.leaf, ())
 
     @property
     def is_matrix(self) -> bool:
@@ -74,9 +71,8 @@ def group_tensors(
     modules: dict[str, Module] = {}
     for entry in tensors:
         name, suffix = split_name(entry.name)
-        (modules.get(name) or modules.setdefault(name, Module(name))).tensors[intern(suffix)] = (
-            entry
-        )
+        module = modules.get(name) or modules.setdefault(name, Module(name))
+        module.tensors[intern(suffix)] = entry
 
     dense, layers = {}, dict[str, ExpertLayer]()
     for name, module in modules.items():
@@ -85,6 +81,7 @@ def group_tensors(
             dense[name] = module
             continue
         module.expert, module.stacked = found.expert, found.expert is None
+        module.roles = PROJECTIONS.get(module.leaf, ())
         layer = layers.get(found.prefix) or layers.setdefault(
             found.prefix, ExpertLayer(found.prefix)
         )

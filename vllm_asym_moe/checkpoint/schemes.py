@@ -4,7 +4,7 @@ Its tensors decide whether it is quantized, and as a rule their shapes fit one s
 they fit several are the config's patterns consulted.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ class SchemeFinder:
         return narrow or format.codes in module.tensors or format.scale in module.tensors
 
     def assign(
-        self, module: Module, size: Size | None, spellings: Sequence[str], classes: Collection[str]
+        self, module: Module, size: Size | None, spellings: Iterable[str], classes: Collection[str]
     ) -> list[str]:
         """Set a quantized module's scheme and spec, and return its problems.
 

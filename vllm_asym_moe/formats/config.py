@@ -1,7 +1,7 @@
 """A parsed quantization config: its schemes, and the modules that it names for each."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from vllm_asym_moe.formats.base import CheckpointError, Format, WeightScheme
@@ -61,7 +61,7 @@ class QuantConfig:
         target = self.targets.match(name, classes)
         return self.by_target[target] if target and not self.ignore.match(name, classes) else None
 
-    def ranked(self, spellings: Sequence[str], classes: Collection[str]) -> Iterator[WeightScheme]:
+    def ranked(self, spellings: Iterable[str], classes: Collection[str]) -> Iterator[WeightScheme]:
         """The schemes that target a module under any spelling of its name, the likeliest first."""
         for name in dict.fromkeys(spellings):
             yield from (self.by_target[target] for target in self.targets.matches(name))
