@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from vllm.config import LoadConfig, ModelConfig, SpeculativeConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.models import registry
+from vllm.model_executor.models import registry, utils
 
 from tests.plugin.checkpoints import section
 from tests.plugin.ranks import assert_close, job, run_layer
@@ -81,6 +81,8 @@ class Model:
     def __init__(
         self, folder, quantization=None, load_format="auto", dtype="float32", draft=False, **options
     ):
+        # Keyed by id(), so a new model could get a deleted one's pipeline stage.
+        utils._model_to_pp_missing_layer_names.clear()
         self.config = model_config(folder, quantization, dtype)
         loading = LoadConfig(load_format=load_format, use_tqdm_on_load=False)
         parts = dict(model_config=self.config, load_config=loading)

@@ -59,6 +59,14 @@ def test_with_routers_towers_heads_and_embeddings_quantized_too(tmp_path, family
     assert_served_and_passed(compress(family(), [EMBEDDING, group()]), tmp_path, family)
 
 
+def test_a_pipeline_stage_passes_over_another_stages_quantized_router(tmp_path):
+    twins, options = compress(families.mistral_large()), dict(size=2, across=["_PP"])
+    twin = Model(twins.save(tmp_path / "twin", quantized=False), **options).module
+    model = Model(twins.save(tmp_path / "model"), **options).module
+    assert torch.equal(model.model.embed_tokens.weight, twin.model.embed_tokens.weight)
+    assert "layers.1.gate.weight_packed" in twins.packed
+
+
 @pytest.mark.parametrize("family", [families.minimax_m2, families.gemma4, families.nemotron])
 def test_patterns_in_the_files_own_names(tmp_path, family):
     config, tensors = family()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 import torch
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_asym_moe.checkpoint.names import DRAFT, LANGUAGE, Place, expert_name, split_name
 from vllm_asym_moe.formats.compressed_tensors.tensors import SHAPE
@@ -41,6 +42,11 @@ class WeightStream:
         self._row_order = RowOrder(model)
         if not self.is_draft:  # whose modules are numbered like its target's
             places |= {source.towers.place_of(name) for name, _ in model.named_parameters()}
+        # A model's loader may not know even the names of what another stage would unpack.
+        absent = (name for name, each in model.named_modules() if isinstance(each, PPMissingLayer))
+        self._other_stages = {
+            p for p in map(self._place_of, absent) if p.layer is not None
+        } - places
         self._modules = source.checkpoint.dense if source.checkpoint else {}
         self._dense = source.checkpoint and DenseStream(
             source.checkpoint,
@@ -63,7 +69,7 @@ class WeightStream:
         stacked = tensor.ndim == 3 or (suffix == SHAPE and tensor.shape == (3,))
         found = None if module in self._modules else expert_name(module, stacked)
         place = self._place_of(found.prefix if found else module)
-        if place.tower == DRAFT and self._drops_drafts:
+        if place in self._other_stages or (place.tower == DRAFT and self._drops_drafts):
             return []
         if found:
             return expert_stream.convert(name, found, suffix, tensor, self._experts[place])
