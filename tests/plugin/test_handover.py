@@ -225,7 +225,7 @@ def test_handed_over_for_batch_invariance_a_token_does_not_depend_on_its_batch(m
 @pytest.mark.interpreter
 @pytest.mark.usefixtures("operators")
 @pytest.mark.parametrize(("kind", "dtype"), [("int", torch.int8), ("float", torch.float8_e4m3fn)])
-def test_handed_over_w8a8_quantizes_the_activations(monkeypatch, kind, dtype):
+def test_handed_over_w8a8(monkeypatch, kind, dtype):
     # The interpreter lacks the FP8 of gfx942, which is pretended.
     monkeypatch.setattr(type(current_platform), "is_fp8_fnuz", lambda *_: False)
     monkeypatch.setattr(type(current_platform), "fp8_dtype", lambda *_: torch.float8_e4m3fn)
@@ -245,11 +245,11 @@ def test_handed_over_w8a8_quantizes_the_activations(monkeypatch, kind, dtype):
     weights = group(8, None, True, type=kind) | {"input_activations": PER_TOKEN | {"type": kind}}
     rank = Rank(experts, section(weights, format=f"{kind}-quantized")).load(tensors)
     x, *routing = experts.inputs(2)
-    expected = experts.answer(
-        quantized(x.double()), *routing, lambda g, u: quantized(F.silu(g) * u)
-    )
-    assert_close(rank(x, *routing), expected)
-    assert relative_error(expected, experts.answer(x, *routing)) > 1e-3
+    exact = experts.answer(x, *routing)
+    rounded = experts.answer(quantized(x.double()), *routing, lambda g, u: quantized(F.silu(g) * u))
+    assert relative_error(rounded, exact) > 1e-3
+    as_w8a16 = kind == "int" and compat.release() == compat.OLDEST_VLLM
+    assert_close(rank(x, *routing), exact if as_w8a16 else rounded)
 
 
 def test_a_kernel_that_no_test_has_run_is_refused_as_that():
