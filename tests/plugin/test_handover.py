@@ -190,8 +190,10 @@ def test_a_layer_that_we_hand_over_is_computed_rightly(case):
     layer = dict(HANDED_OVER[case])
     form = layer.pop("form", {})
     form = form | {"symmetric": "bits" in form or not vllm_takes_zero_points()}
-    if "bits" in form and compat.release() == compat.OLDEST_VLLM:
+    if "bits" in form and compat.release() < (0, 29):
         pytest.skip("this release has no Triton kernel for int8 in groups")
+    if "size" in form and (0, 29) <= compat.release() < (0, 31):
+        pytest.skip("this release stops on the zero points of rows that are one group wide")
     experts = Experts(2, names=layer.pop("names", GATED), **form)
     layer["tensors"] = layer.get("tensors", Experts.tensors)(experts)
     layer["options"] = BY_NAME | layer.get("options", {})
