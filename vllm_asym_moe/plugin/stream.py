@@ -44,9 +44,8 @@ class WeightStream:
             places |= {source.towers.place_of(name) for name, _ in model.named_parameters()}
         # A model's loader may not know even the names of what another stage would unpack.
         absent = (name for name, each in model.named_modules() if isinstance(each, PPMissingLayer))
-        self._other_stages = {
-            p for p in map(self._place_of, absent) if p.layer is not None
-        } - places
+        absent_layers = {place for place in map(self._place_of, absent) if place.layer is not None}
+        self._other_stages = absent_layers - places
         self._modules = source.checkpoint.dense if source.checkpoint else {}
         self._dense = source.checkpoint and DenseStream(
             source.checkpoint,
