@@ -50,6 +50,13 @@ def stack_experts(tensors):
         tensors |= {f"{layer}.{projection}": weight for projection, weight in stacked.items()}
 
 
+def with_one_wrong_zero_point(tensors):
+    name = min(name for name in tensors if ".experts.1." in name and name.endswith("zero_point"))
+    wrong = tensors[name].clone()
+    wrong[0, 0] ^= 0b1000
+    return tensors | {name: wrong}
+
+
 def load_reference(folder, tensors=None):
     """The model in `folder`; `tensors` stands in for its weight file."""
     tensors = dict(tensors or load_file(folder / "model.safetensors"))

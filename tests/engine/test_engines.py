@@ -14,21 +14,13 @@ from safetensors.torch import load_file, save_file
 
 from examples.quantize_granite import quantize_granite
 from tests.engine.engine import FIXTURE, serve
-from tests.engine.reference import load_reference, logprob_gaps
-from tests.engine.tiny_models import VOCABULARY_SIZE, quantize_in_place, save_model, scheme
+from tests.engine.reference import load_reference, logprob_gaps, with_one_wrong_zero_point
+from tests.engine.tiny_models import EXPERTS, VOCABULARY_SIZE, quantize_in_place, save_model, scheme
 
 pytest.importorskip("vllm_cpu_host")
 
-EXPERTS = r".*\.experts\.\d+\..*"
 # The largest gap in any log-probability. Only the order of sums differs in fp32.
 TOLERANCE = {"float32": 2e-4, "float16": 2e-2}
-
-
-def with_one_wrong_zero_point(tensors):
-    name = min(name for name in tensors if ".experts.1." in name and name.endswith("zero_point"))
-    wrong = tensors[name].clone()
-    wrong[0, 0] ^= 0b1000
-    return tensors | {name: wrong}
 
 
 def assert_two_ranks_have_our_layers(log, kind):

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from examples.quantize_granite import quantization_config, quantize
 
+EXPERTS = r".*\.experts\.\d+\..*"
 VOCABULARY_SIZE = 64
 COMMON = {
     "vocab_size": VOCABULARY_SIZE,
