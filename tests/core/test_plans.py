@@ -13,8 +13,9 @@ import torch
 from vllm_asym_moe.core.layout import plan_experts
 from vllm_asym_moe.core.tiling import tuning_file
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.heuristic import check_plan, heuristic_plan
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
+from vllm_asym_moe.core.tiling.space import check_plan
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan, save_plan
 from vllm_asym_moe.core.weight import Scheme
 from vllm_asym_moe.tools.bench.cases import PRESETS

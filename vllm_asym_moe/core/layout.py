@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -10,9 +11,25 @@ from vllm_asym_moe.core.bitpack import ceil_div, round_up
 from vllm_asym_moe.core.weight import GROUP_MULTIPLE, Scheme
 
 PANEL_ROWS = 64
+PANEL_QUADS = PANEL_ROWS // 4  # a quad is four consecutive rows, which one thread loads together
 COLUMN_MULTIPLE = 32
+# Streams that lie a multiple of this many bytes apart crowd into a few of AMD's memory channels.
+ALIASING_BYTES = 2048
+_LINE_BYTES = 128
 
 TensorSpec = tuple[tuple[int, ...], torch.dtype]
+
+
+def unaliased(count: int, itemsize: int) -> int:
+    """A stride that holds `count` items: a cache line longer, or one item, where it would alias."""
+    return count if count * itemsize % ALIASING_BYTES else count + ceil_div(_LINE_BYTES, itemsize)
+
+
+class Strides(NamedTuple):
+    """In quads."""
+
+    expert: int
+    panel: int
 
 
 @dataclass(frozen=True)
@@ -36,14 +53,30 @@ class MatrixLayout:
     def groups(self) -> int:
         return ceil_div(self.padded_columns, self.group_size)
 
+    @property
+    def words(self) -> int:
+        """In a row."""
+        return self.padded_columns * self.bits // 32
+
+    @property
+    def code_strides(self) -> Strides:
+        panel = unaliased(self.words * PANEL_QUADS, 16)
+        return Strides(unaliased(self.panels * panel, 16), panel)
+
+    @property
+    def group_strides(self) -> Strides:
+        """Of scales and zero points alike, so whole groups are added, as float32 would need."""
+        panel = unaliased(self.groups, 4 * PANEL_ROWS)
+        expert = unaliased(self.panels * panel, 4 * PANEL_ROWS)
+        return Strides(expert * PANEL_QUADS, panel * PANEL_QUADS)
+
     def tensor_specs(self, scale_dtype: torch.dtype) -> dict[str, TensorSpec]:
         """Shape and dtype of each tensor of a PackedMatrix, less the experts' axis and the bias."""
-        words = self.padded_columns * self.bits // 32
         return {
-            "codes": ((self.panels, words, PANEL_ROWS), torch.int32),
-            "scale": ((self.panels, self.groups, PANEL_ROWS), scale_dtype),
-            "zero": ((self.panels, self.groups, PANEL_ROWS * self.bits // 8), torch.uint8),
-            "exponent": ((self.panels, PANEL_ROWS), torch.int8),
+            "codes": ((4 * self.code_strides.expert,), torch.int32),
+            "scale": ((4 * self.group_strides.expert,), scale_dtype),
+            "zero": ((self.bits // 2 * self.group_strides.expert,), torch.uint8),
+            "exponent": ((self.panels * PANEL_ROWS,), torch.int8),
         }
 
     def nbytes(self, scale_dtype: torch.dtype = torch.float16) -> int:
@@ -73,7 +106,10 @@ class ExpertsLayout:
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """E matrices, cut into panels of 64 rows. Rows are the last axis of every tensor."""
+    """E matrices, cut into panels of 64 rows.
+
+    Each tensor is [E, elements], gaps included. The shapes below are those that `panels` gives.
+    """
 
     layout: MatrixLayout
     # A word holds consecutive columns of one row: the even ones in its low half and the odd ones
@@ -82,12 +118,25 @@ class PackedMatrix:
     scale: torch.Tensor  # float [E, panels, groups, 64]
     zero: torch.Tensor  # uint8 [E, panels, groups, 64 * bits / 8]
     # Times 2**-exponent, a row's largest possible weight lies at the top of fp16's range.
-    exponent: torch.Tensor  # int8 [E, panels, 64]
+    exponent: torch.Tensor  # int8 [E, panels, 1, 64]
     bias: torch.Tensor | None = None  # float32 [E, panels * 64]
 
     @property
     def num_experts(self) -> int:
         return self.codes.shape[0]
+
+    def panels(self, name: str) -> torch.Tensor:
+        """A view of one tensor, without its gaps."""
+        layout = self.layout
+        depth, stride, per_quad = {
+            "codes": (layout.words, layout.code_strides.panel, 4),
+            "scale": (layout.groups, layout.group_strides.panel, 4),
+            "zero": (layout.groups, layout.group_strides.panel, layout.bits // 2),
+            "exponent": (1, PANEL_QUADS, 4),
+        }[name]
+        tensor, width = getattr(self, name), PANEL_QUADS * per_quad
+        shape = (len(tensor), layout.panels, depth, width)
+        return tensor.as_strided(shape, (tensor.stride(0), stride * per_quad, width, 1))
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name in ("codes", "scale", "zero", "exponent", "bias"):

@@ -175,6 +175,8 @@ def _select(stacks: _Stacks, experts: slice) -> Iterator[QuantizedWeight]:
 def _fill(matrix: PackedMatrix, projections: list[_Stacks], lead: int) -> None:
     """Write the projections into `matrix`, their rows interleaved, after `lead` rows of zeros."""
     layout = matrix.layout
+    for _, tensor in matrix.tensors():
+        tensor.zero_()  # so that equal weights give equal tensors, gaps included
     share = PANEL_ROWS // len(projections)  # of a panel's rows
     at_once = max(1, WEIGHTS_AT_ONCE // (matrix.num_experts * PANEL_ROWS * layout.padded_columns))
     for start in range(0, layout.panels, at_once):
@@ -183,10 +185,10 @@ def _fill(matrix: PackedMatrix, projections: list[_Stacks], lead: int) -> None:
         parts = [_join([_normalise(stack, rows, layout) for stack in each]) for each in projections]
         weight = Rows(*(torch.stack(each, 2).flatten(1, 2) for each in zip(*parts, strict=True)))
         for name, tensor in to_panels(weight, layout.bits).items():
-            getattr(matrix, name)[:, start:stop] = tensor
+            matrix.panels(name)[:, start:stop] = tensor
 
     if matrix.bias is not None:
-        biases = matrix.bias.zero_().unflatten(1, (-1, len(projections))).unbind(2)
+        biases = matrix.bias.unflatten(1, (-1, len(projections))).unbind(2)
         for target, stacks in zip(biases, projections, strict=True):
             pieces = target.split([stack.num_experts for stack in stacks])
             for piece, stack in zip(pieces, stacks, strict=True):

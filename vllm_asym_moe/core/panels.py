@@ -39,17 +39,20 @@ def to_panels(weight: Rows, bits: int) -> dict[str, torch.Tensor]:
         "codes": _rows_last(_evens_first(weight.words, bits)),
         "scale": _rows_last(weight.scale),
         "zero": pack_codes(_rows_last(weight.zero), bits).view(torch.uint8),
-        "exponent": exponent.to(torch.int8).unflatten(1, (-1, PANEL_ROWS)),
+        "exponent": _rows_last(exponent.to(torch.int8)[..., None]),
     }
 
 
 def from_panels(matrix: PackedMatrix, expert: int, panels: slice = slice(None)) -> Codes:
     """One expert's weight, [1, rows, columns], padding included."""
-    layout, where = matrix.layout, (slice(expert, expert + 1), panels)
-    codes = unpack_codes(_rows_first(matrix.codes[where]), layout.bits, layout.padded_columns)
+    layout = matrix.layout
+    words, scale, zero = (
+        matrix.panels(name)[expert : expert + 1, panels] for name in ("codes", "scale", "zero")
+    )
+    codes = unpack_codes(_rows_first(words), layout.bits, layout.padded_columns)
     codes = codes.unflatten(-1, (-1, 2, 16 // layout.bits)).mT.flatten(-3)
-    zero = unpack_codes(matrix.zero[where].view(torch.int32), layout.bits, PANEL_ROWS)
-    return Codes(codes, _rows_first(matrix.scale[where]), _rows_first(zero), layout.group_size)
+    zero = unpack_codes(zero.view(torch.int32), layout.bits, PANEL_ROWS)
+    return Codes(codes, _rows_first(scale), _rows_first(zero), layout.group_size)
 
 
 def _evens_first(words: torch.Tensor, bits: int) -> torch.Tensor:

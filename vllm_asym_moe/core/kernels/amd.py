@@ -11,9 +11,11 @@ from triton.language import core
 EXTERN_LIBS = {"asym_moe": str(next(Path(__file__).parent.glob("amd-*.ll")))}
 
 
-def _call(name: str, arguments: list[tl.tensor], result: tl.dtype, semantic: Any) -> tl.tensor:
+def _call(
+    name: str, arguments: list[tl.tensor], result: tl.dtype, semantic: Any, pure: bool = True
+) -> tl.tensor:
     signature = {tuple(argument.dtype for argument in arguments): (f"asym_moe_{name}", result)}
-    return core.extern_elementwise("", "", arguments, signature, is_pure=True, _semantic=semantic)
+    return core.extern_elementwise("", "", arguments, signature, is_pure=pure, _semantic=semantic)
 
 
 @core.extern
@@ -31,3 +33,15 @@ def dequantize2(
 ) -> tl.tensor:
     """(pair - zero) * scale, for a word that holds two fp16 numbers."""
     return _call("dequantize2", [pair, zero, scale], tl.int32, _semantic)
+
+
+@core.extern
+def fence(a: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """The scheduler moves nothing across this call. Triton needs an argument, and gets it back."""
+    return _call("fence", [a], tl.int32, _semantic, pure=False)
+
+
+@core.extern
+def pin(x: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """The same fp16 values, at no cost. Triton moves no change of layout across this call."""
+    return _call("pin", [x], tl.float16, _semantic, pure=False)

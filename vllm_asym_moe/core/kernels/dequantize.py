@@ -1,10 +1,10 @@
-"""Words of codes to fp16 weights, in registers, for the grouped kernel."""
+"""Words of codes to 16-bit weights, in registers, for the grouped kernel."""
 
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.core.kernels import amd
-from vllm_asym_moe.core.kernels.unpack import high_half, low_half
+from vllm_asym_moe.core.kernels import amd, hopper
+from vllm_asym_moe.core.kernels.unpack import difference, high_half, low_half
 
 
 @triton.jit
@@ -14,48 +14,59 @@ def _dequantize_pair(
     scale: tl.tensor,
     PAIR: tl.constexpr,
     BITS: tl.constexpr,
-    AMD: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> tl.tensor:
-    """[...] -> fp16 [..., 2]: columns 2 * PAIR and 2 * PAIR + 1 of each word.
+    """[...] -> [..., 2] in the scale's dtype: columns 2 * PAIR and 2 * PAIR + 1 of each word.
 
     Masked into the mantissa of 1024, a code becomes 1024 + code; four bits higher in that of 64, it
     becomes 64 + code, which saves a shift. The zero point gets the same bias, which then cancels.
+    bf16 has room for 128 + code, and only for four bits.
     """
-    PLACE: tl.constexpr = PAIR * BITS % 8
-    BIAS: tl.constexpr = 0x5400 if PLACE else 0x6400
-    MASK: tl.constexpr = (2**BITS - 1) << PLACE
-    codes = ((word >> (PAIR * BITS - PLACE)) & (MASK * 0x10001)) | (BIAS * 0x10001)
-    zero = low_half(zero | 0x6400, tl.float16)
-    if PLACE:
-        zero -= 1024 - 64
-    if AMD:
-        weights = amd.dequantize2(codes, zero, scale)
-        return tl.join(low_half(weights, tl.float16), high_half(weights, tl.float16))
+    dtype: tl.constexpr = scale.dtype
+    PLACE: tl.constexpr = PAIR * BITS % 8 if dtype == tl.float16 else 0
+    UNIT: tl.constexpr = 0x6400 if dtype == tl.float16 else 0x4300
+    BIAS: tl.constexpr = (0x5400 if PLACE else UNIT) * 0x10001
+    MASK: tl.constexpr = ((2**BITS - 1) << PLACE) * 0x10001
+    word >>= PAIR * BITS - PLACE
+    if dtype == tl.bfloat16 and BITS == 8:
+        steps = difference(tl.join(word, word >> 16) & 0xFF, tl.join(zero, zero), VARIANT)
+        return (steps * tl.join(scale, scale).to(tl.float32)).to(dtype)
     else:
-        codes = tl.join(low_half(codes, tl.float16), high_half(codes, tl.float16))
-        return (codes - tl.join(zero, zero)) * tl.join(scale, scale)
+        zero = low_half(zero | UNIT, dtype)
+        if PLACE:
+            zero -= 1024 - 64
+        if VARIANT == "amd":
+            pair = amd.dequantize2(word & MASK | BIAS, zero, scale)
+        elif VARIANT == "hopper":
+            pair = hopper.dequantize2(word, MASK, BIAS, zero, scale)
+        else:
+            pair = word & MASK | BIAS
+        pair = tl.join(low_half(pair, dtype), high_half(pair, dtype))
+        if VARIANT == "portable":
+            pair = (pair - tl.join(zero, zero)) * tl.join(scale, scale)
+        return pair
 
 
 @triton.jit
 def dequantize(
     word: tl.tensor,  # int32 [WORDS * T, 4]
     zero: tl.tensor,  # int32 [T, 4]
-    scale: tl.tensor,  # fp16 [T, 4]
+    scale: tl.tensor,  # fp16 or bf16 [T, 4]
     BITS: tl.constexpr,
-    AMD: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> tl.tensor:
-    """-> fp16 [WORDS * T, 4, 32 / BITS]"""
+    """-> [WORDS * T, 4, 32 / BITS], in the scale's dtype"""
     WORDS: tl.constexpr = word.shape[0] // zero.shape[0]
     zero = tl.reshape(tl.broadcast_to(zero[None], [WORDS, zero.shape[0], 4]), word.shape)
     scale = tl.reshape(tl.broadcast_to(scale[None], [WORDS, scale.shape[0], 4]), word.shape)
     weights = tl.join(
-        _dequantize_pair(word, zero, scale, 0, BITS, AMD),
-        _dequantize_pair(word, zero, scale, 1, BITS, AMD),
+        _dequantize_pair(word, zero, scale, 0, BITS, VARIANT),
+        _dequantize_pair(word, zero, scale, 1, BITS, VARIANT),
     )
     if BITS == 4:
         rest = tl.join(
-            _dequantize_pair(word, zero, scale, 2, BITS, AMD),
-            _dequantize_pair(word, zero, scale, 3, BITS, AMD),
+            _dequantize_pair(word, zero, scale, 2, BITS, VARIANT),
+            _dequantize_pair(word, zero, scale, 3, BITS, VARIANT),
         )
         weights = tl.permute(tl.join(weights, rest), [0, 1, 4, 3, 2])
     else:

@@ -1,12 +1,13 @@
 """What the decode and the grouped kernel both take."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
 from vllm_asym_moe.core.activation import Activation
-from vllm_asym_moe.core.layout import PackedMatrix
+from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,19 @@ class Gemm:
             "zero_ptr": matrix.zero.view(torch.int16 if layout.bits == 4 else torch.int32),
             "bias_ptr": matrix.bias,
             "weights_ptr": self.weights,
-            "PANELS": layout.panels,
-            "COLUMNS": layout.padded_columns,
-            "BITS": layout.bits,
-            "GROUP_SIZE": layout.group_size,
             "ACTIVATION": self.activation and tuple(vars(self.activation).values()),
             "GATED": self.gated,
+            **_sizes(layout),
         }
+
+
+@cache
+def _sizes(layout: MatrixLayout) -> dict[str, Any]:
+    return {
+        "PANELS": layout.panels,
+        "COLUMNS": layout.padded_columns,
+        "BITS": layout.bits,
+        "GROUP_SIZE": layout.group_size,
+        "CODE_STRIDES": tuple(layout.code_strides),
+        "GROUP_STRIDES": tuple(layout.group_strides),
+    }

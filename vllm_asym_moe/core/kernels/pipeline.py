@@ -13,14 +13,17 @@ from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels.decode import decode
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.grouped import grouped
-from vllm_asym_moe.core.kernels.rescale import as_fp16
+from vllm_asym_moe.core.kernels.inputs import Inputs
+from vllm_asym_moe.core.kernels.launch import scratch
+from vllm_asym_moe.core.kernels.prepare import prepare
 from vllm_asym_moe.core.kernels.routing import Routing
-from vllm_asym_moe.core.kernels.sort import Blocks, sort
+from vllm_asym_moe.core.kernels.split_sum import split_sum
 from vllm_asym_moe.core.kernels.topk_sum import topk_sum
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
+from vllm_asym_moe.core.tiling.cut import cut
 from vllm_asym_moe.core.tiling.gpu import Gpu, current_gpu
-from vllm_asym_moe.core.tiling.heuristic import check_plan
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Variant
+from vllm_asym_moe.core.tiling.space import check_plan
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan
 
 # These also keep every offset into a chunk under 2**31.
@@ -39,7 +42,7 @@ def _moe_by_decode(
     variant: Variant,
 ) -> None:
     gate_up, down = gemms
-    h = x.new_empty(ids.numel(), down.matrix.layout.padded_columns)
+    h = scratch(x, ids.numel(), down.matrix.layout.padded_columns, x.dtype)
     decode(x, h, gate_up, routing, tiles[0], gpu, variant)
     decode(h, out, down, routing, tiles[1], gpu, variant)
 
@@ -55,12 +58,21 @@ def _moe_by_grouped(
     variant: Variant,
 ) -> None:
     gate_up, down = gemms
-    h = x.new_empty(ids.numel(), down.matrix.layout.padded_columns)
-    blocks = sort(ids, routing, tiles[0].tokens)
-    grouped(*as_fp16(x, in_place=False), h, gate_up, blocks, tiles[0], gpu, variant)
-    parts = x.new_empty(ids.numel(), out.shape[1])
-    grouped(*as_fp16(h, in_place=True), parts, down, blocks, tiles[1], gpu, variant)
-    topk_sum(parts, out, routing)
+    first, second = (
+        cut(g.matrix.layout, t, gpu, variant) for g, t in zip(gemms, tiles, strict=True)
+    )
+    slots, rescale = ids.numel(), _rescales(x, variant)
+    inputs, blocks = prepare(x, routing, tiles[0].tokens, rescale, first.dealt, variant)
+    h = Inputs(
+        scratch(x, slots, down.matrix.layout.padded_columns, x.dtype),
+        x.new_empty(slots, first.stripes) if rescale else None,
+        second.dealt,
+    )
+    grouped(inputs, h, gate_up, blocks, first, gpu, variant)
+    del inputs
+    parts = scratch(x, slots, out.shape[1], x.dtype)
+    grouped(h, Inputs(parts), down, blocks, second, gpu, variant)
+    topk_sum(parts, out, routing, variant)
 
 
 def _linear_by_decode(
@@ -72,8 +84,20 @@ def _linear_by_decode(
 def _linear_by_grouped(
     x: torch.Tensor, out: torch.Tensor, gemm: Gemm, tiles: GroupedTiles, gpu: Gpu, variant: Variant
 ) -> None:
-    blocks = Blocks(ceil_div(len(x), tiles.tokens))
-    grouped(*as_fp16(x, in_place=False), out, gemm, blocks, tiles, gpu, variant)
+    how = cut(gemm.matrix.layout, tiles, gpu, variant)
+    # A program with a few tokens and a part of K rescales them sooner than a launch would.
+    rescale = _rescales(x, variant) and not (tiles.fill and tiles.tokens <= 16)
+    inputs, blocks = prepare(x, Routing(), tiles.tokens, rescale, how.dealt, variant)
+    if not tiles.fill:
+        grouped(inputs, Inputs(out), gemm, blocks, how, gpu, variant)
+        return
+    parts = scratch(x, len(x) * how.parts(blocks.count), out.shape[1], torch.float32)
+    grouped(inputs, Inputs(parts), gemm, blocks, how, gpu, variant)
+    split_sum(parts, out, variant)
+
+
+def _rescales(x: torch.Tensor, variant: Variant) -> bool:
+    return x.dtype == torch.bfloat16 and variant != "hopper"
 
 
 class Kernel(NamedTuple):
@@ -122,7 +146,7 @@ def moe(
 def linear(x: torch.Tensor, matrix: PackedMatrix, out: torch.Tensor, plan: Plan | None) -> None:
     gpu, layout, gemm = current_gpu(), matrix.layout, Gemm(matrix)
     plan = _plan(gpu, Problem.of_linear(matrix, x.dtype), plan)
-    for chunk in _chunks(len(x), 2 * (2 * layout.padded_columns + layout.rows)):
+    for chunk in _chunks(len(x), 4 * (layout.padded_columns + layout.rows)):
         inputs, y = _input(x[chunk], layout), _alone(out[chunk])
         step = plan.step_for(len(inputs))
         KERNELS[step.kernel].linear(inputs, y, gemm, *step.tiles, gpu, plan.variant)

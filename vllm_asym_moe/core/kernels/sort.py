@@ -1,4 +1,4 @@
-"""Sort slots by expert and cut them into blocks, in one launch and without atomics."""
+"""Sort slots by expert and cut them into blocks, without atomics."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels.routing import Routing, local_expert
 
 
@@ -22,20 +23,20 @@ def _owners(
     return tl.where(slot < slots, owner, -1)
 
 
-@triton.jit(do_not_specialize=["slots"], do_not_specialize_on_alignment=["ids_ptr", "map_ptr"])
-def sort_kernel(
+@triton.jit
+def sort_slots(
     ids_ptr: tl.tensor,  # [slots]
     map_ptr: tl.tensor,  # [GLOBAL_EXPERTS], or None
     order_ptr: tl.tensor,  # [blocks, TOKENS]: each block's slots, then -1
     blocks_ptr: tl.tensor,  # [blocks = slots // TOKENS + EXPERTS]: each block's expert, or -1
-    slots: tl.int32,
+    expert: tl.tensor,
+    slots: tl.tensor,
     TOKENS: tl.constexpr,  # in a block
     EXPERTS: tl.constexpr,
     GLOBAL_EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Grid (EXPERTS,): each program reads all ids and places its own expert's."""
-    expert = tl.program_id(0)
+    """A program reads all ids twice, WIDTH at a time, and places those of its own expert."""
     index = tl.arange(0, WIDTH)
 
     earlier = tl.zeros([WIDTH], tl.int32)
@@ -67,24 +68,21 @@ def sort_kernel(
 
 @dataclass(frozen=True)
 class Blocks:
-    """Slots, in blocks that share an expert. See sort_kernel for the two tensors."""
+    """Slots, in blocks that share an expert. See sort_slots for the two tensors."""
 
     count: int
     order: torch.Tensor | None = None
     table: torch.Tensor | None = None
 
+    @classmethod
+    def empty(cls, routing: Routing, tokens: int, size: int) -> "Blocks":
+        if (ids := routing.ids) is None:
+            return cls(ceil_div(tokens, size))
+        count = ids.numel() // size + routing.experts
+        order = ids.new_empty(count, size, dtype=torch.int32)
+        return cls(count, order, order.new_empty(count))
 
-def sort(ids: torch.Tensor, routing: Routing, tokens_per_block: int) -> Blocks:
-    slots = ids.numel()
-    count = slots // tokens_per_block + routing.experts
-    order = torch.empty(count, tokens_per_block, dtype=torch.int32, device=ids.device)
-    table = torch.empty(count, dtype=torch.int32, device=ids.device)
-    sort_kernel[(routing.experts,)](
-        **routing.arguments,
-        order_ptr=order,
-        blocks_ptr=table,
-        slots=slots,
-        TOKENS=tokens_per_block,
-        WIDTH=1024,
-    )
-    return Blocks(count, order, table)
+
+def sort_width(block: int) -> int:
+    """Ids that a program reads at once. The size of a block stands in for that of the batch."""
+    return min(max(512, 2 * block**2), 8192)

@@ -1,4 +1,4 @@
-"""Reading the packed layout. A thread works on four consecutive rows: one 128-bit load of codes."""
+"""Reading the packed layout. A thread works on a quad of rows: one 128-bit load of codes."""
 
 import triton
 import triton.language as tl
@@ -6,21 +6,37 @@ import triton.language as tl
 from vllm_asym_moe.core import layout
 
 PANEL_ROWS = tl.constexpr(layout.PANEL_ROWS)
-QUADS = tl.constexpr(layout.PANEL_ROWS // 4)  # sets of four rows in a panel
+QUADS = tl.constexpr(layout.PANEL_QUADS)
 
 
 @triton.jit
-def load4(pointer: tl.tensor, index: tl.tensor) -> tl.tensor:
+def panel_start(expert: tl.tensor, panel: tl.tensor, STRIDES: tl.constexpr) -> tl.tensor:
+    """In quads. In int64, because a layer can hold more than 2**31 words."""
+    return tl.cast(expert, tl.int64) * STRIDES[0] + tl.cast(panel, tl.int64) * STRIDES[1]
+
+
+@triton.jit
+def load4(pointer: tl.tensor, index: tl.tensor, CACHE: tl.constexpr = "") -> tl.tensor:
     """[T] -> [T, 4]: the index-th run of four elements."""
-    return tl.load(pointer + (index * 4)[:, None] + tl.arange(0, 4)[None, :])
+    return tl.load(pointer + (index * 4)[:, None] + tl.arange(0, 4)[None, :], cache_modifier=CACHE)
 
 
 @triton.jit
-def load_zero_points(pointer: tl.tensor, index: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """[T] -> int32 [T, 4]. One element holds the zero points of four rows."""
-    word = tl.load(pointer + index).to(tl.int32)
+def zero_points(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """[T] -> int32 [T, 4]. The low bits of a word hold the zero points of a quad."""
+    word = word.to(tl.int32)
     rows = tl.join(tl.join(word, word >> (2 * BITS)), tl.join(word >> BITS, word >> (3 * BITS)))
-    return tl.reshape(rows, [index.shape[0], 4]) & (2**BITS - 1)
+    return tl.reshape(rows, [word.shape[0], 4]) & (2**BITS - 1)
+
+
+@triton.jit
+def difference(code: tl.tensor, zero: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
+    """code - zero in float32. In the mantissa of 2**23, an integer is a float unconverted."""
+    zero = (zero | 0x4B000000).to(tl.float32, bitcast=True)
+    if VARIANT == "amd":  # converts any byte of a word at full rate, which NVIDIA does not
+        return code.to(tl.float32) - (zero - 8388608.0)
+    else:
+        return (code | 0x4B000000).to(tl.float32, bitcast=True) - zero
 
 
 @triton.jit

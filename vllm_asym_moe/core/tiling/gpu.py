@@ -43,16 +43,24 @@ class Gpu:
 
     @property
     def variant(self) -> Variant:
+        if self.arch == "sm_90":
+            return "hopper"
         return "amd" if self.family in ("rdna4", "rdna3", "cdna") else "portable"
 
     @property
     def compute_units(self) -> int:
         return _COMPUTE_UNITS.get(self.arch, 64)
 
+    @property
+    def waves(self) -> int:
+        """That fill the card: one for each SIMD of an Instinct, and more where a wave loads less."""
+        return self.compute_units * (4 if self.family == "cdna" else 8)
+
     def has_dot2(self, dtype: torch.dtype) -> bool:
-        """Whether it has v_dot2_f32_f16, or v_dot2_f32_bf16."""
-        lacks_bf16 = self.arch in ("gfx90a", "gfx942")
-        return self.variant == "amd" and not (dtype == torch.bfloat16 and lacks_bf16)
+        """Whether it has a v_dot2_f32_f16, or v_dot2_f32_bf16, that we can use."""
+        if self.arch == "gfx90a":  # its fp16 one flushes subnormal inputs to zero
+            return False
+        return self.variant == "amd" and (self.arch, dtype) != ("gfx942", torch.bfloat16)
 
 
 def current_gpu() -> Gpu:

@@ -1,13 +1,13 @@
 """What the kernels are asked to compute, and how they are cut into tiles."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 import torch
 
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 
-Variant = Literal["amd", "portable"]
+Variant = Literal["amd", "hopper", "portable"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,14 @@ class Problem:
         return cls((matrix.layout,), dtype)
 
     @property
+    def dense(self) -> bool:
+        return len(self.matrices) == 1
+
+    def summed_slots(self, index: int) -> int:
+        """Slots whose results for `matrices[index]` add up to one output."""
+        return self.top_k if index == 1 else 1
+
+    @property
     def key(self) -> str:
         """The problem's name in tuning files."""
         matrices = (f"{m.rows}x{m.columns}-int{m.bits}-g{m.group_size}" for m in self.matrices)
@@ -46,22 +54,26 @@ class Problem:
 
 @dataclass(frozen=True)
 class DecodeTiles:
-    """A program computes `rows` outputs of one token; its other threads split the columns."""
+    """A program computes `rows` outputs of a token; its other threads split the columns."""
 
     kernel: ClassVar[str] = "decode"
     block: ClassVar[int] = 0  # slots are not sorted into blocks
 
     rows: int
     warps: int
+    tokens: int = 1  # that share each load of weights; more than one only in a dense layer
+    stream: bool = False  # load the weights past the caches, since nothing else will read them
 
     def __post_init__(self) -> None:
+        _require("tokens", self.tokens, (1, 2, 4))
+        _require("stream", self.stream, (False, True))
         _require("rows", self.rows, (4, 8, 16, 32, 64))
         _require("warps", self.warps, (1, 2, 4, 8, 16))
 
 
 @dataclass(frozen=True)
 class GroupedTiles:
-    """A program computes `tokens` tokens of one expert, on one panel of 64 rows for each warp."""
+    """A program computes `tokens` tokens of one expert, on 64 rows for each warp (Hopper: 32)."""
 
     kernel: ClassVar[str] = "grouped"
 
@@ -69,12 +81,16 @@ class GroupedTiles:
     warps: int
     depth: int  # columns that a thread takes at each step, as far as the group size allows
     stages: int = 1
+    tail: int = 0  # a block with no more tokens than this is multiplied at this width
+    fill: int = 0  # a dense layer splits K until each compute unit has this many programs
 
     def __post_init__(self) -> None:
-        _require("tokens", self.tokens, (16, 32, 64, 128))
+        _require("tokens", self.tokens, (8, 16, 32, 64, 128))
+        _require("tail", self.tail, (0, *(n for n in (16, 32, 64) if n < self.tokens)))
+        _require("fill", self.fill, (0, 1, 2, 4, 8))
         _require("warps", self.warps, (1, 2, 4, 8))
         _require("depth", self.depth, (16, 32, 64))
-        _require("stages", self.stages, (1, 2, 3, 4))
+        _require("stages", self.stages, (1, 2, 3, 4, 5, 6))
 
     @property
     def block(self) -> int:
@@ -115,7 +131,7 @@ class Plan:
     steps: tuple[Step, ...]
 
     def __post_init__(self) -> None:
-        _require("variant", self.variant, ("amd", "portable"))
+        _require("variant", self.variant, get_args(Variant))
         starts = [step.min_tokens for step in self.steps]
         if set(map(type, starts)) != {int} or starts[0] != 1 or starts != sorted(set(starts)):
             raise ValueError(f"steps must start at 1 token and ascend, got {starts}")

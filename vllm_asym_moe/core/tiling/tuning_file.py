@@ -16,8 +16,9 @@ from typing import Any
 
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.heuristic import check_plan, heuristic_plan
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import TILES, Plan, Problem, Step
+from vllm_asym_moe.core.tiling.space import check_plan
 
 VERSION = 1
 MAX_BYTES = 2**16  # the tuner writes a few thousand

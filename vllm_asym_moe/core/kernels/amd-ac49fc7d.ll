@@ -31,3 +31,14 @@ define i32 @asym_moe_dequantize2(i32 %pair, half %zero, half %scale) alwaysinlin
   %result = bitcast <2 x half> %weights to i32
   ret i32 %result
 }
+
+declare void @llvm.amdgcn.sched.barrier(i32 immarg)
+
+define i32 @asym_moe_fence(i32 %a) alwaysinline {
+  call void @llvm.amdgcn.sched.barrier(i32 0)
+  ret i32 %a
+}
+
+define half @asym_moe_pin(half %x) alwaysinline {
+  ret half %x
+}

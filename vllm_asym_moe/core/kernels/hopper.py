@@ -1,0 +1,33 @@
+"""What the hopper variant says in PTX, because Triton does not form it."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_DEQUANTIZE = """{
+    .reg .b32 codes, zero, scale;
+    lop3.b32 codes, $1, $2, $3, 0xEA;
+    mov.b32 zero, {$4, $4};
+    mov.b32 scale, {$5, $5};
+    sub.rn.TYPE codes, codes, zero;
+    mul.rn.TYPE $0, codes, scale;
+}"""
+_FP16 = tl.constexpr(_DEQUANTIZE.replace("TYPE", "f16x2"))
+_BF16 = tl.constexpr(_DEQUANTIZE.replace("TYPE", "bf16x2"))
+
+
+@triton.jit
+def dequantize2(
+    word: tl.tensor, MASK: tl.constexpr, BIAS: tl.constexpr, zero: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
+    """((word & MASK | BIAS) - zero) * scale, on both 16-bit floats of a word."""
+    PTX: tl.constexpr = _BF16 if scale.dtype == tl.bfloat16 else _FP16
+    operands = [word, tl.full([], MASK, tl.int32), tl.full([], BIAS, tl.int32), zero, scale]
+    return tl.inline_asm_elementwise(PTX, "=r,r,r,r,h,h", operands, tl.int32, True, 1)
+
+
+@triton.jit
+def follow_previous_kernel() -> None:
+    """First in every kernel. Each is launched while the one before it runs, and waits here."""
+    gdc_launch_dependents()
+    gdc_wait()

@@ -1,0 +1,90 @@
+"""The one launch before a grouped GEMM: some programs sort slots, the others copy inputs."""
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.kernels import hopper, launch
+from vllm_asym_moe.core.kernels.inputs import Inputs, copy_rows
+from vllm_asym_moe.core.kernels.routing import Routing
+from vllm_asym_moe.core.kernels.sort import Blocks, sort_slots, sort_width
+from vllm_asym_moe.core.tiling.plan import Variant
+
+
+@triton.jit(
+    do_not_specialize=["slots", "rows"], do_not_specialize_on_alignment=["ids_ptr", "map_ptr"]
+)
+def prepare_kernel(
+    ids_ptr: tl.tensor,  # [slots], or None for a dense layer
+    map_ptr: tl.tensor,  # [GLOBAL_EXPERTS], or None
+    order_ptr: tl.tensor,  # see sort_slots
+    blocks_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # see copy_rows
+    copy_ptr: tl.tensor,  # None where x serves as it is
+    peaks_ptr: tl.tensor,
+    slots: tl.int32,
+    rows: tl.int32,
+    EXPERTS: tl.constexpr,
+    GLOBAL_EXPERTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SORT_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COPY_STRIDE: tl.constexpr,
+    COPY_ROWS: tl.constexpr,
+    DEALT: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    """A program for each expert, then one for each COPY_ROWS rows."""
+    if VARIANT == "hopper":
+        hopper.follow_previous_kernel()
+    program = tl.program_id(0)
+    if ids_ptr is not None:
+        if program < EXPERTS:
+            pointers = (ids_ptr, map_ptr, order_ptr, blocks_ptr)
+            sort_slots(*pointers, program, slots, TOKENS, EXPERTS, GLOBAL_EXPERTS, SORT_WIDTH)
+            return
+        program -= EXPERTS
+    if copy_ptr is not None:
+        row = program * COPY_ROWS + tl.arange(0, COPY_ROWS)
+        copy_rows(x_ptr, copy_ptr, peaks_ptr, row, rows, WIDTH, COPY_STRIDE, DEALT)
+
+
+def prepare(
+    x: torch.Tensor, routing: Routing, block: int, rescale: bool, dealt: int, variant: Variant
+) -> tuple[Inputs, Blocks]:
+    """Blocks of `block` slots, and `x`: scaled into fp16 or dealt, if asked."""
+    (rows, width), ids = x.shape, routing.ids
+    blocks = Blocks.empty(routing, rows, block)
+    copy = peaks = None
+    if rescale or dealt:
+        copy = launch.scratch(x, rows, width, torch.float16 if rescale else x.dtype)
+        peaks = x.new_empty(rows, 1) if rescale else None
+    if ids is None and copy is None:
+        return Inputs(x), blocks
+
+    row_width = triton.next_power_of_2(width)
+    ids_at_once = 0 if ids is None else sort_width(block)
+    warps = min(16, max(4, ids_at_once // 512, row_width // 2048))
+    copy_rows = max(1, 1024 * warps // row_width)
+    sorters = 0 if ids is None else routing.experts
+    copiers = 0 if copy is None else ceil_div(rows, copy_rows)
+    prepare_kernel[(sorters + copiers,)](
+        **routing.arguments,
+        order_ptr=blocks.order,
+        blocks_ptr=blocks.table,
+        x_ptr=None if copy is None else x,
+        copy_ptr=copy,
+        peaks_ptr=peaks,
+        slots=0 if ids is None else ids.numel(),
+        rows=rows,
+        TOKENS=0 if ids is None else block,
+        SORT_WIDTH=ids_at_once,
+        WIDTH=width,
+        COPY_STRIDE=0 if copy is None else copy.stride(0),
+        COPY_ROWS=copy_rows,
+        DEALT=dealt,
+        num_warps=warps,
+        **launch.options(variant),
+    )
+    return Inputs(x if copy is None else copy, peaks, dealt), blocks

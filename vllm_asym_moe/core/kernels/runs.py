@@ -1,0 +1,73 @@
+"""The decode kernel's arithmetic: one run of codes, in a quad of rows, times one token's inputs."""
+
+import triton
+import triton.language as tl
+
+from vllm_asym_moe.core.kernels import amd
+from vllm_asym_moe.core.kernels.unpack import difference, high_half, load4, low_half
+
+
+@triton.jit
+def _split4(t: tl.tensor) -> tuple[tl.tensor, ...]:
+    """[T, 4] -> four of [T]"""
+    even, odd = tl.split(tl.reshape(t, [t.shape[0], 2, 2]))
+    t0, t2 = tl.split(even)
+    t1, t3 = tl.split(odd)
+    return t0, t1, t2, t3
+
+
+@triton.jit
+def load_run(x_ptr: tl.tensor, first: tl.tensor, DEPTH: tl.constexpr) -> tl.tuple:
+    """DEPTH / 2 of int32 [T], with two inputs in each. `first` counts in eights."""
+    x = ()
+    for i in tl.static_range(DEPTH // 8):
+        x += _split4(load4(x_ptr, first + i))
+    return x
+
+
+@triton.jit
+def _biased_pair(word: tl.tensor, PAIR: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Two 4-bit codes as the floats 16 + code: each is moved to the top of a mantissa.
+
+    The usual bias of 1024 saves a shift, but cancels badly when a large input meets a weight that
+    equals its zero point.
+    """
+    TOP: tl.constexpr = 3 if dtype == tl.bfloat16 else 6
+    SIXTEENS: tl.constexpr = 0x41804180 if dtype == tl.bfloat16 else 0x4C004C00
+    moved = word << (TOP - 4 * PAIR) if 4 * PAIR < TOP else word >> (4 * PAIR - TOP)
+    return (moved & (0x000F000F << TOP)) | SIXTEENS
+
+
+@triton.jit
+def run_by_dot2(words: tl.tuple, x: tl.tuple, zero: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """sum((code - zero) * x) as sum((16 + code) * x) - (16 + zero) * sum(x), for 4-bit codes."""
+    ones = tl.full(x[0].shape, 0x3F803F80 if dtype == tl.bfloat16 else 0x3C003C00, tl.int32)
+    dot = tl.zeros(zero.shape, tl.float32)
+    x_sum = tl.zeros(x[0].shape, tl.float32)
+    for i in tl.static_range(len(x)):
+        dot = amd.dot2(_biased_pair(words[i // 4], i % 4, dtype), x[i][:, None], dot, dtype)
+        x_sum = amd.dot2(ones, x[i], x_sum, dtype)
+    return dot - (16 + zero).to(tl.float32) * x_sum[:, None]
+
+
+@triton.jit
+def run_in_float32(
+    words: tl.tuple,
+    x: tl.tuple,
+    zero: tl.tensor,
+    code_mask: tl.tensor,
+    dtype: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> tl.tensor:
+    """sum((code - zero) * x)"""
+    PAIRS: tl.constexpr = len(x) // len(words)  # in a word
+    dot = tl.zeros(zero.shape, tl.float32)
+    for i in tl.static_range(len(x)):
+        octets = words[i // PAIRS]
+        if PAIRS == 4:  # spread the codes out to a byte each, which one instruction can pick
+            octets = (octets >> (i % 2 * 4)) & code_mask
+        for half in tl.static_range(2):
+            code = (octets >> (i % PAIRS * 2 // PAIRS * 8 + half * 16)) & 0xFF
+            value = (high_half(x[i], dtype) if half else low_half(x[i], dtype)).to(tl.float32)
+            dot = tl.fma(difference(code, zero, VARIANT), value[:, None], dot)
+    return dot
