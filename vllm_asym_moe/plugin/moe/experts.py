@@ -1,9 +1,10 @@
-"""Our kernels behind vLLM's modular-kernel interface, which brings its dispatch between ranks."""
+"""Our kernels on one rank's tokens. vLLM's modular kernel adds the dispatch between ranks."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
@@ -60,7 +61,8 @@ class AsymExperts(mk.FusedMoEExpertsModular):
         self, a1: torch.Tensor, w1: torch.Tensor, w2: torch.Tensor, topk_ids: torch.Tensor
     ) -> tuple[int, ...]:
         """Experts, tokens, gate and up's rows, hidden size, top-k."""
-        return len(w1), len(a1), w1.shape[1] * w1.shape[3], a1.shape[1], topk_ids.shape[1]
+        rows = self._weights().layout.gate_up.rows
+        return len(w1), len(a1), rows, a1.shape[1], topk_ids.shape[1]
 
     def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[tuple[int, ...], ...]:
         return (1,), (1,), (M, K)  # only the output: fused_moe allocates its own bounded scratch
@@ -76,21 +78,39 @@ class AsymExperts(mk.FusedMoEExpertsModular):
         apply_router_weight_on_input: bool,
         **_: Any,
     ) -> None:
+        routing = topk_weights, topk_ids, expert_map, apply_router_weight_on_input
+        self.run(hidden_states, *routing, out=output)
+
+    def run(
+        self,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        weighted_input: bool,  # vLLM's prepare step has already scaled the tokens
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The result is as wide as `x`, and never in its memory: shared experts may yet read it."""
         experts = self._weights()
-        if apply_router_weight_on_input:  # vLLM's prepare step has already scaled the tokens
+        if weighted_input:
             topk_weights = torch.ones_like(topk_weights)
         hidden = experts.layout.hidden_size
-        padded = hidden_states.shape[1] != hidden  # some all-to-all back ends round the size up
+        padding = x.shape[1] - hidden  # some all-to-all back ends round the size up
         result = fused_moe(
-            hidden_states[:, :hidden] if padded else hidden_states,
+            x[:, :hidden] if padding else x,
             experts,
-            # The kernels were compiled for these two dtypes before the first request.
+            # The kernels were compiled for these two dtypes before the first request. vLLM's
+            # routers give them, so nothing is converted but DeepEP's int64 ids.
             topk_weights.float(),
             topk_ids.int(),
             activation=self._activation,
             expert_map=expert_map,
-            out=None if padded else output,
+            out=None if padding else out,
             plan=self._plan,
         )
-        if padded:
-            output[:, :hidden], output[:, hidden:] = result, 0
+        if not padding:
+            return result
+        if out is None:
+            return F.pad(result, (0, padding))
+        out[:, :hidden], out[:, hidden:] = result, 0
+        return out

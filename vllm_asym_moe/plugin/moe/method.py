@@ -9,6 +9,7 @@ from vllm.config import CUDAGraphMode, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
@@ -112,7 +113,16 @@ class AsymMoEMethod(FusedMoEMethodBase):
                 f"{layer.layer_name} got new weights that were never repacked. "
                 "Update weights through vLLM's reload_weights"
             )
-        return self.moe_kernel.apply(
+        kernel, expert_map = self.moe_kernel, compat.expert_map(layer)
+        dispatch, on_input = kernel.prepare_finalize, layer.apply_router_weight_on_input
+        # With nothing to dispatch, the modular kernel would only copy our output, as it does on
+        # ROCm. The runner still reads `moe_kernel`, and here runs the shared experts itself.
+        if type(dispatch) is MoEPrepareAndFinalizeNoDPEPModular:
+            if on_input:
+                routing = topk_weights, topk_ids, layer.global_num_experts, expert_map
+                x, *_ = dispatch.prepare(x, *routing, on_input, self.moe_quant_config)
+            return kernel.fused_experts.run(x, topk_weights, topk_ids, expert_map, on_input)
+        return kernel.apply(
             x,
             layer.w13_weight_packed,
             layer.w2_weight_packed,
@@ -120,8 +130,8 @@ class AsymMoEMethod(FusedMoEMethodBase):
             topk_ids=topk_ids,
             activation=layer.activation,
             global_num_experts=layer.global_num_experts,
-            expert_map=compat.expert_map(layer),
-            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            expert_map=expert_map,
+            apply_router_weight_on_input=on_input,
             shared_experts=shared_experts,
             shared_experts_input=shared_experts_input,
         )
