@@ -10,14 +10,19 @@ from tests.plugin.ranks import assert_close, job, quant_config
 NAME = "model.layers.0.self_attn.o_proj"
 
 
-def dense_layer(config, tensors, shape=(64, 128), by="row", rank=0, size=1, dtype=torch.float32):
-    """Loaded from `tensors` unless they are None. Each rank's output is left unreduced."""
+def dense_layer(
+    config, tensors, shape=(64, 128), by="row", rank=0, size=1, dtype=torch.float32, **options
+):
+    """Loaded from `tensors` unless they are None. Each rank's output is left unreduced.
+
+    `options` are job's.
+    """
     kind, own = {
         "row": (RowParallelLinear, {"reduce_results": False}),
         "column": (ColumnParallelLinear, {}),
     }[by]
     config = quant_config(config) if isinstance(config, dict) else config
-    with job(rank, size, quant_config=config):
+    with job(rank, size, quant_config=config, **options):
         common = dict(params_dtype=dtype, quant_config=config, prefix=NAME, return_bias=False)
         layer = kind(shape[1], shape[0], bias=False, **common, **own)
         if tensors is not None:

@@ -58,6 +58,26 @@ def _platform_class(name):
 
 
 @contextmanager
+def rocm_card(arch):
+    """Inside `pretend("rocm")`. vLLM asks once which card it has, and keeps the answers."""
+    from vllm.platforms import rocm
+
+    answers = {
+        "_GCN_ARCH": arch,
+        "_ON_GFX1X": arch.startswith(("gfx11", "gfx12")),
+        "_ON_GFX1100": arch == "gfx1100",
+        "_ON_CDNA": arch.startswith("gfx9"),
+    }
+    capability = DeviceCapability(*rocm._capability_from_gcn_arch(arch))
+    with (
+        mock.patch.multiple(rocm, **{k: v for k, v in answers.items() if hasattr(rocm, k)}),
+        mock.patch.object(type(current_platform), "get_device_capability", return_value=capability),
+        mock.patch.object(torch.ops._rocm_C, "gptq_gemm_rdna3", None, create=True),
+    ):
+        yield
+
+
+@contextmanager
 def pretend(name):
     """vLLM's modules hold the platform object itself, so it is its class that changes."""
     original = type(current_platform)

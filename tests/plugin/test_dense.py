@@ -1,4 +1,4 @@
-"""Dense layers keep vLLM's method, and get our kernel where none of vLLM's takes them."""
+"""Dense layers keep vLLM's method, and get our kernel and our checks."""
 
 import pytest
 import torch
@@ -44,15 +44,11 @@ def test_unpacked_zero_points():
     assert_serves_dense(INT8, by="column", ranks=2, packed_zeros=False, bits=8)
 
 
-def test_vllms_own_kernels_come_first():
-    layer = dense_layer(section(group(size=128)), None, (256, 256), dtype=torch.float16)
-    assert type(layer.scheme.kernel).__module__.startswith("vllm.")
-
-
 @pytest.mark.parametrize(("rows", "size"), [(32, 32), (8, 128), (8, None), (64, 32)])
 def test_square_zero_points_reach_the_kernel_upright(rows, size):
     weight, x = Weight(rows, 128, size=size), torch.randn(3, 128).half()
-    layer = dense_layer(section(group(size=size)), weight.tensors(), (rows, 128), dtype=x.dtype)
+    options = dict(dtype=x.dtype, kernel_config__linear_backend="triton")
+    layer = dense_layer(section(group(size=size)), weight.tensors(), (rows, 128), **options)
     if isinstance(layer.scheme.kernel, AsymLinearKernel):
         assert_close(layer(x), x.double() @ weight.values().T)
     else:  # it needs a GPU, and reads them as [groups, rows / 8]

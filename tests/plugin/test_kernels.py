@@ -5,7 +5,7 @@ import torch
 
 from tests.plugin.checkpoints import Experts, Weight, clamped_swiglu, group, section
 from tests.plugin.dense import assert_serves_dense, dense_layer
-from tests.plugin.ranks import Rank, assert_serves
+from tests.plugin.ranks import Rank, assert_close, assert_serves
 from vllm_asym_moe.core import reference, selfcheck
 from vllm_asym_moe.core.kernels import pipeline as launch
 from vllm_asym_moe.core.tiling.gpu import Gpu
@@ -56,6 +56,18 @@ def test_uneven_expert_parallel_with_widened_channel_wise_weights(kernels):
 def test_a_dense_layer():
     assert_serves_dense(section(group(8)), dtype=torch.float16, bits=8)
     assert len(selfcheck._checked) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "form"), [((72, 128), {}), ((8, 40), {"size": None, "symmetric": True})], ids=str
+)
+def test_a_dense_layer_that_vllms_generic_kernel_would_take(shape, form):
+    weight = Weight(*shape, **form)
+    layer = dense_layer(section(group(**form)), weight.tensors(), shape, dtype=torch.float16)
+    assert len(selfcheck._checked) == 1
+    for tokens in (1, 70):
+        x = torch.randn(tokens, shape[1]).half()
+        assert_close(layer(x), x.double() @ weight.values().T)
 
 
 @pytest.fixture

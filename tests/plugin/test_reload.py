@@ -11,6 +11,7 @@ from tests.plugin.ranks import Rank, assert_close
 from vllm_asym_moe.plugin.errors import AsymMoEError
 
 DENSE = "model.layers.0.self_attn.o_proj"
+INT8 = {"bits": 8}
 
 
 @pytest.fixture(autouse=True, params=["direct", "layerwise"])
@@ -20,15 +21,15 @@ def mode(request, monkeypatch):
     return request.param
 
 
-def checkpoint(seed, **form):
-    experts, dense = Experts(intermediate=96, seed=seed, **form), Weight(128, 128, 8)
+def checkpoint(seed, dense_form=INT8, **form):
+    experts, dense = Experts(intermediate=96, seed=seed, **form), Weight(128, 128, **dense_form)
     tensors = under(PREFIX, experts.tensors()) | under(DENSE, dense.tensors())
     return experts, dense, completed(config_of(moe_intermediate_size=96), tensors)
 
 
-def start(folder, load_format="auto", dtype=torch.float16, **form):
-    groups = group(**form, targets=[r"re:.*\.experts\."]), group(8, targets=[DENSE])
-    tensors = checkpoint(0, dtype=dtype, **form)[2]
+def start(folder, load_format="auto", dtype=torch.float16, dense_form=INT8, **form):
+    groups = group(**form, targets=[r"re:.*\.experts\."]), group(**dense_form, targets=[DENSE])
+    tensors = checkpoint(0, dense_form, dtype=dtype, **form)[2]
     save(folder, tensors, moe_intermediate_size=96, quantization_config=section(*groups))
     return Model(folder, load_format=load_format, dtype="float16")
 
@@ -45,6 +46,9 @@ def addresses(model):
         {"bits": 3, "size": 64},
         {"dtype": torch.bfloat16},
         {"dtype": torch.float32},
+        {"dense_form": {"bits": 4}},
+        {"dense_form": {"bits": 4, "symmetric": True}},
+        {"dense_form": {"bits": 8, "symmetric": True, "size": None}},
     ],
     ids=str,
 )
@@ -58,6 +62,14 @@ def test_two_reloads(tmp_path, form):
         x = torch.randn(3, 128).half()
         assert_close(model.module.get_submodule(DENSE)(x)[0], x.double() @ dense.values().T)
         assert addresses(model) == before
+
+
+def test_a_reload_does_not_change_a_dense_layers_kernel(tmp_path):
+    """vLLM's kernel would take these scales, but a captured graph would go on calling ours."""
+    model, tensors = start(tmp_path, dense_form={}), checkpoint(1, {})[2]
+    tensors[f"{DENSE}.weight_scale"][0, :2] = torch.tensor([2.0**-22, 2.0**4])
+    with pytest.raises(AsymMoEError, match=f"{DENSE}.*has scales from"):
+        model.reload(tensors)
 
 
 def test_a_planned_transfer_still_goes_through_our_loader(tmp_path, mode):

@@ -54,8 +54,11 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
     for group in report.expert_groups:
         yield _SERVERS[group.served_by], _name_layers(group.layers)
         yield "", _describe(group)
-    if report.dense_layers:
-        kinds = ", ".join(f"{count} {kind}" for kind, count in report.dense_layers.items())
+    kinds = ", ".join(f"{count} {kind}" for kind, count in report.dense_layers.items())
+    if report.dense_layers.keys() - {"unquantized"}:  # who serves them depends on card and options
+        yield "Dense", f"layers, routers and embeddings: {kinds}"
+        yield "", "we take the integer layers for which vLLM has only a generic kernel, or none"
+    elif kinds:
         yield "vLLM keeps", f"dense layers, routers and embeddings: {kinds}"
     if memory := report.memory_per_rank:
         total, ours = format_size(memory.total_bytes), format_size(memory.our_experts_bytes)

@@ -83,6 +83,13 @@ def asks_for_quantized_activations(vllm_config: Any) -> bool:
     return getattr(moe, "activation", None) is not None
 
 
+def linear_backend(vllm_config: Any) -> str:
+    """--linear-backend, or the override for weight-only integer layers that newer releases take."""
+    kernels = vllm_config.kernel_config
+    overrides = getattr(kernels, "linear_backend_per_quant", None) or {}
+    return overrides.get("mixed_precision") or kernels.linear_backend
+
+
 def misreads_zero_points(kernel: Any) -> bool:
     if release() >= SQUARE_ZERO_POINTS or type(kernel).__name__ != "TritonW4A16LinearKernel":
         return False

@@ -39,8 +39,12 @@ class Summary:
             )
         logger.info("asym_moe is on: %s", line)
 
-    def warn_once(self, message: str) -> None:
+    def say_once(self, message: str) -> None:
         if self._first_time(message):
+            logger.info("%s", message)
+
+    def warn_once(self, message: str, key: str | None = None) -> None:
+        if self._first_time(key or message):
             logger.warning("%s", message)
 
     def _first_time(self, key: str) -> bool:

@@ -1,4 +1,4 @@
-"""A kernel for the dense layers that none of vLLM's takes, such as int8 with zero points."""
+"""Our kernel for dense layers, behind vLLM's interface for mixed-precision ones."""
 
 from functools import cache
 from typing import Any
@@ -79,6 +79,7 @@ class AsymLinearKernel(MPLinearKernel):
         return reason is None, reason
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        """If it raises, the layer is as it was loaded, and another kernel can take it."""
         c = self.config
         weight = QuantizedWeight(
             packed=layer.weight_packed.data[None],

@@ -1,4 +1,4 @@
-"""Dense layers keep vLLM's scheme and kernels. We add the checks that its loader lacks."""
+"""Dense layers keep vLLM's scheme. We add our kernel, and the checks that its loader lacks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,6 +6,8 @@ from functools import wraps
 from typing import Any
 
 import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsWNA16,
 )
@@ -20,6 +22,7 @@ from vllm_asym_moe.formats.compressed_tensors.tensors import (
 )
 from vllm_asym_moe.plugin import compat, support
 from vllm_asym_moe.plugin.arrivals import Arrivals, part_name
+from vllm_asym_moe.plugin.dense.choice import prefers_ours
 from vllm_asym_moe.plugin.dense.kernel import AsymLinearKernel
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.summary import Summary
@@ -28,6 +31,8 @@ from vllm_asym_moe.plugin.validation import check_loaded
 
 class CheckedWNA16(CompressedTensorsWNA16):
     optional_parts: tuple[str, ...] = ()  # of a fused layer
+    kernel: Any
+    _spare: Any = None  # vLLM's kernel, until ours has taken the first weights in its place
 
     def __init__(self, original: Any, scheme: WeightScheme, summary: Summary) -> None:
         self.__dict__.update(vars(original))  # the constructor's arguments differ by release
@@ -41,8 +46,8 @@ class CheckedWNA16(CompressedTensorsWNA16):
             raise AsymMoEError(f"{about}: {reason}")
         with reported(ValueError, AssertionError, about=about):
             super().create_weights(layer, **sizes)
-            if compat.misreads_zero_points(self.kernel):
-                self.kernel: Any = AsymLinearKernel(self.kernel.config, PACKED, SCALE, ZERO_POINT)
+            self._choose_kernel()
+        self._additional_config = get_current_vllm_config().additional_config
         self._spec = WeightSpec(self._scheme, sizes["output_size"], sizes["input_size"])
         self._arrivals = Arrivals(layer)
         for suffix in self._spec.required:
@@ -71,9 +76,49 @@ class CheckedWNA16(CompressedTensorsWNA16):
         self._arrivals.seen.clear()
         device = layer.weight_packed.device  # some kernels delete this parameter
         with reported(ValueError, KernelCheckError, about=self.layer_name):
-            super().process_weights_after_loading(layer)
+            self._repack(layer)
+        if isinstance(self.kernel, AsymLinearKernel):
+            self._key_compile_cache(layer)
         if not self._summary.layouts:
             self._summary.announce(device, plan=None)
+
+    def _choose_kernel(self) -> None:
+        chosen = self.kernel
+        if (wrong := compat.misreads_zero_points(chosen)) or prefers_ours(chosen):
+            self.kernel = AsymLinearKernel(chosen.config, PACKED, SCALE, ZERO_POINT)
+            self._spare = None if wrong else chosen
+        if envs.VLLM_BATCH_INVARIANT and isinstance(self.kernel, AsymLinearKernel):
+            self._summary.warn_once(
+                f"VLLM_BATCH_INVARIANT does not hold for dense layers such as {self.layer_name}: "
+                "only asym_moe's kernel serves them, and its sums depend on the batch size",
+                key="batch invariance",
+            )
+
+    def _repack(self, layer: Any) -> None:
+        # A reload cannot change the kernel, since captured graphs hold it.
+        spare, self._spare = self._spare, None
+        name = type(spare).__name__
+        try:
+            super().process_weights_after_loading(layer)
+        except (ValueError, KernelCheckError) as error:
+            if spare is None:
+                raise
+            self._summary.warn_once(
+                f"asym_moe leaves dense layers such as {self.layer_name} to vLLM's {name}: {error}",
+                key=type(error).__name__,
+            )
+            self.kernel = spare
+            super().process_weights_after_loading(layer)
+        else:
+            if spare is not None:  # vLLM may have logged that it uses its own
+                self._summary.say_once(f"asym_moe serves dense layers in place of vLLM's {name}")
+
+    def _key_compile_cache(self, layer: Any) -> None:
+        """vLLM loads a compiled graph by its config's hash, without guards. One that was traced
+        with another kernel, or another layout of ours, must not be given these tensors."""
+        if isinstance(config := self._additional_config, dict):
+            shapes = sorted(tuple(each.shape) for each in layer.parameters(recurse=False))
+            config.setdefault("asym_moe_dense_layers", {})[self.layer_name] = str(shapes)
 
 
 def _checking(
