@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels import activation, amd, hopper, launch
+from vllm_asym_moe.core.kernels import activation, amd, launch
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.routing import Routing, local_expert
 from vllm_asym_moe.core.kernels.runs import load_run, run_by_dot2, run_in_float32
@@ -62,8 +62,6 @@ def decode_kernel(
     VARIANT: tl.constexpr,
 ) -> None:
     """A program for each ROWS rows of each TOKENS outputs."""
-    if VARIANT == "hopper":
-        hopper.follow_previous_kernel()
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     RUNS: tl.constexpr = COLUMNS // DEPTH
     WORDS: tl.constexpr = DEPTH * BITS // 32  # in a run of DEPTH columns

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels import activation, hopper, launch
+from vllm_asym_moe.core.kernels import activation, launch
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.inputs import Inputs, peak, row_exponents
 from vllm_asym_moe.core.kernels.mainloop import multiply
@@ -96,11 +96,11 @@ def grouped_kernel(
     WARPS: tl.constexpr,
     LANES: tl.constexpr,  # threads of a warp that share a quad, each with its own columns
     DEPTH: tl.constexpr,
+    ADJACENT: tl.constexpr,
+    WGMMA: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
     """Grid (blocks * STRIPES, parts of K). A stripe is ROWS rows."""
-    if VARIANT == "hopper":
-        hopper.follow_previous_kernel()
     STRIPES: tl.constexpr = (PANELS * PANEL_ROWS + ROWS - 1) // ROWS
     RAGGED: tl.constexpr = PANELS * PANEL_ROWS % ROWS != 0
     RESCALE: tl.constexpr = exponent_ptr is not None and x_ptr.dtype.element_ty == tl.bfloat16
@@ -165,6 +165,8 @@ def grouped_kernel(
                 LANES,
                 DEPTH,
                 X_DEALT,
+                ADJACENT,
+                WGMMA,
                 VARIANT,
             )
 
@@ -205,7 +207,7 @@ def grouped(
 ) -> None:
     """`inputs` has a row for every token or for every slot. `out` is filled in its own form."""
     x, tiles = inputs.x, cut.tiles
-    parts = cut.parts(blocks.count)
+    parts = cut.parts(blocks.live)
     slots = len(out.x) // parts
     options: dict[str, Any] = launch.options(variant)
     if gpu.family == "cdna":
@@ -237,7 +239,10 @@ def grouped(
         WARPS=tiles.warps,
         LANES=cut.lanes,
         DEPTH=cut.depth,
+        ADJACENT=tiles.adjacent if variant == "hopper" else 16,
+        WGMMA=gpu.arch == "sm_90" and tiles.warps >= 4 and tiles.tokens >= 16,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        **({"maxnreg": tiles.regs} if tiles.regs else {}),
         **options,
     )

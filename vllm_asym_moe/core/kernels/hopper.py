@@ -1,8 +1,7 @@
-"""What the hopper variant says in PTX, because Triton does not form it."""
+"""What the kernels say in PTX, because Triton does not form it."""
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _DEQUANTIZE = """{
     .reg .b32 codes, zero, scale;
@@ -27,7 +26,10 @@ def dequantize2(
 
 
 @triton.jit
-def follow_previous_kernel() -> None:
-    """First in every kernel. Each is launched while the one before it runs, and waits here."""
-    gdc_launch_dependents()
-    gdc_wait()
+def finished(total: tl.tensor) -> tl.tensor:
+    """The same values, at the price of a wait for the products that make them.
+
+    Triton lets wgmma run on into a loop's next step, and ptxas then reuses registers that still
+    hold its operand A. On an H100 that gave wrong results with blocks of 128 tokens.
+    """
+    return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, False, 1)

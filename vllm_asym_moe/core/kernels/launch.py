@@ -8,16 +8,11 @@ from vllm_asym_moe.core.kernels.amd import EXTERN_LIBS
 from vllm_asym_moe.core.layout import unaliased
 from vllm_asym_moe.core.tiling.plan import Variant
 
-_OPTIONS: dict[Variant, dict[str, Any]] = {
-    "amd": {"extern_libs": EXTERN_LIBS},
-    "hopper": {"launch_pdl": True},
-    "portable": {},
-}
-
 
 def options(variant: Variant) -> dict[str, Any]:
+    linked = {"extern_libs": EXTERN_LIBS} if variant == "amd" else {}
     # Triton 3.9 announces that fusion will no longer be the default.
-    return {"VARIANT": variant, "enable_fp_fusion": True, **_OPTIONS[variant]}
+    return {"VARIANT": variant, "enable_fp_fusion": True, **linked}
 
 
 def scratch(like: torch.Tensor, rows: int, width: int, dtype: torch.dtype) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.core.kernels import amd, operand
+from vllm_asym_moe.core.kernels import amd, hopper, operand
 from vllm_asym_moe.core.kernels.dequantize import dequantize
 from vllm_asym_moe.core.kernels.inputs import into_fp16
 from vllm_asym_moe.core.kernels.unpack import QUADS, load4, zero_points
@@ -13,9 +13,15 @@ from vllm_asym_moe.core.kernels.unpack import QUADS, load4, zero_points
 def _load_zero_points(
     pointer: tl.tensor, group: tl.tensor, BITS: tl.constexpr, VARIANT: tl.constexpr
 ) -> tl.tensor:
-    if VARIANT == "hopper" and BITS == 4:  # nothing under four bytes is loaded ahead
-        two_quads = tl.load(pointer.to(tl.pointer_type(tl.int32)) + (group >> 1))
-        return zero_points(two_quads >> (group & 1) * 16, BITS)
+    """[T] -> int32 [T, 4]"""
+    if VARIANT == "hopper":
+        # Four at a time, or they are not loaded ahead; as bytes, so that a hand is eight columns.
+        if BITS == 4:
+            group = tl.split(tl.reshape(group, [group.shape[0] // 2, 2]))[0] >> 1
+        zero = load4(pointer.to(tl.pointer_type(tl.uint8)), group).to(tl.int32)
+        if BITS == 4:
+            zero = tl.reshape(tl.join(zero & 15, zero >> 4), [group.shape[0] * 2, 4])
+        return zero
     else:
         return zero_points(tl.load(pointer + group), BITS)
 
@@ -43,16 +49,18 @@ def multiply(
     LANES: tl.constexpr,
     DEPTH: tl.constexpr,
     DEALT: tl.constexpr,
+    ADJACENT: tl.constexpr,
+    WGMMA: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tensor:
     """-> float32 [TOKENS, ROWS]"""
     RUNS: tl.constexpr = COLUMNS // DEPTH
     WORDS: tl.constexpr = DEPTH * BITS // 32  # in a run
     THREADS: tl.constexpr = ROWS // 4 * LANES
-    HAND: tl.constexpr = (2 if WARPS >= 4 else 4) if VARIANT == "hopper" else 8
+    HAND: tl.constexpr = 2 if DEALT else 8
 
     # Spare threads read the last panel, so no load of weights needs a mask.
-    quad, lane = operand.quad_and_lane(tl.arange(0, THREADS), LANES, VARIANT)
+    quad, lane = operand.quad_and_lane(tl.arange(0, THREADS), LANES, ADJACENT)
     quad += first_quad
     panel = tl.minimum(quad // QUADS, last_panel)
     first_group = panel * GROUP_STRIDE + quad % QUADS
@@ -60,7 +68,7 @@ def multiply(
         row_exponent = load4(exponent_ptr, panel * QUADS + quad % QUADS)
 
     load = tl.arange(0, WORDS * THREADS)  # (word, thread)
-    load_quad, load_lane = operand.quad_and_lane(load % THREADS, LANES, VARIANT)
+    load_quad, load_lane = operand.quad_and_lane(load % THREADS, LANES, ADJACENT)
     load_quad += first_quad
     load_panel = tl.minimum(load_quad // QUADS, last_panel)
     first_word = load_panel * CODE_STRIDE + load // THREADS * QUADS + load_quad % QUADS
@@ -88,5 +96,7 @@ def multiply(
                 x = amd.pin(x)
         scale = scale.to(x.dtype) if exponent_ptr is None else into_fp16(scale, row_exponent)
         weights = dequantize(word, zero, scale, BITS, VARIANT)
-        total = tl.dot(operand.as_operand(weights, WARPS, LANES, HAND, VARIANT), x, total)
+        total = tl.dot(operand.as_operand(weights, WARPS, LANES, ADJACENT, HAND, VARIANT), x, total)
+        if WGMMA:
+            total = hopper.finished(total)
     return operand.in_row_order(total, VARIANT)

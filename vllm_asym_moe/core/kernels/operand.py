@@ -14,12 +14,11 @@ from vllm_asym_moe.core.kernels.unpack import QUADS
 
 @triton.jit
 def quad_and_lane(
-    thread: tl.tensor, LANES: tl.constexpr, VARIANT: tl.constexpr
+    thread: tl.tensor, LANES: tl.constexpr, ADJACENT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    if VARIANT == "hopper":  # (warp, quad of 8, lane)
-        return thread // LANES, thread % LANES
-    else:  # (warp, lane, quad of 16)
-        return thread // (LANES * QUADS) * QUADS + thread % QUADS, thread // QUADS % LANES
+    """As threads load them: ADJACENT threads in a row take quads that are adjacent in memory."""
+    quad = thread // (LANES * ADJACENT) * ADJACENT + thread % ADJACENT
+    return quad, thread // ADJACENT % LANES
 
 
 @triton.jit
@@ -27,6 +26,7 @@ def as_operand(
     weights: tl.tensor,  # [(word, thread), row of quad, column of word]
     WARPS: tl.constexpr,
     LANES: tl.constexpr,
+    ADJACENT: tl.constexpr,
     HAND: tl.constexpr,  # consecutive columns that the instruction deals to a lane
     VARIANT: tl.constexpr,
 ) -> tl.tensor:
@@ -35,11 +35,13 @@ def as_operand(
     THREADS: tl.constexpr = WARPS * LANES * (8 if VARIANT == "hopper" else QUADS)
     WORDS: tl.constexpr = weights.shape[0] // THREADS
     if VARIANT == "hopper":  # rows: (pair of quad, warp, row of pair, quad)
-        weights = tl.reshape(weights, [WORDS, WARPS, 8, LANES, 2, 2, WORD // HAND, HAND])
-        weights = tl.permute(weights, [4, 1, 5, 2, 0, 6, 3, 7])
+        weights = tl.reshape(weights, [WORDS, WARPS, 8 // ADJACENT, LANES, ADJACENT, 2, 2, WORD])
+        weights = tl.permute(weights, [5, 1, 6, 2, 4, 3, 0, 7])
     else:  # rows: (row of quad, warp, quad)
-        weights = tl.reshape(weights, [WORDS * WORD // 8, 8 // WORD, WARPS, LANES, QUADS, 4, WORD])
-        weights = tl.permute(weights, [5, 2, 4, 0, 3, 1, 6])
+        weights = tl.reshape(weights, [WORDS, WARPS, LANES, QUADS, 4, WORD])
+        weights = tl.permute(weights, [4, 1, 3, 2, 0, 5])
+    weights = tl.reshape(weights, [THREADS // LANES * 4, LANES, WORDS * WORD // HAND, HAND])
+    weights = tl.permute(weights, [0, 2, 1, 3])
     return tl.reshape(weights, [THREADS // LANES * 4, LANES * WORDS * WORD])
 
 
@@ -71,4 +73,5 @@ def dealt_place(column: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     if DEPTH:
         step = column // (4 * DEPTH) * (4 * DEPTH)
         column = step + column % DEPTH // 2 * 8 + column // DEPTH % 4 * 2 + column % 2
+        column = tl.max_contiguous(tl.multiple_of(column, 2), 2)
     return column

@@ -17,10 +17,10 @@ from vllm_asym_moe.core.kernels.inputs import Inputs
 from vllm_asym_moe.core.kernels.launch import scratch
 from vllm_asym_moe.core.kernels.prepare import prepare
 from vllm_asym_moe.core.kernels.routing import Routing
-from vllm_asym_moe.core.kernels.split_sum import split_sum
+from vllm_asym_moe.core.kernels.sort import Blocks
 from vllm_asym_moe.core.kernels.topk_sum import topk_sum
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
-from vllm_asym_moe.core.tiling.cut import cut
+from vllm_asym_moe.core.tiling.cut import Cut, cut
 from vllm_asym_moe.core.tiling.gpu import Gpu, current_gpu
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Variant
 from vllm_asym_moe.core.tiling.space import check_plan
@@ -62,7 +62,7 @@ def _moe_by_grouped(
         cut(g.matrix.layout, t, gpu, variant) for g, t in zip(gemms, tiles, strict=True)
     )
     slots, rescale = ids.numel(), _rescales(x, variant)
-    inputs, blocks = prepare(x, routing, tiles[0].tokens, rescale, first.dealt, variant)
+    inputs, blocks = prepare(x, routing, tiles[0].tokens, rescale, first.dealt)
     h = Inputs(
         scratch(x, slots, down.matrix.layout.padded_columns, x.dtype),
         x.new_empty(slots, first.stripes) if rescale else None,
@@ -70,9 +70,7 @@ def _moe_by_grouped(
     )
     grouped(inputs, h, gate_up, blocks, first, gpu, variant)
     del inputs
-    parts = scratch(x, slots, out.shape[1], x.dtype)
-    grouped(h, Inputs(parts), down, blocks, second, gpu, variant)
-    topk_sum(parts, out, routing, variant)
+    _summed(h, out, down, blocks, routing, second, gpu, variant)
 
 
 def _linear_by_decode(
@@ -87,13 +85,29 @@ def _linear_by_grouped(
     how = cut(gemm.matrix.layout, tiles, gpu, variant)
     # A program with a few tokens and a part of K rescales them sooner than a launch would.
     rescale = _rescales(x, variant) and not (tiles.fill and tiles.tokens <= 16)
-    inputs, blocks = prepare(x, Routing(), tiles.tokens, rescale, how.dealt, variant)
-    if not tiles.fill:
+    inputs, blocks = prepare(x, Routing(), tiles.tokens, rescale, how.dealt)
+    if tiles.fill:
+        _summed(inputs, out, gemm, blocks, Routing(), how, gpu, variant)
+    else:
         grouped(inputs, Inputs(out), gemm, blocks, how, gpu, variant)
-        return
-    parts = scratch(x, len(x) * how.parts(blocks.count), out.shape[1], torch.float32)
-    grouped(inputs, Inputs(parts), gemm, blocks, how, gpu, variant)
-    split_sum(parts, out, variant)
+
+
+def _summed(
+    inputs: Inputs,
+    out: torch.Tensor,
+    gemm: Gemm,
+    blocks: Blocks,
+    routing: Routing,
+    how: Cut,
+    gpu: Gpu,
+    variant: Variant,
+) -> None:
+    """A GEMM whose results for each slot and each part of K add up to `out`."""
+    parts = how.parts(blocks.live) if how.tiles.fill else None
+    dtype = torch.float32 if parts else out.dtype
+    terms = scratch(out, len(inputs.x) * (parts or 1), out.shape[1], dtype)
+    grouped(inputs, Inputs(terms), gemm, blocks, how, gpu, variant)
+    topk_sum(terms, out, routing, parts)
 
 
 def _rescales(x: torch.Tensor, variant: Variant) -> bool:

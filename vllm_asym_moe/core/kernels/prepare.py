@@ -5,11 +5,10 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels import hopper, launch
+from vllm_asym_moe.core.kernels import launch
 from vllm_asym_moe.core.kernels.inputs import Inputs, copy_rows
 from vllm_asym_moe.core.kernels.routing import Routing
 from vllm_asym_moe.core.kernels.sort import Blocks, sort_slots, sort_width
-from vllm_asym_moe.core.tiling.plan import Variant
 
 
 @triton.jit(
@@ -33,11 +32,8 @@ def prepare_kernel(
     COPY_STRIDE: tl.constexpr,
     COPY_ROWS: tl.constexpr,
     DEALT: tl.constexpr,
-    VARIANT: tl.constexpr,
 ) -> None:
     """A program for each expert, then one for each COPY_ROWS rows."""
-    if VARIANT == "hopper":
-        hopper.follow_previous_kernel()
     program = tl.program_id(0)
     if ids_ptr is not None:
         if program < EXPERTS:
@@ -51,7 +47,7 @@ def prepare_kernel(
 
 
 def prepare(
-    x: torch.Tensor, routing: Routing, block: int, rescale: bool, dealt: int, variant: Variant
+    x: torch.Tensor, routing: Routing, block: int, rescale: bool, dealt: int
 ) -> tuple[Inputs, Blocks]:
     """Blocks of `block` slots, and `x`: scaled into fp16 or dealt, if asked."""
     (rows, width), ids = x.shape, routing.ids
@@ -85,6 +81,5 @@ def prepare(
         COPY_ROWS=copy_rows,
         DEALT=dealt,
         num_warps=warps,
-        **launch.options(variant),
     )
     return Inputs(x if copy is None else copy, peaks, dealt), blocks

@@ -34,7 +34,10 @@ class Routing:
     experts: int = 1
 
     @property
+    def global_experts(self) -> int:
+        return self.experts if self.expert_map is None else len(self.expert_map)
+
+    @property
     def arguments(self) -> dict[str, Any]:
-        total = self.experts if self.expert_map is None else len(self.expert_map)
         pointers = {"ids_ptr": self.ids, "map_ptr": self.expert_map}
-        return pointers | {"EXPERTS": self.experts, "GLOBAL_EXPERTS": total}
+        return pointers | {"EXPERTS": self.experts, "GLOBAL_EXPERTS": self.global_experts}

@@ -71,16 +71,19 @@ class Blocks:
     """Slots, in blocks that share an expert. See sort_slots for the two tensors."""
 
     count: int
+    live: int  # about how many are not empty
     order: torch.Tensor | None = None
     table: torch.Tensor | None = None
 
     @classmethod
     def empty(cls, routing: Routing, tokens: int, size: int) -> "Blocks":
         if (ids := routing.ids) is None:
-            return cls(ceil_div(tokens, size))
+            return cls(count := ceil_div(tokens, size), count)
         count = ids.numel() // size + routing.experts
         order = ids.new_empty(count, size, dtype=torch.int32)
-        return cls(count, order, order.new_empty(count))
+        slots = ceil_div(ids.numel() * routing.experts, routing.global_experts)
+        live = max(min(slots, routing.experts), ceil_div(slots, size))
+        return cls(count, live, order, order.new_empty(count))
 
 
 def sort_width(block: int) -> int:

@@ -7,6 +7,7 @@ from vllm_asym_moe.core import layout
 
 PANEL_ROWS = tl.constexpr(layout.PANEL_ROWS)
 QUADS = tl.constexpr(layout.PANEL_QUADS)
+_CACHED = tl.constexpr("")
 
 
 @triton.jit
@@ -16,7 +17,7 @@ def panel_start(expert: tl.tensor, panel: tl.tensor, STRIDES: tl.constexpr) -> t
 
 
 @triton.jit
-def load4(pointer: tl.tensor, index: tl.tensor, CACHE: tl.constexpr = "") -> tl.tensor:
+def load4(pointer: tl.tensor, index: tl.tensor, CACHE: tl.constexpr = _CACHED) -> tl.tensor:
     """[T] -> [T, 4]: the index-th run of four elements."""
     return tl.load(pointer + (index * 4)[:, None] + tl.arange(0, 4)[None, :], cache_modifier=CACHE)
 

@@ -38,7 +38,8 @@ def cut(layout: MatrixLayout, tiles: GroupedTiles, gpu: Gpu, variant: Variant) -
     rows, lanes, dealt = tiles.warps * PANEL_ROWS, gpu.warp_size // 16, 0
     if variant == "hopper":
         rows, lanes = tiles.warps * 32, 4
-        if tiles.warps >= 4:  # Triton then takes wgmma, and rows are dealt in whole steps
+        # Triton takes wgmma for these, and rows are dealt in whole steps.
+        if tiles.warps >= 4 and tiles.tokens >= 16:
             depth = dealt = math.gcd(depth, columns // lanes)
     stripes, steps = ceil_div(layout.panels * PANEL_ROWS, rows), ceil_div(columns, lanes * depth)
     return Cut(tiles, rows, stripes, lanes, depth, steps, dealt, tiles.fill * gpu.compute_units)

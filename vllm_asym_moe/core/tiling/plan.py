@@ -82,12 +82,14 @@ class GroupedTiles:
     depth: int  # columns that a thread takes at each step, as far as the group size allows
     stages: int = 1
     tail: int = 0  # a block with no more tokens than this is multiplied at this width
-    fill: int = 0  # a dense layer splits K until each compute unit has this many programs
+    fill: int = 0  # K is split until each compute unit has this many programs; not before a gate
+    adjacent: int = 4
+    regs: int = 0
 
     def __post_init__(self) -> None:
         _require("tokens", self.tokens, (8, 16, 32, 64, 128))
         _require("tail", self.tail, (0, *(n for n in (16, 32, 64) if n < self.tokens)))
-        _require("fill", self.fill, (0, 1, 2, 4, 8))
+        _require("fill", self.fill, (0, 1, 2, 4, 8, 16, 32))
         _require("warps", self.warps, (1, 2, 4, 8))
         _require("depth", self.depth, (16, 32, 64))
         _require("stages", self.stages, (1, 2, 3, 4, 5, 6))

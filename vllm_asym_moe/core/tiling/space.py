@@ -61,4 +61,5 @@ def _fault(gpu: Gpu, problem: Problem, variant: Variant, index: int, tiles: Tile
         return None if problem.dense or tiles.tokens == 1 else "tokens that share experts in decode"
     if tiles.tokens < 16 and variant != "hopper":
         return "a block narrower than the matrix instruction"
-    return None if problem.dense or not tiles.fill else "a split of K for experts"
+    activated = index + 1 < len(problem.matrices)
+    return "a split of K before the activation" if tiles.fill and activated else None
