@@ -1,6 +1,8 @@
 """`vllm-asym-moe bench` and `tune` from a checkout, with nothing installed but torch and Triton.
 
 PYTHONPATH=. python benchmarks/speed.py mixtral-8x7b --vllm-folder FOLDER
+
+Its one baseline is the Triton kernel that vLLM runs on ROCm, with ROCm's tiles, on any card.
 """
 
 import argparse
@@ -10,12 +12,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.vllm_source import read_vllm
+from benchmarks.source_baseline import from_source
 from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.tools.bench.cases import PRESETS
-from vllm_asym_moe.tools.bench.run import bench
+from vllm_asym_moe.tools.bench.dense_cases import DENSE_PRESETS, Model, dense_shards
+from vllm_asym_moe.tools.bench.run import SKEWS, Options, bench, default_tokens
 from vllm_asym_moe.tools.bench.timing import NoGpuError
-from vllm_asym_moe.tools.bench.vllm_package import VllmNotFoundError
+from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError
 from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, shards
 from vllm_asym_moe.tools.tune import tune
 
@@ -26,6 +29,10 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def counts(text: str) -> list[int]:
+    return sorted(set(map(positive, text.split(","))))
 
 
 def show_progress(doing: str, done: int, total: int) -> None:
@@ -41,7 +48,11 @@ def main() -> int:
         )
     parser.add_argument("--dtype", default="bfloat16", choices=["float16", "bfloat16"])
     parser.add_argument("--tp", type=positive, default=1)
+    parser.add_argument("--enable-expert-parallel", action="store_true")
     parser.add_argument("--max-tokens", type=positive, default=MAX_TOKENS)
+    parser.add_argument("--tokens", type=counts, help="batch sizes, such as 1,16,512")
+    parser.add_argument("--routing", choices=SKEWS, help="only this one")
+    parser.add_argument("--dense", action="store_true", help="also the preset's dense layers")
     parser.add_argument("--vllm-folder", type=Path, help="a copy of vLLM's package folder")
     parser.add_argument("--tune", action="store_true", help="tune first, and save the tiles")
     parser.add_argument("--candidates", type=positive, help="tiles of each kind to try")
@@ -51,11 +62,17 @@ def main() -> int:
     sizes = {size: value for size in SIZES if (value := getattr(options, size))}
     shape = replace(PRESETS[options.preset], dtype=getattr(torch, options.dtype), **sizes)
     try:
-        parts = shards(shape, options.tp)
-        for part in parts if options.tune else []:
+        parts = shards(shape, options.tp, options.enable_expert_parallel)
+        model = Model(shape, DENSE_PRESETS.get(options.preset))
+        dense, notes = dense_shards(model, options.tp) if options.dense else ([], [])
+        supplier = from_source(options.vllm_folder)
+        for part in [*parts, *dense] if options.tune else []:
             tuned = tune(part, show_progress, options.max_tokens, options.candidates)
             print(tuned.as_text(), file=sys.stderr)
-        report = bench(parts[0], show_progress, options.max_tokens, options.vllm_folder, read_vllm)
+        tokens = options.tokens or default_tokens(options.max_tokens)
+        routings = [options.routing] if options.routing else list(SKEWS)
+        report = bench(parts[0], dense, supplier, Options(tokens, routings), show_progress)
+        report.notes += notes
     except (NoGpuError, VllmNotFoundError, ValueError) as error:
         parser.error(str(error))
     except (KernelCheckError, OSError) as error:

@@ -12,6 +12,8 @@ import json
 import os
 import re
 import runpy
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,15 +22,20 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.tools.bench.vllm_package import (
-    CHOOSE_TILES,
-    LAUNCH,
-    MODULE,
-    VllmNotFoundError,
-    VllmPackage,
-)
+from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError
 
+MODULE = "model_executor.layers.fused_moe.fused_moe"
+LAUNCH = "invoke_fused_moe_wna16_triton_kernel"
+CHOOSE_TILES = "try_get_optimal_moe_config"
 _LIBRARIES = ("_C.*so", "_C_stable_libtorch.*so", "_moe_C*.so")
+
+
+@dataclass(frozen=True)
+class VllmPackage:
+    version: str
+    launch: Callable[..., None]
+    choose_tiles: Callable[..., dict[str, int]]
+    notes: tuple[str, ...] = ()
 
 
 def read_vllm(folder: Path | None = None, device_name: str | None = None) -> VllmPackage:

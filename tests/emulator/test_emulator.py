@@ -7,12 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
+from benchmarks.vllm_layer import VllmLayer, vllm_matrices
 from benchmarks.vllm_source import read_vllm
 from tests.core.oracle import Layer
 from tests.emulator import EmulatorError, execute
 from tests.machine_code.absent_gpu import absent_gpu
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
-from vllm_asym_moe.tools.bench.vllm_layer import VllmLayer, vllm_matrices
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from benchmarks.vllm_layer import VllmLayer, VllmMatrix
 from benchmarks.vllm_source import read_vllm
 from tests.machine_code import hot_loop
 from tests.machine_code.absent_gpu import Launch, absent_gpu
@@ -11,7 +12,6 @@ from vllm_asym_moe import PackedExperts, fused_moe
 from vllm_asym_moe.core.layout import PANEL_ROWS, PackedMatrix, plan_experts
 from vllm_asym_moe.core.weight import Scheme
 from vllm_asym_moe.tools.bench.cases import LayerShape
-from vllm_asym_moe.tools.bench.vllm_layer import VllmLayer, VllmMatrix
 
 # A token count that reaches each kind of tile, at Qwen3-30B-A3B's shape.
 TOKENS = {"decode": 1, "16-row tile": 16, "large batch": 512}

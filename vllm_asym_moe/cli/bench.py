@@ -1,39 +1,86 @@
 """`vllm-asym-moe bench`"""
 
+import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from vllm_asym_moe.cli.common import fail
+from vllm_asym_moe.cli.common import WRONG_CALL, fail
 from vllm_asym_moe.cli.measuring import (
     DEFAULT_MODEL,
     MAX_TOKENS,
+    DenseOption,
     DtypeOption,
+    ExpertParallelOption,
     MaxTokensOption,
     ModelArgument,
     TpOption,
-    find_shards,
+    find_layers,
     measuring,
 )
+
+_MOST_NAMED_TOKENS = 65536
 
 
 def bench(
     model: ModelArgument = DEFAULT_MODEL,
     tp: TpOption = 1,
+    expert_parallel: ExpertParallelOption = False,
     dtype: DtypeOption = None,
     max_tokens: MaxTokensOption = MAX_TOKENS,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N,...", help="These batch sizes, and no others.")
+    ] = None,
+    routing: Annotated[
+        str, typer.Option(metavar="NAME,...", help="How tokens spread over the experts.")
+    ] = "uniform,skewed",
+    dense: DenseOption = True,
+    backends: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME,...",
+            help="vLLM's back ends to time beside its default, however long they take: their "
+            "names, 'all', or 'stock' for none. By default, all that fit in two minutes.",
+        ),
+    ] = None,
     vllm_folder: Annotated[
         Path | None, typer.Option(help="vLLM's package folder, if not the installed one.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Check and time one of MODEL's MoE layers on this GPU, beside vLLM's own kernel."""
-    first_rank = find_shards(model, tp, dtype)[0]
-    from vllm_asym_moe.tools.bench import run as benchmark
+    """Check and time MODEL's layers on this GPU, beside those that vLLM would build."""
+    started = time.monotonic()
+    counts = None if tokens is None else _counts(tokens)
+    layers = find_layers(model, tp, expert_parallel, dtype, dense)
+    from vllm_asym_moe.tools.bench import baselines, run
 
-    with measuring() as progress:
-        report = benchmark.bench(first_rank, progress, max_tokens, vllm_folder)
+    routings = _names("--routing", routing, run.SKEWS)
+    counts = counts or run.default_tokens(max_tokens)
+    with measuring() as progress, baselines.installed_vllm(vllm_folder, max(counts)) as vllm:
+        chosen = None
+        if backends is not None and vllm.names:
+            chosen = _names("--backends", backends, ("all", baselines.STOCK, *vllm.names))
+        options = run.Options(counts, routings, chosen, started)
+        report = run.bench(layers.experts[0], layers.dense, vllm, options, progress)
+    report.notes += layers.notes
     typer.echo(report.as_json() if as_json else report.as_markdown())
     if not report.right:
         fail("A result was wrong. Please report it, with the output above.")
+
+
+def _counts(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and 1 <= float(part) <= _MOST_NAMED_TOKENS for part in parts):
+        wanted = f"numbers from 1 to {_MOST_NAMED_TOKENS}, such as 1,16,512"
+        fail(f"--tokens takes {wanted}, not '{text}'.", WRONG_CALL)
+    return sorted(set(map(int, parts)))
+
+
+def _names(option: str, text: str, known: Collection[str]) -> list[str]:
+    names = list(dict.fromkeys(part.strip() for part in text.split(",")))
+    for name in names:
+        if name not in known:
+            fail(f"{option} takes {', '.join(known)}; not '{name}'.", WRONG_CALL)
+    return names

@@ -1,11 +1,12 @@
-"""What `bench` and `tune` share: their arguments, the layer's shape, and a progress bar."""
+"""What `bench` and `tune` share: their arguments, the layers' shapes, and a progress bar."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -14,7 +15,7 @@ from vllm_asym_moe.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from vllm_asym_moe.tools.bench import workload
-    from vllm_asym_moe.tools.bench.cases import LayerShape
+    from vllm_asym_moe.tools.bench.dense_cases import DenseShard, Model
 
 
 class Dtype(str, Enum):
@@ -30,36 +31,54 @@ ModelArgument = Annotated[
 TpOption = Annotated[int, typer.Option("--tp", min=1, help="Tensor-parallel size.")]
 DtypeOption = Annotated[Dtype | None, typer.Option(help="If not the one in the model's config.")]
 MaxTokensOption = Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="The largest batch.")]
+ExpertParallelOption = Annotated[
+    bool,
+    typer.Option("--enable-expert-parallel", help="The --tp ranks each hold whole experts."),
+]
+DenseOption = Annotated[bool, typer.Option(help="Also the quantized dense layers.")]
 
 
-def find_shards(model: str, tp: int, dtype: Dtype | None) -> "list[workload.Shard]":
+class Layers(NamedTuple):
+    experts: "list[workload.Shard]"  # the distinct parts that the ranks hold
+    dense: "list[DenseShard]"
+    notes: list[str]  # on the dense layers that are left out
+
+
+def find_layers(
+    name: str, tp: int, expert_parallel: bool, dtype: Dtype | None, dense: bool
+) -> Layers:
     with plain_errors():
         import torch
 
+        from vllm_asym_moe.tools.bench.dense_cases import dense_shards
         from vllm_asym_moe.tools.bench.workload import shards
 
-        shape = _shape(model)
+        model = _model(name)
+    if dtype:
+        model = replace(model, experts=replace(model.experts, dtype=getattr(torch, dtype.value)))
     try:
-        return shards(replace(shape, dtype=getattr(torch, dtype.value)) if dtype else shape, tp)
+        experts = shards(model.experts, tp, expert_parallel)
     except ValueError as error:
         fail(str(error), WRONG_CALL)
+    return Layers(experts, *dense_shards(model, tp)) if dense else Layers(experts, [], [])
 
 
-def _shape(model: str) -> "LayerShape":
+def _model(model: str) -> "Model":
     from vllm_asym_moe.tools.bench.cases import PRESETS
+    from vllm_asym_moe.tools.bench.dense_cases import DENSE_PRESETS, Model
 
     if not os.path.exists(model) and "/" not in model:
         if model.lower() not in PRESETS:
             fail(f"'{model}' is no folder, Hub id or preset: {', '.join(PRESETS)}.", WRONG_CALL)
-        return PRESETS[model.lower()]
+        return Model(PRESETS[model.lower()], DENSE_PRESETS.get(model.lower()))
 
     from vllm_asym_moe.checkpoint.files import read_config
     from vllm_asym_moe.checkpoint.locations import locate
     from vllm_asym_moe.formats.base import CheckpointError
-    from vllm_asym_moe.tools.layer_shape import layer_shape
+    from vllm_asym_moe.tools.dense_shape import read_model
 
     try:
-        return layer_shape(read_config(locate(model)))
+        return read_model(read_config(locate(model)))
     except CheckpointError as error:
         fail(str(error))
 
@@ -70,11 +89,12 @@ def measuring() -> "Iterator[workload.Progress]":
     import torch
 
     from vllm_asym_moe.core.selfcheck import KernelCheckError
-    from vllm_asym_moe.tools.bench.timing import NoGpuError
-    from vllm_asym_moe.tools.bench.vllm_package import VllmNotFoundError
+    from vllm_asym_moe.tools.bench.timing import NoGpuError, measuring_device
+    from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError
 
     try:
-        with progress_bar() as show:
+        measuring_device()  # before the slow import of vLLM
+        with _stdout_kept_clean(), progress_bar() as show:
             yield show
     except (NoGpuError, VllmNotFoundError) as error:
         fail(str(error), WRONG_CALL)
@@ -82,3 +102,17 @@ def measuring() -> "Iterator[workload.Progress]":
         fail(str(error))
     except torch.OutOfMemoryError:
         fail("The GPU ran out of memory. Stop what else uses it, raise --tp or lower --max-tokens.")
+
+
+@contextmanager
+def _stdout_kept_clean() -> Iterator[None]:
+    """stdout is the report's, so what compilers and C++ libraries print goes to stderr."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -7,11 +7,13 @@ import typer
 from vllm_asym_moe.cli.measuring import (
     DEFAULT_MODEL,
     MAX_TOKENS,
+    DenseOption,
     DtypeOption,
+    ExpertParallelOption,
     MaxTokensOption,
     ModelArgument,
     TpOption,
-    find_shards,
+    find_layers,
     measuring,
 )
 
@@ -19,17 +21,23 @@ from vllm_asym_moe.cli.measuring import (
 def tune(
     model: ModelArgument = DEFAULT_MODEL,
     tp: TpOption = 1,
+    expert_parallel: ExpertParallelOption = False,
     dtype: DtypeOption = None,
     max_tokens: MaxTokensOption = MAX_TOKENS,
+    dense: DenseOption = True,
     candidates: Annotated[
         int | None, typer.Option(min=1, help="Try at most this many tiles of each kind.")
     ] = None,
 ) -> None:
-    """Find this GPU's fastest tiles for MODEL's MoE layers, and save them for `vllm serve`."""
-    shards = find_shards(model, tp, dtype)
+    """Find this GPU's fastest tiles for MODEL's layers, and save them for `vllm serve`."""
+    layers = find_layers(model, tp, expert_parallel, dtype, dense)
     from vllm_asym_moe.tools import tune as tuner
 
-    for shard in shards:
+    with measuring():
+        ours, notes = tuner.served_by_us(layers.dense)
+    for note in (*layers.notes, *notes):
+        typer.echo(note)
+    for shard in (*layers.experts, *ours):
         with measuring() as progress:
             tuned = tuner.tune(shard, progress, max_tokens, candidates)
         typer.echo(tuned.as_text())

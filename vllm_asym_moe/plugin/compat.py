@@ -107,3 +107,19 @@ def tensor_renames(model_type: str, wants_w1: bool) -> dict[re.Pattern[str], str
     return renames | {
         re.compile(rf"(\bexperts\.\d+)\.{old}\."): rf"\1.{new}." for old, new in pairs
     }
+
+
+def backend_names(option: str) -> tuple[str, ...]:
+    """The values of "moe_backend" or "linear_backend". Newer releases let platforms add more."""
+    from typing import get_args
+
+    from vllm.config import kernel
+
+    if option == "linear_backend":
+        return get_args(kernel.LinearBackend)
+    return get_args(getattr(kernel, "InTreeMoEBackend", kernel.MoEBackend))
+
+
+def experts_kernel(method: Any) -> type:
+    """What a MoE method runs. Older releases give their HIP kernels a method of their own."""
+    return getattr(method, "experts_cls", None) or type(method)

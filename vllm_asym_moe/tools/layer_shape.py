@@ -17,6 +17,10 @@ from vllm_asym_moe.formats.detect import find_section, parse_section
 from vllm_asym_moe.formats.experts import SPELLINGS, configured_schemes
 from vllm_asym_moe.tools.bench.cases import LayerShape
 
+# A config does not say what its modules are called, so we try what the known families call them.
+STEMS = ("model", "model.language_model", "language_model.model", "backbone")
+BLOCKS = ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "moe.", "")
+
 
 def layer_shape(config: Mapping[str, Any]) -> LayerShape:
     """Raises CheckpointError if the model has no quantized MoE layer."""
@@ -32,9 +36,8 @@ def layer_shape(config: Mapping[str, Any]) -> LayerShape:
     activation = declared_activation(config)
     gated = activation != "relu2"
     scheme, dtype = _commonest_scheme(config, gated), getattr(torch, declared_dtype(config))
-    return LayerShape(
-        experts, top_k, hidden, intermediate, gated, activation, *scheme.grouping, dtype
-    )
+    form = (*scheme.grouping, dtype, scheme.symmetric)
+    return LayerShape(experts, top_k, hidden, intermediate, gated, activation, *form)
 
 
 def _commonest_scheme(model_config: Mapping[str, Any], gated: bool) -> WeightScheme:
@@ -42,11 +45,10 @@ def _commonest_scheme(model_config: Mapping[str, Any], gated: bool) -> WeightSch
     if len(config.schemes) == 1:
         return config.schemes[0]
 
-    # A config does not say what its modules are called, so try what the known families call them.
     found: list[WeightScheme] = []
     named: list[WeightScheme] = []
-    for stem in ("model", "model.language_model", "language_model.model", "backbone"):
-        for block in ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "moe.", ""):
+    for stem in STEMS:
+        for block in BLOCKS:
             for layer in range(min(declared_size(model_config, "layers") or 1, 256)):
                 prefix = f"{stem}.layers.{layer}.{block}experts"
                 try:

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -16,14 +16,10 @@ from vllm_asym_moe.core.tiling import heuristic
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step, Tiles, Variant
 from vllm_asym_moe.core.tiling.tuning_file import path_in, save_plan, user_folder
-from vllm_asym_moe.tools.bench.workload import (
-    MAX_TOKENS,
-    Batch,
-    Progress,
-    Shard,
-    Workload,
-    token_counts,
-)
+from vllm_asym_moe.tools.bench.baselines import installed_vllm
+from vllm_asym_moe.tools.bench.batch import Batch
+from vllm_asym_moe.tools.bench.dense_cases import DenseShard
+from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, Progress, Shard, Workload, workload_of
 
 # Each new step costs two compilations whenever a server starts, so it must gain this much.
 WORTH_A_STEP = 1.03
@@ -85,12 +81,30 @@ class Trials:
             return False
 
 
+def served_by_us(dense: Sequence[DenseShard]) -> tuple[list[DenseShard], list[str]]:
+    """The distinct layers that the plugin gives our kernel, and a note on each of the others."""
+    if not dense:
+        return [], []
+    ours, notes = {}, []
+    with installed_vllm(None, MAX_TOKENS) as vllm:
+        for shard in dense:
+            if kernel := vllm.offer(workload_of(shard)).left_to:
+                notes.append(f"Dense {shard.name} is not tuned: vLLM's {kernel} serves it.")
+            else:
+                ours[shard.shape] = shard
+    return list(ours.values()), notes
+
+
 def tune(
-    shard: Shard, progress: Progress, max_tokens: int = MAX_TOKENS, candidates: int | None = None
+    shard: Shard | DenseShard,
+    progress: Progress,
+    max_tokens: int = MAX_TOKENS,
+    candidates: int | None = None,
 ) -> Tuned:
     """Search and save. `candidates` limits the tiles tried for each matrix, kernel and block."""
-    workload, gpu = Workload(shard), current_gpu()
-    untuned, counts = heuristic.heuristic_plan(gpu, workload.problem), token_counts(max_tokens)
+    workload, gpu = workload_of(shard), current_gpu()
+    untuned = heuristic.heuristic_plan(gpu, workload.problem)
+    counts = [2**power for power in range(max_tokens.bit_length())]
     _check_writable(path_in(user_folder(), gpu, workload.problem).parent)
     progress("compiling", 0, len(counts))
     trials = _working_variant(workload, untuned, counts)

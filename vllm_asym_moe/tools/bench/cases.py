@@ -21,6 +21,7 @@ class LayerShape:
     bits: int = 4
     group_size: int | None = 32
     dtype: torch.dtype = torch.bfloat16
+    symmetric: bool = False
 
 
 PRESETS = {
@@ -52,12 +53,14 @@ def random_weight(
         return octets.view(torch.int32)
 
     groups = group_count(columns, shape.group_size)
-    spread = 2**shape.bits / 6**0.5  # standard deviation of code - zero
+    spread = 2**shape.bits / (12 if shape.symmetric else 6) ** 0.5  # of code - zero
     scale = (torch.rand(shape.experts, rows, groups, **where) + 0.5) / (spread * columns**0.5)
+    packed = words(shape.experts, rows, packed_widths(columns, shape.bits)[0])
+    zero_point = words(shape.experts, packed_widths(rows, shape.bits)[0], groups)
     return QuantizedWeight(
-        packed=words(shape.experts, rows, packed_widths(columns, shape.bits)[0]),
+        packed=packed,
         scale=scale.to(shape.dtype),
-        zero_point=words(shape.experts, packed_widths(rows, shape.bits)[0], groups),
+        zero_point=None if shape.symmetric else zero_point,
         bits=shape.bits,
         group_size=shape.group_size,
         in_features=columns,

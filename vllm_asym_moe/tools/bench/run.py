@@ -1,139 +1,153 @@
-"""Check and time one layer on this GPU, beside vLLM's own kernel."""
+"""Check and time a model's layers on this GPU, beside the baselines."""
 
-import json
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+import gc
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 import torch
 import triton
 
 from vllm_asym_moe.core.accuracy import TOLERANCE
-from vllm_asym_moe.core.selfcheck import check_experts
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
-from vllm_asym_moe.tools.bench.baselines import find_baselines
-from vllm_asym_moe.tools.bench.timing import copy_bandwidth
-from vllm_asym_moe.tools.bench.vllm_package import VllmLoader, import_vllm
-from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, Progress, Shard, Workload, token_counts
+from vllm_asym_moe.formats.base import WeightScheme
+from vllm_asym_moe.tools.bench.baselines import STOCK, Baseline, Supplier, one_line
+from vllm_asym_moe.tools.bench.batch import Batch
+from vllm_asym_moe.tools.bench.dense_cases import DenseShard
+from vllm_asym_moe.tools.bench.report import LayerReport, Report, Row
+from vllm_asym_moe.tools.bench.timing import copy_bandwidth, measuring_device
+from vllm_asym_moe.tools.bench.workload import (
+    MAX_TOKENS,
+    ExpertsWorkload,
+    Progress,
+    Shard,
+    Workload,
+    workload_of,
+)
 
 SKEWS = {"uniform": 0.0, "skewed": 1.0}
+CHECKED_TOKENS = 256
+# A baseline may round its activations to 8 bits. Up to this error it is timed, and marked.
+INEXACT_BOUND = 5e-2
+# After this many seconds no further back end starts, which keeps a run under two minutes.
+TIME_LIMIT = 95
 
 
-@dataclass
-class Row:
-    tokens: int
-    routing: str
-    kernel: str
-    experts_read: int
-    error: float
-    right: bool
-    # By "ours", "stock" and "marlin". A wrong result gets no time.
-    microseconds: dict[str, float] = field(default_factory=dict)
-    speedups: dict[str, float] = field(default_factory=dict)  # a baseline's time over ours
-    bandwidth_share: float | None = None
+def default_tokens(most: int = MAX_TOKENS) -> list[int]:
+    largest = 2 ** (most.bit_length() - 1)
+    return [*(count for count in (1, 4, 16, 64, 512, 2048) if count < largest), largest]
 
 
-@dataclass
-class Report:
-    machine: dict[str, str]
-    layer: str
-    variant: str
-    tiles: str  # "default" or "tuned"
-    copy_gb_per_s: float
-    rows: list[Row]
-    notes: list[str]
-
-    @property
-    def right(self) -> bool:
-        return all(row.right for row in self.rows)
-
-    def as_json(self) -> str:
-        content = asdict(self)
-        for row in content["rows"]:  # JSON has no infinity
-            row["error"] = None if row["error"] == torch.inf else row["error"]
-        return json.dumps({"right": self.right, **content}, indent=2)
-
-    def as_markdown(self) -> str:
-        baselines = list(dict.fromkeys(name for row in self.rows for name in row.speedups))
-        header = ["tokens", "routing", "kernel", "error", "ours µs"]
-        header += [title for name in baselines for title in (f"{name} µs", f"{name}/ours")]
-        table = [[*header, "of copy"], *(_cells(row, baselines) for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        table.insert(1, ["-" * (width - 1) + ":" for width in widths])
-        lines = [f"| {' | '.join(map(str.rjust, cells, widths))} |" for cells in table]
-        facts = [
-            ", ".join(f"{name} {value}" for name, value in self.machine.items()),
-            f"Layer {self.layer}, {self.variant} kernels, {self.tiles} tiles",
-            f"Copy bandwidth {self.copy_gb_per_s:.0f} GB/s",
-            *self.notes,
-        ]
-        return "\n".join([*(f"- {fact}" for fact in facts), "", *lines])
+@dataclass(frozen=True)
+class Options:
+    tokens: Sequence[int] = field(default_factory=default_tokens)
+    routings: Sequence[str] = tuple(SKEWS)
+    # Beside stock: these names, or "all". None: as many as the time limit allows.
+    backends: Collection[str] | None = None
+    started: float = field(default_factory=time.monotonic)
 
 
-def _cells(row: Row, baselines: list[str]) -> list[str]:
-    def show(value: float | None, style: str) -> str:
-        return "-" if value is None else format(value, style)
-
-    cells = [str(row.tokens), row.routing, row.kernel, f"{row.error:.1e}"]
-    cells.append(show(row.microseconds.get("ours"), ".1f") if row.right else "WRONG")
-    for name in baselines:
-        cells += [show(row.microseconds.get(name), ".1f"), show(row.speedups.get(name), ".2f")]
-    return [*cells, show(row.bandwidth_share, ".0%")]
+@dataclass(frozen=True)
+class _Measured:
+    workload: Workload
+    batches: list[Batch]  # one for each row
+    report: LayerReport
 
 
 def bench(
     shard: Shard,
+    dense: Sequence[DenseShard],
+    supplier: Supplier,
+    options: Options,
     progress: Progress,
-    max_tokens: int = MAX_TOKENS,
-    vllm_folder: Path | None = None,
-    load_vllm: VllmLoader = import_vllm,
 ) -> Report:
     """Ours runs with the variant and the tiles that serving would take."""
-    workload, shape = Workload(shard), shard.shape
-    baselines, notes = find_baselines(workload, vllm_folder, load_vllm)
-    cases = [(tokens, routing) for routing in SKEWS for tokens in token_counts(max_tokens)]
-    steps = len(cases) * (1 + len(baselines))
-    progress("compiling", 0, steps)
-    plan = check_experts(
-        workload.experts, dtype=shape.dtype, top_k=shape.top_k, activation=workload.activation
-    )
-    assert plan is not None  # a workload is on a GPU or in the interpreter
-    default = heuristic_plan(current_gpu(), workload.problem)
-    tiles = "default" if plan.steps == default.steps else "tuned"
-    if plan.variant != default.variant:
-        notes.append(f"The {default.variant} kernels are not in use: see the warning on stderr.")
-    machine, bandwidth = _machine(workload.device), copy_bandwidth(workload.device)
+    device, parts = measuring_device(), [shard, *dense]
+    machine, bandwidth = _machine(device), copy_bandwidth(device)
+    layers = []
+    for part in parts:
+        workload = workload_of(part)
+        progress(f"{workload.name}: ours", len(layers), 4 * len(parts))
+        layers.append(_measure_ours(workload, options, bandwidth))
 
-    rows: list[Row] = []
-    batches = []
-    for tokens, routing in cases:
-        progress("ours", len(rows), steps)
-        batch = workload.batch(tokens, SKEWS[routing])
-        error = workload.our_error(batch, plan)
-        right = error < TOLERANCE[shape.dtype]
-        row = Row(tokens, routing, plan.step_for(tokens).kernel, batch.experts_read, error, right)
-        if right:
-            seconds = workload.our_seconds(batch, plan)
-            read = workload.experts.nbytes * batch.experts_read / shape.experts
-            row.microseconds["ours"] = seconds * 1e6
-            row.bandwidth_share = read / seconds / bandwidth
-        rows.append(row)
-        batches.append(batch)
-
-    for number, baseline in enumerate(baselines, 1):
+    # A kernel that faults spoils the GPU for the whole process, so what matters most goes first.
+    queue = [(layer, each) for layer in layers for each in _baselines(layer, supplier, options)]
+    queue.sort(key=lambda entry: entry[1].name != STOCK)
+    for done, (layer, baseline) in enumerate(queue):
+        progress(
+            f"{layer.report.name}: {baseline.name}", len(parts) + done, len(parts) + len(queue)
+        )
+        late = options.backends is None and time.monotonic() - options.started > TIME_LIMIT
+        if late and baseline.name != STOCK:
+            advice = "Compiled kernels are kept, so run it again, or pass --backends all"
+            layer.report.notes.append(f"{baseline.name} was left out for time. {advice}.")
+            continue
         try:
-            for index, seconds in enumerate(baseline.measure(workload, batches)):
-                progress(baseline.name, number * len(rows) + index + 1, steps)
-                row = rows[index]
-                row.microseconds[baseline.name] = seconds * 1e6
-                if row.right:
-                    row.speedups[baseline.name] = seconds * 1e6 / row.microseconds["ours"]
-        except Exception as failure:  # someone else's code, which must not cost us our figures
-            notes.append(f"{baseline.name} stopped: {' '.join(str(failure).split())[:300]}")
+            _measure_baseline(layer, baseline)
+        except Exception as failure:  # someone else's code, which must not cost the other figures
+            layer.report.notes.append(f"{baseline.name} stopped: {one_line(failure)}")
+        gc.collect()  # vLLM's layers hold themselves through their loaders
 
-    if workload.device.type == "cpu":
+    notes = list(supplier.notes)
+    if device.type == "cpu":
         notes.append("This ran in Triton's interpreter, so its times mean nothing.")
-    return Report(machine, workload.problem.key, plan.variant, tiles, bandwidth / 1e9, rows, notes)
+    experts, *others = (layer.report for layer in layers)
+    seconds = time.monotonic() - options.started
+    return Report(machine, bandwidth / 1e9, experts, others, notes, seconds)
+
+
+def _measure_ours(workload: Workload, options: Options, bandwidth: float) -> _Measured:
+    shape, problem, plan = workload.shape, workload.problem, workload.serving_plan()
+    assert plan is not None  # a workload is on a GPU or in the interpreter
+    default = heuristic_plan(current_gpu(), problem)
+    tiles = "default" if plan.steps == default.steps else "tuned"
+    scheme = str(WeightScheme(None, shape.bits, shape.group_size, shape.symmetric))
+    report = LayerReport(workload.name, problem.key, scheme, plan.variant, tiles)
+    if plan.variant != default.variant:
+        report.notes.append(f"The {default.variant} kernels are not in use: see stderr's warning.")
+
+    batches = []
+    for routing in options.routings if isinstance(workload, ExpertsWorkload) else [None]:
+        for tokens in options.tokens:
+            batch = workload.batch(tokens, SKEWS[routing] if routing else 0, CHECKED_TOKENS)
+            error, kernel = workload.our_error(batch, plan), plan.step_for(tokens).kernel
+            right = error < TOLERANCE[shape.dtype]
+            row = Row(tokens, routing, kernel, batch.experts_read, error, right)
+            if right:
+                seconds = workload.our_seconds(batch, plan)
+                read = workload.packed.nbytes * batch.experts_read / problem.local_experts
+                row.microseconds["ours"] = seconds * 1e6
+                row.bandwidth_share = read / seconds / bandwidth
+            report.rows.append(row)
+            batches.append(batch)
+    workload.free_copies()
+    return _Measured(workload, batches, report)
+
+
+def _baselines(layer: _Measured, supplier: Supplier, options: Options) -> list[Baseline]:
+    def wanted(name: str) -> bool:
+        return options.backends is None or not {name, "all"}.isdisjoint([STOCK, *options.backends])
+
+    offer, report = supplier.offer(layer.workload), layer.report
+    baselines = [each for each in offer.baselines if wanted(each.name)]
+    report.kernels = {each.name: each.kernel for each in baselines}
+    report.refused = {name: reason for name, reason in offer.refused.items() if wanted(name)}
+    report.left_to = offer.left_to
+    return baselines
+
+
+def _measure_baseline(layer: _Measured, baseline: Baseline) -> None:
+    name = baseline.name
+    with baseline.copies() as copies:
+        for row, batch in zip(layer.report.rows, layer.batches, strict=True):
+            if (error := batch.error(copies[-1])) < INEXACT_BOUND:
+                row.microseconds[name] = batch.seconds(copies) * 1e6
+                if error >= TOLERANCE[batch.x.dtype]:
+                    row.inexact.append(name)
+                if row.right:
+                    row.speedups[name] = row.microseconds[name] / row.microseconds["ours"]
+            row.errors[name] = error
 
 
 def _machine(device: torch.device) -> dict[str, str]:

@@ -1,56 +1,61 @@
-"""A layer with random weights, and batches that read them from memory, never from a cache."""
+"""One rank's part of a layer, with random weights: the experts, or a dense layer."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 import torch
 
-from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.activation import as_activation
-from vllm_asym_moe.core.arguments import interpreting
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.layout import PackedExperts
+from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.moe import fused_moe
-from vllm_asym_moe.core.packing import pack_experts
+from vllm_asym_moe.core.packing import pack_experts, pack_linear
+from vllm_asym_moe.core.selfcheck import check_experts, check_linear
 from vllm_asym_moe.core.shard import ExpertsShape
 from vllm_asym_moe.core.tiling.plan import Plan, Problem
 from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.tools.bench.batch import Batch, copies_needed, sample_of
 from vllm_asym_moe.tools.bench.cases import (
     LayerShape,
     random_inputs,
     random_projections,
     random_weight,
 )
-from vllm_asym_moe.tools.bench.timing import UNCACHED_BYTES, measuring_device, seconds_per_call
+from vllm_asym_moe.tools.bench.dense_cases import DenseShard
+from vllm_asym_moe.tools.bench.timing import measuring_device
 
 MAX_TOKENS = 8192
-_MAX_COPIES = 512
 
-Weights = TypeVar("Weights")
 # Told what is being done, how many steps are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
 
 
-def token_counts(most: int) -> list[int]:
-    return [2**power for power in range(most.bit_length())]
-
-
 @dataclass(frozen=True)
 class Shard:
-    """A rank's part of a layer, padded out as the plugin pads one that starts inside a group."""
+    """A rank's part of the experts, padded out as the plugin pads one that starts in a group."""
 
     shape: LayerShape
     down_group_size: int | None
+    local_experts: int
+    ep_size: int = 1
 
 
-def shards(shape: LayerShape, tp: int) -> list[Shard]:
+def shards(shape: LayerShape, tp: int, expert_parallel: bool = False) -> list[Shard]:
     """The distinct parts that `tp` ranks hold, the first rank's first."""
     if not 0 < shape.top_k <= shape.experts:
         raise ValueError(f"A token cannot choose {shape.top_k} of {shape.experts} experts.")
+    if expert_parallel:
+        if not 2 <= tp <= shape.experts:
+            raise ValueError(
+                f"--enable-expert-parallel needs a --tp from 2 to {shape.experts}, the number of "
+                f"experts, not {tp}."
+            )
+        counts = dict.fromkeys([ceil_div(shape.experts, tp), shape.experts // tp])
+        return [replace(shards(shape, 1)[0], local_experts=n, ep_size=tp) for n in counts]
     if tp < 1 or shape.intermediate % tp:
         raise ValueError(f"--tp {tp} does not divide the experts' width, {shape.intermediate}.")
     as_activation(shape.activation, shape.gated)  # raises on one that we lack
@@ -58,92 +63,118 @@ def shards(shape: LayerShape, tp: int) -> list[Shard]:
     whole = ExpertsShape(shape.hidden, shape.intermediate, shape.gated, schemes, schemes)
     downs = (whole.layout(rank, tp).down for rank in range(tp))
     parts = (
-        Shard(replace(shape, intermediate=down.columns), shape.group_size and down.group_size)
+        (replace(shape, intermediate=down.columns), shape.group_size and down.group_size)
         for down in downs
     )
-    return list(dict.fromkeys(parts))
+    return [Shard(*part, shape.experts) for part in dict.fromkeys(parts)]
 
 
-@dataclass(frozen=True)
-class Batch:
-    x: torch.Tensor
-    topk_weights: torch.Tensor
-    # One routing, with its experts renamed so that no two of these share an expert.
-    rotations: list[torch.Tensor]
-    expected: torch.Tensor  # for the first rotation, from the torch path in float32
-    experts_read: int
+class Workload(ABC):
+    def __init__(self, name: str, shape: LayerShape, packed: Any, problem: Problem) -> None:
+        self.name, self.shape, self.packed, self.problem = name, shape, packed, problem
+        self.device = measuring_device()
+        self._copies: list[Any] = []
 
+    @abstractmethod
+    def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
+        """`checked` limits the tokens whose answer is computed."""
 
-class Workload:
-    def __init__(self, shard: Shard) -> None:
-        self.shape, self.device = shard.shape, measuring_device()
-        shape, generator = self.shape, torch.Generator(self.device).manual_seed(0)
-        self.projections = random_projections(shape, generator)
-        if shard.down_group_size != shape.group_size:
-            finer = replace(shape, group_size=shard.down_group_size)
-            self.projections["down"] = random_weight(
-                finer, shape.hidden, shape.intermediate, generator
-            )
-        self.activation = as_activation(shape.activation, shape.gated)
-        self.experts = pack_experts(
-            gate=self.projections.get("gate"),
-            up=self.projections["up"],
-            down=self.projections["down"],
-        )
-        self.problem = Problem.of_experts(self.experts, shape.dtype, shape.top_k)
-        self._copies = self.copies(self.experts)
+    @abstractmethod
+    def serving_plan(self) -> Plan | None:
+        """After the same check as at load."""
 
-    def copies(self, weights: Weights) -> list[Weights]:
-        """Enough of this layer, in any layout, that together they are larger than the cache."""
-        count = 1 if interpreting() else ceil_div(UNCACHED_BYTES, self.experts.nbytes)
-        return [weights, *(deepcopy(weights) for _ in range(min(count, _MAX_COPIES) - 1))]
-
-    def batch(self, tokens: int, skew: float) -> Batch:
-        generator = torch.Generator(self.device).manual_seed(tokens)
-        x, weights, ids = random_inputs(self.shape, tokens, generator, skew)
-        used, ranks = ids.unique(return_inverse=True)
-        names = torch.randperm(self.shape.experts, generator=generator, device=self.device).int()
-        rotations = [part[ranks] for part in names.split(len(used)) if len(part) == len(used)]
-        expected = fused_moe(
-            x.float(),
-            self.experts,
-            weights,
-            rotations[0],
-            activation=self.activation,
-            backend="torch",
-        )
-        return Batch(x, weights, rotations, expected, len(used))
+    @abstractmethod
+    def _ours(self, packed: Any, *inputs: torch.Tensor, **options: Any) -> torch.Tensor: ...
 
     def our_error(self, batch: Batch, plan: Plan) -> float:
-        with poisoned_memory():
-            y = self._ours(batch, plan, self.experts, batch.rotations[0])
-        return relative_error(y, batch.expected)
+        return batch.error(partial(self._ours, self.packed, backend="triton", plan=plan))
 
     def our_seconds(self, batch: Batch, plan: Plan) -> float:
-        return seconds(partial(self._ours, batch, plan), self._copies, batch)
+        if not self._copies:
+            more = range(1, copies_needed(self.packed.nbytes))
+            self._copies = [self.packed, *(deepcopy(self.packed) for _ in more)]
+        layers = [partial(self._ours, each, backend="triton", plan=plan) for each in self._copies]
+        return batch.seconds(layers)
 
-    def _ours(
-        self, batch: Batch, plan: Plan, experts: PackedExperts, ids: torch.Tensor
-    ) -> torch.Tensor:
-        inputs = batch.x, experts, batch.topk_weights, ids
-        return fused_moe(*inputs, activation=self.activation, backend="triton", plan=plan)
-
-
-def seconds(
-    layer: Callable[[Weights, torch.Tensor], object], copies: Sequence[Weights], batch: Batch
-) -> float:
-    """The time of `layer(weights, topk_ids)`, over every rotation on every copy."""
-    calls = [partial(layer, weights, ids) for ids in batch.rotations for weights in copies]
-    return seconds_per_call(calls)
+    def free_copies(self) -> None:
+        self._copies = []
 
 
-@contextmanager
-def poisoned_memory() -> Iterator[None]:
-    """New tensors hold NaN. Else they may hold the right answer, left by the kernel before."""
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+def workload_of(shard: Shard | DenseShard) -> Workload:
+    return DenseWorkload(shard) if isinstance(shard, DenseShard) else ExpertsWorkload(shard)
+
+
+class ExpertsWorkload(Workload):
+    def __init__(self, shard: Shard) -> None:
+        shape, generator = shard.shape, torch.Generator(measuring_device()).manual_seed(0)
+        local = replace(shape, experts=shard.local_experts)
+        weights = random_projections(local, generator)
+        if shard.down_group_size != shape.group_size:
+            finer = replace(local, group_size=shard.down_group_size)
+            weights["down"] = random_weight(finer, shape.hidden, shape.intermediate, generator)
+        self.has_bias = shape.activation == "swigluoai"  # gpt-oss. Zeros cost what any bias does
+        for name, weight in weights.items() if self.has_bias else ():
+            weights[name] = replace(weight, bias=torch.zeros_like(weight.scale[..., 0]))
+        self.projections, self.ep_size = weights, shard.ep_size
+        self.activation = as_activation(shape.activation, shape.gated)
+        self.expert_map = None
+        if shard.ep_size > 1:  # the rank holds the first experts
+            ids = torch.arange(shape.experts, dtype=torch.int32, device=generator.device)
+            self.expert_map = ids.masked_fill(ids >= local.experts, -1)
+        experts = pack_experts(gate=weights.get("gate"), up=weights["up"], down=weights["down"])
+        problem = Problem.of_experts(experts, shape.dtype, shape.top_k, self.expert_map)
+        super().__init__("experts", shape, experts, problem)
+
+    def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
+        generator = torch.Generator(self.device).manual_seed(tokens)
+        x, weights, ids = random_inputs(self.shape, tokens, generator, skew)
+        used, places = ids.unique(return_inverse=True)
+        # This rank gets its share of the experts in use, rounded up, so it is never idle.
+        local, total = self.problem.local_experts, self.problem.global_experts
+        shares = torch.arange(len(used) + 1, device=self.device) * -local // total
+        is_local, read = shares.diff() != 0, ceil_div(len(used) * local, total)
+        elsewhere = (local + (~is_local).cumsum(0) - 1).int()
+        names = torch.randperm(local, generator=generator, device=self.device).int()
+        rotations: list[tuple[torch.Tensor, ...]] = [
+            (weights, elsewhere.masked_scatter(is_local, part)[places])
+            for part in names.split(read)
+            if len(part) == read
+        ]
+        sample = sample_of(tokens, checked, self.device)
+        inputs = (each[sample] for each in (x.float(), *rotations[0]))
+        expected = self._ours(self.packed, *inputs, backend="torch")
+        return Batch(x, rotations, sample, expected, read, ids.numel() / len(used))
+
+    def serving_plan(self) -> Plan | None:
+        return check_experts(
+            self.packed,
+            dtype=self.shape.dtype,
+            top_k=self.shape.top_k,
+            activation=self.activation,
+            expert_map=self.expert_map,
+        )
+
+    def _ours(self, packed: Any, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
+        x, weights, ids = inputs
+        options |= {"activation": self.activation, "expert_map": self.expert_map}
+        return fused_moe(x, packed, weights, ids, **options)
+
+
+class DenseWorkload(Workload):
+    def __init__(self, shard: DenseShard) -> None:
+        shape, generator = shard.shape, torch.Generator(measuring_device()).manual_seed(0)
+        self.weight = random_weight(shape, shape.intermediate, shape.hidden, generator)
+        matrix = pack_linear(self.weight)
+        super().__init__(shard.name, shape, matrix, Problem.of_linear(matrix, shape.dtype))
+
+    def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
+        x = random_inputs(self.shape, tokens, torch.Generator(self.device).manual_seed(tokens))[0]
+        sample = sample_of(tokens, checked, self.device)
+        expected = self._ours(self.packed, x[sample].float(), backend="torch")
+        return Batch(x, [()], sample, expected, tokens_per_expert=tokens)
+
+    def serving_plan(self) -> Plan | None:
+        return check_linear(self.packed, dtype=self.shape.dtype)
+
+    def _ours(self, packed: Any, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
+        return linear(inputs[0], packed, **options)

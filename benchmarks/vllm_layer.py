@@ -1,4 +1,4 @@
-"""vLLM's Triton path for zero-point experts, the baseline that we measure against."""
+"""vLLM's Triton path for zero-point experts, put together from its source, without vLLM."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from benchmarks.vllm_source import VllmPackage
+from benchmarks.vllm_steps import AlignedSlots, Steps, torch_steps
 from vllm_asym_moe.core.activation import Activation
 from vllm_asym_moe.core.weight import QuantizedWeight
-from vllm_asym_moe.tools.bench.vllm_package import VllmPackage
-from vllm_asym_moe.tools.bench.vllm_steps import AlignedSlots, Steps, torch_steps
 
 _FIELDS = ("codes", "scale", "zero")
 _COMPUTE_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
@@ -42,9 +42,7 @@ class VllmMatrix:
         return self.scale.shape[1]
 
 
-def vllm_matrices(
-    projections: dict[str, QuantizedWeight], form: type[VllmMatrix] = VllmMatrix
-) -> tuple[VllmMatrix, VllmMatrix]:
+def vllm_matrices(projections: dict[str, QuantizedWeight]) -> tuple[VllmMatrix, VllmMatrix]:
     """vLLM's two matrices from the arguments of `pack_experts`: gate above up, and down."""
 
     def joined(parts: Sequence[object], axis: int) -> dict[str, Any]:
@@ -55,7 +53,7 @@ def vllm_matrices(
         experts = []
         for index in range(weights[0].num_experts):  # one at a time, since unpacked they are large
             parts = [weight.select(slice(index, index + 1)).unpack() for weight in weights]
-            experts.append(form.from_codes(**joined(parts, 1), bits=weights[0].bits))
+            experts.append(VllmMatrix.from_codes(**joined(parts, 1), bits=weights[0].bits))
         return replace(experts[0], **joined(experts, 0))
 
     return convert("gate", "up"), convert("down")

@@ -1,0 +1,63 @@
+"""A worker extension that times the load, and names the kernels that the model got.
+
+vLLM imports this in each worker before it loads the model, and the import starts the stopwatches.
+"""
+
+import functools
+import sys
+import time
+from collections import Counter
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from vllm_asym_moe.core import selfcheck
+from vllm_asym_moe.plugin.compat import experts_kernel
+
+_seconds = Counter()
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _timed(name, function):
+    @functools.wraps(function)
+    def timed(*args, **kwargs):
+        start = _now()
+        result = function(*args, **kwargs)
+        _seconds[name] += _now() - start
+        return result
+
+    return timed
+
+
+def _start_stopwatches() -> None:
+    BaseModelLoader.load_model = _timed("load_s", BaseModelLoader.load_model)
+    DefaultModelLoader.load_weights = _timed("read_s", DefaultModelLoader.load_weights)
+    ours = [module for name, module in sys.modules.items() if name.startswith("vllm_asym_moe.")]
+    for check in (selfcheck.check_experts, selfcheck.check_linear):
+        for module in ours:
+            if vars(module).get(check.__name__) is check:
+                setattr(module, check.__name__, _timed("check_s", check))
+
+
+class Probe:
+    def load_facts(self) -> dict:
+        modules = list(self.get_model().modules())
+        experts = {experts_kernel(m.quant_method) for m in modules if isinstance(m, RoutedExperts)}
+        kernels = (getattr(getattr(m, "scheme", None), "kernel", None) for m in modules)
+        dense = {type(kernel) for kernel in kernels if kernel is not None}
+        return {
+            **_seconds,
+            "experts": sorted(kernel.__name__ for kernel in experts),
+            "dense": sorted(kernel.__name__ for kernel in dense),
+            "plugin": any(each.__module__.startswith("vllm_asym_moe.") for each in experts | dense),
+        }
+
+
+_start_stopwatches()

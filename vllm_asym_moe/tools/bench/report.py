@@ -1,0 +1,145 @@
+"""What `bench` found, as JSON and as Markdown."""
+
+import json
+import math
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from vllm_asym_moe.tools.bench.baselines import STOCK
+
+
+@dataclass
+class Row:
+    tokens: int
+    routing: str | None  # None in a dense layer
+    kernel: str
+    experts_read: int
+    error: float
+    right: bool
+    # By "ours" and each baseline's name. A wrong result gets no time.
+    microseconds: dict[str, float] = field(default_factory=dict)
+    speedups: dict[str, float] = field(default_factory=dict)  # a baseline's time over ours
+    bandwidth_share: float | None = None
+    errors: dict[str, float] = field(default_factory=dict)  # of the baselines
+    inexact: list[str] = field(default_factory=list)  # baselines timed with more error than ours
+
+
+@dataclass
+class LayerReport:
+    name: str
+    layer: str
+    scheme: str
+    variant: str
+    tiles: str  # "default" or "tuned"
+    rows: list[Row] = field(default_factory=list)
+    kernels: dict[str, str] = field(default_factory=dict)  # vLLM's class, by the baseline's name
+    refused: dict[str, str] = field(default_factory=dict)  # vLLM's reason, by the same names
+    left_to: str | None = None  # vLLM's kernel, if the plugin leaves this layer to it
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    machine: dict[str, str]
+    copy_gb_per_s: float
+    experts: LayerReport
+    dense: list[LayerReport]
+    notes: list[str]
+    seconds: float
+
+    @property
+    def right(self) -> bool:
+        return all(row.right for layer in (self.experts, *self.dense) for row in layer.rows)
+
+    def as_json(self) -> str:
+        """The experts' keys stand at the top, and a dense layer has the same ones."""
+        experts = _as_dict(self.experts)
+        content = {
+            "right": self.right,
+            "machine": self.machine,
+            "copy_gb_per_s": self.copy_gb_per_s,
+            "seconds": self.seconds,
+            **experts,
+            "notes": self.notes + experts["notes"],
+            "dense": [_as_dict(layer) for layer in self.dense],
+        }
+        return json.dumps(content, indent=2)
+
+    def as_markdown(self) -> str:
+        facts = [
+            ", ".join(f"{name} {value}" for name, value in self.machine.items()),
+            f"Copy bandwidth {self.copy_gb_per_s:.0f} GB/s; measured in {self.seconds:.0f} s",
+            *self.notes,
+        ]
+        parts = [_bullets(facts)]
+        for layer in (self.experts, *self.dense):
+            is_dense = layer is not self.experts
+            parts.append(f"### Dense {layer.name}" if is_dense else "### Experts")
+            option = "--linear-backend" if is_dense else "--moe-backend"
+            parts += [_bullets(_facts(layer, option)), _table(layer)]
+        return "\n\n".join(parts)
+
+
+def _as_dict(layer: LayerReport) -> dict[str, Any]:
+    def finite(error: float) -> float | None:  # JSON has no infinity
+        return error if math.isfinite(error) else None
+
+    content = asdict(layer)
+    is_marlin = layer.kernels.get(STOCK, "").startswith("Marlin")
+    for row in content["rows"]:
+        row["error"] = finite(row["error"])
+        row["errors"] = {name: finite(error) for name, error in row["errors"].items()}
+        for figures in (row["microseconds"], row["speedups"]):
+            if is_marlin and STOCK in figures:  # so that "marlin" is there wherever Marlin runs
+                figures["marlin"] = figures[STOCK]
+    return content
+
+
+def _bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def _facts(layer: LayerReport, option: str) -> list[str]:
+    facts = [f"Layer {layer.layer}, {layer.scheme}, {layer.variant} kernels, {layer.tiles} tiles"]
+    if layer.left_to:
+        facts.append(
+            f"Under the plugin, {layer.left_to} still serves this layer, and ours does not"
+        )
+    if STOCK in layer.refused:
+        facts.append(f"No stock, since vLLM refuses this layer: {layer.refused[STOCK]}")
+    for name, kernel in layer.kernels.items():
+        errors = [row.errors[name] for row in layer.rows if name in row.errors]
+        chosen = "vLLM's default" if name == STOCK else f"from {option} {name}"
+        facts.append(
+            f"{name} is {kernel}, {chosen}" + (f"; error up to {max(errors):.1e}" if errors else "")
+        )
+    alike = defaultdict(list)
+    for name, reason in layer.refused.items():
+        if reason != layer.refused.get(STOCK):
+            alike[reason.replace(f"'{name}'", "...", 1)].append(name)
+    refusals = [f"Refused {option} {', '.join(names)}: {why}" for why, names in alike.items()]
+    return facts + layer.notes + refusals
+
+
+def _table(layer: LayerReport) -> str:
+    names = [name for name in layer.kernels if any(name in row.errors for row in layer.rows)]
+    rows = [_cells(row, names) for row in layer.rows]
+    table = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * (width - 1) + ":" for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.rjust, cells, widths))} |" for cells in table)
+
+
+def _cells(row: Row, baselines: list[str]) -> dict[str, str]:
+    def show(value: float | None, style: str) -> str:
+        return "-" if value is None else format(value, style)
+
+    cells = {"tokens": str(row.tokens)} | ({"routing": row.routing} if row.routing else {})
+    cells |= {"kernel": row.kernel, "error": f"{row.error:.1e}"}
+    cells["ours µs"] = show(row.microseconds.get("ours"), ".1f") if row.right else "WRONG"
+    for name in baselines:
+        time = ("~" if name in row.inexact else "") + show(row.microseconds.get(name), ".1f")
+        cells[f"{name} µs"] = "WRONG" if name in row.errors and time == "-" else time
+        cells[f"{name}/ours"] = show(row.speedups.get(name), ".2f")
+    return cells | {"of copy": show(row.bandwidth_share, ".0%")}
