@@ -78,7 +78,7 @@ def build(config: Any, workload: Workload) -> Any:
 def loaded_copies(config: Any, workload: Workload) -> Iterator[list[Layer]]:
     """Layers that hold the workload's weights, and can be called inside this block."""
     first = _loaded(config, workload)
-    more = range(1, copies_needed(sum(each.nbytes for each in first.parameters())))
+    more = range(1, copies_needed(workload.packed.nbytes))
     if isinstance(workload, ExpertsWorkload):  # its kernel object holds some of the tensors
         layers = [first, *(_loaded(config, workload) for _ in more)]
         calls: list[Layer] = [partial(_run_experts, layer) for layer in layers]
@@ -145,10 +145,15 @@ def _interleaved(gate: QuantizedWeight, up: QuantizedWeight) -> list[QuantizedWe
 
 
 def _with_own_tensors(layer: Any) -> Any:
+    def own(tensor: torch.Tensor | None) -> torch.Tensor | None:
+        if tensor is None:
+            return None
+        data = copy.deepcopy(tensor.data)  # unlike clone(), it keeps any padding between rows
+        parameter = torch.nn.Parameter(data, requires_grad=False)
+        vars(parameter).update(vars(tensor))  # vLLM marks those that a kernel must not read
+        return parameter
+
     twin = copy.copy(layer)
-    # Unlike clone(), deepcopy keeps any padding between the rows.
-    twin._parameters, twin._buffers = (
-        {name: None if each is None else copy.deepcopy(each.data) for name, each in held.items()}
-        for held in (layer._parameters, layer._buffers)
-    )
+    twin._parameters = {name: own(each) for name, each in layer._parameters.items()}
+    twin._buffers = {name: own(each) for name, each in layer._buffers.items()}
     return twin
