@@ -15,7 +15,7 @@ from vllm_asym_moe.tools.bench.batch import copies_needed
 from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError
 from vllm_asym_moe.tools.bench.workload import ExpertsWorkload, Workload
 
-KERNEL = "fused_moe_kernel_gptq_awq with ROCm's tiles"
+KERNEL = "fused_moe_kernel_gptq_awq as on ROCm"
 _STEP_WORDS = {"sort": "sort", "activate": "activation", "total": "sum"}
 
 
@@ -28,19 +28,18 @@ def from_source(folder: Path | None) -> Supplier:
             raise
         return Supplier([f"No baseline: {error}. Give --vllm-folder a copy of its package folder."])
     notes = [f"Baseline from the source of vLLM {vllm.version}", *vllm.notes]
-    return Supplier(notes, partial(_offer, vllm, notes))
+    return Supplier(notes, partial(_offer, vllm))
 
 
-def _offer(vllm: VllmPackage, notes: list[str], workload: Workload) -> Offer:
+def _offer(vllm: VllmPackage, workload: Workload) -> Offer:
     if not isinstance(workload, ExpertsWorkload) or workload.ep_size > 1:
-        notes.append(f"Only `vllm-asym-moe bench` has a baseline for {workload.problem.key}.")
-        return Offer()
+        return Offer(notes=["Only `vllm-asym-moe bench` has a baseline for such a layer."])
     shape, group = workload.shape, workload.shape.group_size
     aligned = group and not (shape.hidden % group or shape.intermediate % group)
     if not aligned or shape.bits not in (4, 8):
         return Offer(refused={STOCK: "its kernel takes only int4 or int8 in whole groups"})
 
-    compiled = {}
+    compiled, notes = {}, []
     if workload.device.type == "cuda":
         compiled = vllm_steps.compiled_steps(torch.ops, workload.activation, shape.gated)
     if untimed := [word for step, word in _STEP_WORDS.items() if step not in compiled]:
@@ -48,7 +47,8 @@ def _offer(vllm: VllmPackage, notes: list[str], workload: Workload) -> Offer:
             f"The baseline's time leaves out its {', '.join(untimed)}, for want of vLLM's compiled "
             "kernel. Ours is the whole layer's."
         )
-    return Offer([Baseline(STOCK, KERNEL, partial(_copies, VllmLayer(vllm), workload, compiled))])
+    copies = partial(_copies, VllmLayer(vllm), workload, compiled)
+    return Offer([Baseline(STOCK, KERNEL, copies)], notes=notes)
 
 
 @contextmanager

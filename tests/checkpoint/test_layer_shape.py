@@ -7,6 +7,8 @@ from transformers import AutoConfig
 from tests.checkpoint.builder import group, moe_checkpoint
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.tools.bench.cases import LayerShape
+from vllm_asym_moe.tools.bench.dense_cases import DENSE_PRESETS, dense_shards
+from vllm_asym_moe.tools.dense_shape import read_model
 from vllm_asym_moe.tools.layer_shape import layer_shape
 
 
@@ -46,3 +48,59 @@ def test_the_experts_format_is_told_from_the_dense_layers():
 def test_a_config_without_a_shape_says_why(change, cause):
     with pytest.raises(CheckpointError, match=cause):
         layer_shape(moe_checkpoint(layers=0).config | change)
+
+
+def family_config(family, *ignore, **groups):
+    quantization = moe_checkpoint(layers=0).quantization | {"ignore": list(ignore)}
+    quantization["config_groups"] |= groups
+    return AutoConfig.for_model(family).to_dict() | {"quantization_config": quantization}
+
+
+def dense_layers(config, tp=1):
+    shards, notes = dense_shards(read_model(config), tp)
+    return {each.name: each.shape for each in shards}, notes
+
+
+@pytest.mark.parametrize(
+    ("family", "preset"),
+    [
+        ("mixtral", "mixtral-8x7b"),
+        ("qwen3_5_moe", "qwen3.6-35b"),
+        ("qwen3_next", "qwen3-next"),
+        ("minimax_m2", "minimax-m2.5"),
+        ("gpt_oss", "gpt-oss"),
+    ],
+)
+def test_a_presets_dense_sizes_are_its_familys(family, preset):
+    assert read_model(family_config(family)).dense == DENSE_PRESETS[preset]
+
+
+@pytest.mark.parametrize(
+    ("family", "tp", "expected"),
+    [
+        ("mixtral", 1, [(6144, 4096), (4096, 4096)]),
+        ("qwen3_next", 4, [(2560, 2048), (2048, 1024), (256, 2048), (2048, 128)]),
+        ("deepseek_v3", 8, [(7168, 2048), (512, 7168), (7168, 256)]),
+    ],
+)
+def test_a_ranks_dense_layers(family, tp, expected):
+    layers, _ = dense_layers(family_config(family), tp)
+    assert [(shape.intermediate, shape.hidden) for shape in layers.values()] == expected
+
+
+def test_dense_layers_have_schemes_of_their_own():
+    # Only every fourth layer of this family has attention, so few names are ignored.
+    attention = [f"model.layers.{n}.self_attn.{p}_proj" for n in range(3, 48, 4) for p in "qkvo"]
+    shared = group(r"re:.*shared_expert\.down_proj", group_size=64)
+    layers, notes = dense_layers(family_config("qwen3_next", *attention, shared=shared))
+    assert {name: shape.group_size for name, shape in layers.items()} == {
+        "shared gate_up": 32,
+        "shared down": 64,
+    }
+    assert notes == ["The checkpoint does not quantize these dense layers: qkv, o."]
+
+
+def test_a_dense_layer_that_the_ranks_cannot_share_is_named():
+    layers, notes = dense_layers(family_config("glm4_moe") | {"head_dim": 128}, tp=8)
+    assert list(layers) == ["qkv", "o", "shared gate_up"]
+    assert "shared down is left out: the 176 inputs of each rank end inside a group" in notes[0]

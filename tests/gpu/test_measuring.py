@@ -1,33 +1,49 @@
-"""The parts of `bench` that need a GPU: graph timing, vLLM's compiled steps, and Marlin."""
+"""The parts of `bench` that need a GPU: graph timing, and vLLM's compiled kernels."""
 
 import time
 
 import pytest
 import torch
 
-from benchmarks.vllm_source import read_vllm
+from benchmarks.source_baseline import from_source
 from tests.gpu import NEEDS_GPU, on_gpu
 from tests.gpu.running import QWEN3
-from vllm_asym_moe.tools.bench.baselines import find_baselines
+from vllm_asym_moe.core.accuracy import TOLERANCE
+from vllm_asym_moe.tools.bench.baselines import STOCK, installed_vllm
+from vllm_asym_moe.tools.bench.dense_cases import DENSE_PRESETS, Model, dense_shards
 from vllm_asym_moe.tools.bench.timing import seconds_per_call
-from vllm_asym_moe.tools.bench.vllm_package import import_vllm
-from vllm_asym_moe.tools.bench.workload import Workload, shards
+from vllm_asym_moe.tools.bench.workload import shards, workload_of
 
 pytestmark = NEEDS_GPU
 
 
-def test_each_baseline_is_right(request):
-    workload = Workload(shards(QWEN3, tp=1)[0])
-    folder = request.config.getoption("--vllm-folder")
-    load = read_vllm if folder else on_gpu(import_vllm, read_vllm)
-    baselines, notes = find_baselines(workload, folder, load)
-    if not baselines:
-        pytest.skip(notes[0])
-    batches = [workload.batch(tokens, skew=0.0) for tokens in on_gpu((1, 16, 512), (2,))]
-    for baseline in baselines:
-        seconds = list(baseline.measure(workload, batches))  # raises if a result is wrong
-        assert len(seconds) == len(batches)
-        assert min(seconds) > 0
+def assert_stock_is_right(supplier, shard):
+    workload = workload_of(shard)
+    offer = supplier.offer(workload)
+    if not offer.baselines or offer.baselines[0].name != STOCK:
+        pytest.skip(offer.refused.get(STOCK) or supplier.notes[0])
+    with offer.baselines[0].copies() as copies:
+        for tokens in on_gpu((1, 16, 512), (2,)):
+            batch = workload.batch(tokens, skew=0.0)
+            assert batch.error(copies[-1]) < TOLERANCE[batch.x.dtype]
+            assert batch.seconds(copies) > 0
+
+
+def test_the_baseline_from_vllms_source(request):
+    supplier = from_source(request.config.getoption("--vllm-folder"))
+    assert_stock_is_right(supplier, shards(QWEN3, tp=1)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", ["experts", "expert-parallel", "dense"])
+def test_vllms_own_layer(layer):
+    shard = {
+        "experts": shards(QWEN3, tp=1),
+        "expert-parallel": shards(QWEN3, tp=2, expert_parallel=True),
+        "dense": dense_shards(Model(QWEN3, DENSE_PRESETS["qwen3-30b-a3b"]), tp=1)[0],
+    }[layer][0]
+    with installed_vllm(None, max_tokens=512) as supplier:
+        assert_stock_is_right(supplier, shard)
 
 
 @pytest.mark.gpu

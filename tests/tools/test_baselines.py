@@ -1,6 +1,5 @@
-"""What a baseline hands to vLLM's compiled kernels, which cannot run here.
-
-Their schemas are read from the installed libraries, and Marlin's layout from vLLM's own helpers.
+"""The baseline that is read from vLLM's source. Its compiled steps cannot run here, so their
+schemas are read from the installed libraries.
 """
 
 import mmap
@@ -12,14 +11,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks import vllm_steps
+from benchmarks.vllm_layer import VllmLayer, VllmMatrix, vllm_matrices
 from benchmarks.vllm_source import installed_folder, load_libraries, read_vllm
-from tests.gpu.layer import FP16, Layer, values
+from tests.gpu.layer import FP16, Layer
 from vllm_asym_moe import Activation
-from vllm_asym_moe.tools.bench import vllm_steps
 from vllm_asym_moe.tools.bench.cases import LayerShape
-from vllm_asym_moe.tools.bench.marlin import Marlin, MarlinMatrix
-from vllm_asym_moe.tools.bench.vllm_layer import VllmLayer, VllmMatrix, vllm_matrices
-from vllm_asym_moe.tools.bench.vllm_package import VllmNotFoundError, import_vllm
+from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError, import_vllm
 
 SHAPE = LayerShape(4, 2, 128, 64, dtype=FP16)
 
@@ -68,29 +66,9 @@ def moe_sum(input, output):
     output.copy_(input.sum(1))
 
 
-def test_marlins_layer_through_vllms_schemas(define):
-    from vllm.scalar_type import scalar_types
-
+@pytest.mark.interpreter
+def test_the_compiled_steps_through_vllms_schemas(define):
     layer = Layer(SHAPE)
-    gate_up, down = vllm_matrices(layer.weights, MarlinMatrix)
-
-    def marlin(a, c_or_none, b_q_weight, b_scales, b_zeros_or_none, topk_weights, **given):
-        matrix, names = (gate_up, ["gate", "up"]) if a.shape[1] == 128 else (down, ["down"])
-        assert [t.data_ptr() for t in (b_q_weight, b_scales, b_zeros_or_none)] == [
-            t.data_ptr() for t in (matrix.codes, matrix.scale, matrix.zero)
-        ]
-        assert all(t.is_contiguous() for t in (a, c_or_none, b_q_weight, b_scales, b_zeros_or_none))
-        assert given["b_type_id"] == scalar_types.uint4.id
-        assert (given["size_m"], given["size_k"]) == a.shape
-        assert (given["size_m"] * given["top_k"], given["size_n"]) == c_or_none.shape
-        for place, slot in enumerate(given["sorted_token_ids"][: given["num_tokens_past_padded"]]):
-            if slot < len(c_or_none):
-                expert = given["expert_ids"][place // given["moe_block_size"]]
-                weight = torch.cat([values(layer.weights[name], expert) for name in names])
-                factor = topk_weights.flatten()[slot] if given["mul_topk_weights"] else 1
-                c_or_none[slot] = weight @ a[slot // given["top_k"]].double() * factor
-        return c_or_none
-
     ops = SimpleNamespace(
         _C=SimpleNamespace(silu_and_mul=define("silu_and_mul", silu_and_mul)),
         _moe_C=SimpleNamespace(
@@ -99,29 +77,12 @@ def test_marlins_layer_through_vllms_schemas(define):
         ),
     )
     steps = vllm_steps.Steps(**vllm_steps.compiled_steps(ops, Activation(), gated=True))
-    kernel = Marlin(define("moe_wna16_marlin_gemm", marlin), 132, torch.device("cpu"))
-    x, weights, ids = layer.inputs(21)
-    layer.assert_right(kernel.moe(x, gate_up, down, weights, ids, steps), x, weights, ids)
+    x, weights, ids = layer.inputs(3)
+    y = VllmLayer(read_vllm()).moe(x, *vllm_matrices(layer.weights), weights, ids, steps)
+    layer.assert_right(y, x, weights, ids)
 
     del ops._C.silu_and_mul
     assert set(vllm_steps.compiled_steps(ops, Activation(), gated=True)) == {"sort", "total"}
-
-
-def test_marlins_layout_is_vllms():
-    from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_test
-
-    rows, columns, groups = 192, 128, 4
-    codes, zero = (torch.randint(16, (2, rows, n), dtype=torch.uint8) for n in (columns, groups))
-    scale = torch.rand(2, rows, groups).half()
-    ours = MarlinMatrix.from_codes(codes, scale, zero, 4)
-
-    order = marlin_utils_test.get_weight_perm(4)
-    theirs = marlin_utils_test.marlin_weights(codes[1].T.int(), columns, rows, 4, order)
-    assert torch.equal(ours.codes[1], theirs)
-    theirs = marlin_utils.marlin_permute_scales(scale[1].T, columns, rows, columns // groups)
-    assert torch.equal(ours.scale[1], theirs)
-    theirs = marlin_utils.marlin_zero_points(zero[1].T.int(), groups, rows, 4)
-    assert torch.equal(ours.zero[1], theirs)
 
 
 def test_vllm_takes_the_tile_table_of_the_card(tmp_path, monkeypatch):

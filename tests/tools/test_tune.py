@@ -51,7 +51,7 @@ class Card:
 @pytest.fixture
 def tune(cache_folder, monkeypatch):
     def run(card, **options):
-        monkeypatch.setattr(tuner, "Workload", lambda shard: card)
+        monkeypatch.setattr(tuner, "workload_of", lambda shard: card)
         with absent_gpu(GPU.arch):
             return tuner.tune(shards(SHAPE, 1)[0], lambda *progress: None, **options)
 
@@ -120,10 +120,9 @@ def test_a_cache_that_cannot_be_written_stops_it_before_the_search(tune, cache_f
 )
 def test_it_tunes_the_problems_that_the_ranks_will_look_up(intermediate, group, tp, monkeypatch):
     monkeypatch.setattr(workload, "measuring_device", lambda: torch.device("cpu"))
-    monkeypatch.setattr(workload, "UNCACHED_BYTES", 1)
     shape = replace(SHAPE, experts=2, top_k=1, hidden=128, intermediate=intermediate)
     tuned = {
-        workload.Workload(part).problem for part in shards(replace(shape, group_size=group), tp)
+        workload.workload_of(part).problem for part in shards(replace(shape, group_size=group), tp)
     }
     width, schemes = intermediate // tp, [Scheme(4, group)]
     layouts = (plan_experts(128, width, True, schemes, schemes, rank * width) for rank in range(tp))

@@ -37,7 +37,7 @@ def tune(
         ours, notes = tuner.served_by_us(layers.dense)
     for note in (*layers.notes, *notes):
         typer.echo(note)
-    for shard in (*layers.experts, *ours):
+    for shard in layers.experts + ours:
         with measuring() as progress:
             tuned = tuner.tune(shard, progress, max_tokens, candidates)
         typer.echo(tuned.as_text())

@@ -71,7 +71,9 @@ def _layers(config: Mapping[str, Any]) -> tuple[list[int], list[int]]:
     """The layers that have attention, and those that have experts. Hybrid models have fewer."""
     section = text_config(config)
     keys = ("layer_types", "layers_block_type", "hybrid_override_pattern")
-    kinds = next((section[key] for key in keys if isinstance(section.get(key), list | str)), [])
+    kinds: Sequence[Any] = next(
+        (section[key] for key in keys if isinstance(section.get(key), list | str)), []
+    )
     every = list(range(min(declared_size(config, "layers") or len(kinds) or 1, 256)))
 
     def of_kind(*names: str) -> list[int]:

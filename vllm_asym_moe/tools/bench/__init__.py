@@ -1,1 +1,1 @@
-"""Check and time one layer on this GPU, beside vLLM's kernels."""
+"""Check and time a model's layers on this GPU, beside those that vLLM builds."""

@@ -27,6 +27,7 @@ class Offer:
     baselines: list[Baseline] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)  # the reason, by name
     left_to: str | None = None  # vLLM's kernel, if the plugin leaves this layer to it
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass

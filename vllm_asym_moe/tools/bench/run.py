@@ -63,9 +63,10 @@ def bench(
     progress: Progress,
 ) -> Report:
     """Ours runs with the variant and the tiles that serving would take."""
-    device, parts = measuring_device(), [shard, *dense]
+    parts: list[Shard | DenseShard] = [shard, *dense]
+    device = measuring_device()
     machine, bandwidth = _machine(device), copy_bandwidth(device)
-    layers = []
+    layers: list[_Measured] = []
     for part in parts:
         workload = workload_of(part)
         progress(f"{workload.name}: ours", len(layers), 4 * len(parts))
@@ -73,7 +74,7 @@ def bench(
 
     # A kernel that faults spoils the GPU for the whole process, so what matters most goes first.
     queue = [(layer, each) for layer in layers for each in _baselines(layer, supplier, options)]
-    queue.sort(key=lambda entry: entry[1].name != STOCK)
+    queue.sort(key=lambda entry: (entry[1].name != STOCK, entry[1].name == "emulation"))
     for done, (layer, baseline) in enumerate(queue):
         progress(
             f"{layer.report.name}: {baseline.name}", len(parts) + done, len(parts) + len(queue)
@@ -134,6 +135,7 @@ def _baselines(layer: _Measured, supplier: Supplier, options: Options) -> list[B
     report.kernels = {each.name: each.kernel for each in baselines}
     report.refused = {name: reason for name, reason in offer.refused.items() if wanted(name)}
     report.left_to = offer.left_to
+    report.notes += offer.notes
     return baselines
 
 

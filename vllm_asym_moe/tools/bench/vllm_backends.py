@@ -41,9 +41,12 @@ class Backends:
                 seen.add(kernel)
                 copies = partial(self._copies, workload, name)
                 offer.baselines.append(Baseline(name, kernel.__name__, copies))
-        if not isinstance(workload, ExpertsWorkload) and STOCK not in offer.refused:
-            served = self._kernel(workload, STOCK, AsymMoEConfig)
-            offer.left_to = None if _is_ours(served) else served.__name__
+        if not isinstance(workload, ExpertsWorkload):
+            try:
+                served = self._kernel(workload, STOCK, AsymMoEConfig)
+                offer.left_to = None if _is_ours(served) else served.__name__
+            except Exception as refusal:
+                offer.notes.append(f"The plugin does not build this layer: {one_line(refusal)}")
         return offer
 
     def _kernel(self, workload: Workload, name: str, quantization: Any = None) -> type:
@@ -75,9 +78,7 @@ def _option(workload: Workload) -> str:
 
 
 def _names(option: str) -> list[str]:
-    # Emulation is for debugging, so it comes last and is the first to miss a time limit.
-    names = (name for name in compat.backend_names(option) if name != "auto")
-    return sorted(names, key=lambda name: name == "emulation")
+    return [name for name in compat.backend_names(option) if name != "auto"]
 
 
 def _is_ours(kernel: type) -> bool:
