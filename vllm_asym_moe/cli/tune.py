@@ -32,9 +32,10 @@ def tune(
     """Find this GPU's fastest tiles for MODEL's layers, and save them for `vllm serve`."""
     layers = find_layers(model, tp, expert_parallel, dtype, dense)
     from vllm_asym_moe.tools import tune as tuner
+    from vllm_asym_moe.tools.dense_served import served_by_us
 
     with measuring():
-        ours, notes = tuner.served_by_us(layers.dense)
+        ours, notes = served_by_us(layers.dense)
     for note in (*layers.notes, *notes):
         typer.echo(note)
     for shard in layers.experts + ours:

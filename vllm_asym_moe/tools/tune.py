@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -16,7 +16,6 @@ from vllm_asym_moe.core.tiling import heuristic
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step, Tiles, Variant
 from vllm_asym_moe.core.tiling.tuning_file import path_in, save_plan, user_folder
-from vllm_asym_moe.tools.bench.baselines import installed_vllm
 from vllm_asym_moe.tools.bench.batch import Batch
 from vllm_asym_moe.tools.bench.dense_cases import DenseShard
 from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, Progress, Shard, Workload, workload_of
@@ -79,20 +78,6 @@ class Trials:
         except Exception:  # Triton's compilers raise many unrelated types
             logger.debug("%s failed", plan, exc_info=True)
             return False
-
-
-def served_by_us(dense: Sequence[DenseShard]) -> tuple[list[DenseShard], list[str]]:
-    """The distinct layers that the plugin gives our kernel, and a note on each of the others."""
-    if not dense:
-        return [], []
-    ours, notes = {}, []
-    with installed_vllm(None, MAX_TOKENS) as vllm:
-        for shard in dense:
-            if kernel := vllm.offer(workload_of(shard)).left_to:
-                notes.append(f"Dense {shard.name} is not tuned: vLLM's {kernel} serves it.")
-            else:
-                ours[shard.shape] = shard
-    return list(ours.values()), notes
 
 
 def tune(
