@@ -16,14 +16,9 @@ from vllm_asym_moe.core.tiling import heuristic
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step, Tiles, Variant
 from vllm_asym_moe.core.tiling.tuning_file import path_in, save_plan, user_folder
-from vllm_asym_moe.tools.bench.workload import (
-    MAX_TOKENS,
-    Batch,
-    Progress,
-    Shard,
-    Workload,
-    token_counts,
-)
+from vllm_asym_moe.tools.bench.batch import Batch
+from vllm_asym_moe.tools.bench.dense_cases import DenseShard
+from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, Progress, Shard, Workload, workload_of
 
 # Each new step costs two compilations whenever a server starts, so it must gain this much.
 WORTH_A_STEP = 1.03
@@ -86,11 +81,15 @@ class Trials:
 
 
 def tune(
-    shard: Shard, progress: Progress, max_tokens: int = MAX_TOKENS, candidates: int | None = None
+    shard: Shard | DenseShard,
+    progress: Progress,
+    max_tokens: int = MAX_TOKENS,
+    candidates: int | None = None,
 ) -> Tuned:
     """Search and save. `candidates` limits the tiles tried for each matrix, kernel and block."""
-    workload, gpu = Workload(shard), current_gpu()
-    untuned, counts = heuristic.heuristic_plan(gpu, workload.problem), token_counts(max_tokens)
+    workload, gpu = workload_of(shard), current_gpu()
+    untuned = heuristic.heuristic_plan(gpu, workload.problem)
+    counts = [2**power for power in range(max_tokens.bit_length())]
     _check_writable(path_in(user_folder(), gpu, workload.problem).parent)
     progress("compiling", 0, len(counts))
     trials = _working_variant(workload, untuned, counts)
