@@ -12,17 +12,19 @@ from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.selfcheck import check_experts
 from vllm_asym_moe.core.tiling.gpu import current_gpu
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import Problem
+from vllm_asym_moe.tools.bench.cases import LayerShape
 
 pytestmark = [*NEEDS_GPU, pytest.mark.usefixtures("poisoned_memory")]
 each_ragged_shape = pytest.mark.parametrize("name", list(RAGGED)[: on_gpu(None, 1)])
 
 
-@pytest.mark.parametrize("variant", ["amd", "portable"])
+@pytest.mark.parametrize("variant", ["amd", "hopper", "portable"])
 @pytest.mark.parametrize("form", list(FORMS)[: on_gpu(None, 1)])
 def test_every_step_that_serves_qwen3_30b(form, variant):
     if variant not in (current_gpu().variant, "portable"):
-        pytest.skip("needs an AMD GPU")
+        pytest.skip("needs another GPU")
     layer = Layer(replace(QWEN3, **FORMS[form]), DEVICE)
     for plan, tokens in steps_with_tokens(layer, variant):
         x, weights, ids = make_hard(*layer.inputs(tokens))
@@ -55,6 +57,19 @@ def test_ragged_linear(name, kernel):
     matrix, (x, _, _) = pack_linear(layer.weights["up"]), layer.inputs(on_gpu(37, 2))
     plan = first_step(current_gpu(), Problem.of_linear(matrix, x.dtype), kernel)
     assert_right(linear(x, matrix, plan=plan), layer.project("up", 0, x))
+
+
+@pytest.mark.parametrize("form", list(FORMS)[: on_gpu(None, 1)])
+def test_every_step_that_serves_qwen3_30bs_attention(form):
+    layer = Layer(
+        LayerShape(1, 1, *on_gpu((4096, 2048), (256, 64)), False, **FORMS[form]), DEVICE, bias=True
+    )
+    matrix = pack_linear(layer.weights["up"])
+    plan = heuristic_plan(current_gpu(), Problem.of_linear(matrix, layer.shape.dtype))
+    for step in plan.steps:
+        x = layer.inputs(step.min_tokens)[0]
+        for pair in zip(linear(x, matrix), layer.project("up", 0, x), strict=True):
+            assert_right(*pair, step)
 
 
 def test_the_check_at_load_keeps_this_gpus_own_variant(caplog):

@@ -5,16 +5,15 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
-from typing import cast
 
 import torch
 
 from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.selfcheck import KernelCheckError, first_working_plan
-from vllm_asym_moe.core.tiling import heuristic
+from vllm_asym_moe.core.tiling import heuristic, space
 from vllm_asym_moe.core.tiling.gpu import current_gpu
-from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step, Tiles, Variant
+from vllm_asym_moe.core.tiling.plan import Plan, Step, Tiles, Variant
 from vllm_asym_moe.core.tiling.tuning_file import path_in, save_plan, user_folder
 from vllm_asym_moe.tools.bench.batch import Batch
 from vllm_asym_moe.tools.bench.dense_cases import DenseShard
@@ -24,7 +23,6 @@ from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, Progress, Shard, Work
 WORTH_A_STEP = 1.03
 _SKEW = 0.5  # between the benchmark's two routings
 _MOST_DECODE_TOKENS = 64
-_BLOCKS = (16, 32, 64, 128)
 
 Choice = tuple[Tiles, ...]  # the tiles of each matrix
 
@@ -162,24 +160,26 @@ def _working_variant(workload: Workload, untuned: Plan, counts: list[int]) -> Tr
 
 def _starting_points(workload: Workload, untuned: Plan, tokens: int) -> Iterator[Choice]:
     """The heuristic's tiles for each kernel and block size that could win at `tokens`."""
+    gpu, problem = current_gpu(), workload.problem
+    matrices = range(len(problem.matrices))
     if tokens <= _MOST_DECODE_TOKENS:
         decode = Plan(untuned.variant, tuple(s for s in untuned.steps if s.kernel == "decode"))
         yield decode.step_for(tokens).tiles
-    slots_each = tokens * workload.shape.top_k / workload.shape.experts
-    wanted = min(max(slots_each, _BLOCKS[0] / 4), _BLOCKS[-1])
-    grouped = cast(tuple[GroupedTiles, ...], untuned.steps[-1].tiles)
-    for block in _BLOCKS:
+    blocks = [block for block in space.blocks(gpu) if block >= 16 or untuned.variant == "hopper"]
+    slots_each = tokens * problem.top_k / problem.global_experts
+    wanted = min(max(slots_each, blocks[0] / 4), blocks[-1])
+    for block in blocks:
         if wanted / 4 <= block <= wanted * 4:
-            yield tuple(replace(tile, tokens=block) for tile in grouped)
+            yield tuple(heuristic.grouped_tiles(gpu, problem, i, tokens, block) for i in matrices)
 
 
 def _alternatives(workload: Workload, start: Tiles, index: int) -> list[Tiles]:
     """Candidates for one matrix, those most like `start` first."""
-    found = heuristic.candidates(current_gpu(), workload.problem, index, start)
+    found = space.candidates(current_gpu(), workload.problem, index, start)
 
     def distance(other: Tiles) -> float:
         pairs = zip(astuple(start), astuple(other), strict=True)
-        return sum(abs(math.log2(a / b)) for a, b in pairs)
+        return sum(abs(math.log2((a or 0.5) / (b or 0.5))) for a, b in pairs)
 
     return sorted(found, key=distance)
 

@@ -193,7 +193,7 @@ def grouped_kernel(
             column = stripe * y.shape[1] + tl.arange(0, y.shape[1])
             inside = (column < OUT_WIDTH)[None, :]
             if out_peaks_ptr is not None:
-                largest = peak(tl.where(inside, y, 0.0) if OUT_WIDTH % y.shape[1] else y)
+                largest = peak(tl.where(inside, y, 0.0) if RAGGED else y)
                 tl.store(out_peaks_ptr + slot * STRIPES + stripe, largest, slot >= 0)
             target = tl.maximum(slot, 0)
             if SPLIT:

@@ -18,6 +18,7 @@ _FAMILIES = {
 
 # Of the largest card of each architecture.
 _COMPUTE_UNITS = {
+    "interpreter": 1,
     "gfx1100": 96,
     "gfx1101": 60,
     "gfx1150": 16,
@@ -53,7 +54,7 @@ class Gpu:
 
     @property
     def waves(self) -> int:
-        """That fill the card: one for each SIMD of an Instinct, and more where a wave loads less."""
+        """That fill the card: one for each SIMD of an Instinct, more where a wave loads less."""
         return self.compute_units * (4 if self.family == "cdna" else 8)
 
     def has_dot2(self, dtype: torch.dtype) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.layout import PANEL_ROWS
+from vllm_asym_moe.core.layout import PANEL_ROWS, MatrixLayout
 from vllm_asym_moe.core.tiling import space
 from vllm_asym_moe.core.tiling.cut import cut, run_depth
 from vllm_asym_moe.core.tiling.gpu import Gpu
@@ -23,16 +23,26 @@ def heuristic_plan(gpu: Gpu, problem: Problem) -> Plan:
 def _expert_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
     """Decode while few tokens share an expert, then blocks that grow with an expert's share."""
     tokens_per_slot_each = problem.global_experts / problem.top_k
-    # Decode reads an expert once for each slot: about 1.25 times the weights at this size.
-    last_decode = min(max(1, int(tokens_per_slot_each / 2)), MAX_DECODE_TOKENS)
-    for tokens in (1, 2):
-        if tokens <= last_decode:
-            yield Step(tokens, tuple(decode_tiles(gpu, problem, i, tokens) for i in (0, 1)))
+    # Decode reads an expert once for each slot: about 1.25 times the weights at half a slot each.
+    # Hopper has no dot2, so there arithmetic ends it sooner.
+    last_decode = int(tokens_per_slot_each / (4 if gpu.variant == "hopper" else 2))
+    last_decode = min(max(1, last_decode), MAX_DECODE_TOKENS)
+    for tokens in (1, 2)[:last_decode]:
+        yield Step(tokens, tuple(decode_tiles(gpu, problem, i, tokens) for i in (0, 1)))
     start = last_decode + 1
-    for block in space.blocks(gpu)[:3]:
+    for block, most_slots in _blocks(gpu).items():
         yield Step(start, tuple(grouped_tiles(gpu, problem, i, start, block) for i in (0, 1)))
-        # Routing is uneven, so many experts overflow a block before the average one does.
-        start = max(start, int(0.75 * block * tokens_per_slot_each)) + 1
+        start = max(start, int(most_slots * tokens_per_slot_each)) + 1
+
+
+def _blocks(gpu: Gpu) -> dict[int, int]:
+    """Each size of block, and up to how many slots of an average expert it serves.
+
+    Routing is uneven, so many experts overflow a block before the average one does.
+    """
+    if gpu.variant == "hopper":
+        return {8: 5, 16: 12, 32: 24, 64: 72, 128: 0}
+    return {16: 0} if gpu.family == "other" else {16: 12, 32: 24, 64: 0}
 
 
 def _dense_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
@@ -69,6 +79,9 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
         busy = runs * summed / (steps * teams)
         if gpu.family == "interpreter":  # its time goes by operations, whatever their size
             return tiles.rows, -steps, -threads
+        if gpu.variant == "hopper":  # as timed: several programs of eight warps for each SM
+            some, several = (min(programs, each * gpu.compute_units) for each in (0.95, 2.5))
+            return some, tiles.rows >= 16, several, tiles.rows, -abs(tiles.warps - 8)
         # Fill the card; then read whole cache lines; then keep threads busy; then have many.
         filled = min(programs, 0.8 * gpu.compute_units)
         waves = min(programs * tiles.warps * busy, gpu.waves)
@@ -89,27 +102,44 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
 def grouped_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int, block: int) -> GroupedTiles:
     """For `problem.matrices[index]`, at `tokens` in blocks of `block`."""
     layout = problem.matrices[index]
-    # RDNA3 holds each operand twice, which leaves no registers for long runs beside 64 tokens.
-    depth = 16 if block >= 64 and gpu.family == "rdna3" else 32
-    tiles = GroupedTiles(block, 4, depth, stages=3 if gpu.variant == "hopper" else 1)
-    if gpu.family == "interpreter":
-        tiles = GroupedTiles(block, warps=min(8, 2 ** layout.panels.bit_length() // 2), depth=64)
-
-    if problem.dense:
-        tiles = replace(tiles, warps=min(tiles.warps, block // 16))
-        programs = ceil_div(tokens, block) * cut(layout, tiles, gpu, gpu.variant).stripes
-        fill = gpu.waves // gpu.compute_units // tiles.warps
-        return tiles if programs >= fill * gpu.compute_units else replace(tiles, fill=fill)
-
     slots = tokens * problem.top_k * problem.local_experts // problem.global_experts
     blocks = max(min(slots, problem.local_experts), ceil_div(slots, block), 1)
+
+    def programs(tiles: GroupedTiles) -> int:
+        return blocks * cut(layout, tiles, gpu, gpu.variant).stripes
+
+    tiles = _widest(gpu, layout, block)
+    if problem.dense:
+        # Each wave of a split has a block of partial sums to store, however many share a program.
+        tiles = replace(
+            tiles, warps=min(tiles.warps, block // 16 * (2 if gpu.variant == "hopper" else 1))
+        )
+        fill = gpu.waves // gpu.compute_units // tiles.warps
+        return replace(tiles, fill=fill) if programs(tiles) < fill * gpu.compute_units else tiles
+
     if block >= 64:
-        return replace(tiles, tail=block // 4)
-    # Warps share the inputs that they load, but each takes its own rows, which leaves fewer programs.
-    while (
-        gpu.family != "interpreter"
-        and tiles.warps > 1
-        and blocks * cut(layout, tiles, gpu, gpu.variant).stripes < gpu.compute_units
-    ):
+        tiles = replace(tiles, tail=block // 4)
+    if gpu.variant == "hopper":  # few experts with long rows, as Mixtral has
+        fill = 8 if block == 8 else 4
+        long = index == 1 and layout.columns >= 4096 and block < 128
+        return (
+            replace(tiles, fill=fill)
+            if long and programs(tiles) < fill * gpu.compute_units
+            else tiles
+        )
+    # Warps share the inputs that they load, but each takes a panel, which leaves fewer programs.
+    while block < 64 and tiles.warps > 1 and programs(tiles) < gpu.compute_units:
         tiles = replace(tiles, warps=tiles.warps // 2)
     return tiles
+
+
+def _widest(gpu: Gpu, layout: MatrixLayout, block: int) -> GroupedTiles:
+    """The tiles for work enough to fill the card."""
+    if gpu.family == "interpreter":
+        return GroupedTiles(block, warps=min(8, 2 ** layout.panels.bit_length() // 2), depth=64)
+    if gpu.variant == "hopper":
+        return (
+            GroupedTiles(block, 4, 32, stages=3) if block <= 16 else GroupedTiles(block, 4, 16, 4)
+        )
+    # RDNA3 holds each operand twice, which leaves no registers for long runs beside 64 tokens.
+    return GroupedTiles(block, 4, depth=16 if block >= 64 and gpu.family == "rdna3" else 32)

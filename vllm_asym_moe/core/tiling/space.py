@@ -13,6 +13,8 @@ MAX_THREADS = 1024
 
 def blocks(gpu: Gpu) -> tuple[int, ...]:
     """The sizes of block that are worth trying."""
+    if gpu.variant == "hopper":
+        return (8, 16, 32, 64, 128)
     return (16,) if gpu.family == "other" else (16, 32, 64, 128)
 
 
