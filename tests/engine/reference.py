@@ -65,7 +65,12 @@ def load_reference(folder, tensors=None):
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
     model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-        None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
+        None,
+        config=config,
+        state_dict=tensors,
+        dtype=torch.float32,
+        output_loading_info=True,
+        use_kernels=False,
     )
     assert not any(report.values()), report
     return model

@@ -32,8 +32,8 @@ OUTLIER_COLUMNS = (5, 6, 39, 60)
 
 def each_step(gpu, problem, variant=None):
     """Each step that serving would take, as a plan that takes it for any number of tokens."""
-    plan = heuristic_plan(gpu, problem)
-    return [Plan(variant or plan.variant, (replace(step, min_tokens=1),)) for step in plan.steps]
+    plan = heuristic_plan(replace(gpu, portable=variant == "portable"), problem)
+    return [Plan(plan.variant, (replace(step, min_tokens=1),)) for step in plan.steps]
 
 
 def first_step(gpu, problem, kernel):

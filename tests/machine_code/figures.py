@@ -9,7 +9,7 @@ from benchmarks.vllm_source import read_vllm
 from tests.machine_code import hot_loop
 from tests.machine_code.absent_gpu import Launch, absent_gpu
 from vllm_asym_moe import PackedExperts, fused_moe
-from vllm_asym_moe.core.layout import PANEL_ROWS, PackedMatrix, plan_experts
+from vllm_asym_moe.core.layout import PackedMatrix, plan_experts
 from vllm_asym_moe.core.weight import Scheme
 from vllm_asym_moe.tools.bench.cases import LayerShape
 
@@ -70,10 +70,10 @@ def measure(launch: Launch) -> Figures:
     arguments, metadata = launch.arguments, launch.kernel.metadata
     threads = metadata.num_warps * metadata.target.warp_size
     if launch.name == "decode_kernel":
-        tokens, step = 1, threads * 4 * arguments["DEPTH"]
+        tokens, step = arguments["TOKENS"], threads * 4 * arguments["DEPTH"]
         whole = arguments["ROWS"] * arguments["COLUMNS"] * arguments["SLOTS_PER_OUTPUT"]
     elif launch.name == "grouped_kernel":
-        tokens, rows = arguments["TOKENS"], arguments["WARPS"] * PANEL_ROWS
+        tokens, rows = arguments["TOKENS"], arguments["ROWS"]
         step, whole = rows * arguments["LANES"] * arguments["DEPTH"], rows * arguments["COLUMNS"]
     else:
         tokens, rows = arguments["BLOCK_SIZE_M"], arguments["BLOCK_SIZE_N"]

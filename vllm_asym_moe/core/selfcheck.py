@@ -78,10 +78,10 @@ def check_linear(matrix: PackedMatrix, *, dtype: torch.dtype, backend: str = "au
 def first_working_plan(
     gpu: Gpu, problem: Problem, preferred: Plan, fault_of: Callable[[Plan], str | None]
 ) -> Plan:
-    """`preferred`, else the heuristic's plan, else that with the portable variant."""
-    default = heuristic_plan(gpu, problem)
+    """`preferred`, else the heuristic's plan, else its plan for the portable variant."""
+    defaults = (heuristic_plan(each, problem) for each in (gpu, replace(gpu, portable=True)))
     faults: list[str] = []
-    for plan in dict.fromkeys([preferred, default, replace(default, variant="portable")]):
+    for plan in dict.fromkeys([preferred, *defaults]):
         if fault := fault_of(plan):
             faults.append(fault)
             continue
@@ -114,7 +114,7 @@ def _checked_plan(
 
     def trial_for(step: Step) -> Trial:
         # Enough tokens that each of the experts in use fills more than one block.
-        slots = min(2, problem.local_experts) * (step.block + 2)
+        slots = min(2, problem.local_experts) * (step.tiles[0].tokens + 2)
         trial = make_trial(max(2, ceil_div(slots, problem.top_k)))
         if trial.bound == math.inf:
             dtype = str(problem.dtype).removeprefix("torch.")

@@ -12,8 +12,8 @@ from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.selfcheck import KernelCheckError, first_working_plan
 from vllm_asym_moe.core.tiling import heuristic, space
-from vllm_asym_moe.core.tiling.gpu import current_gpu
-from vllm_asym_moe.core.tiling.plan import Plan, Step, Tiles, Variant
+from vllm_asym_moe.core.tiling.gpu import Gpu, current_gpu
+from vllm_asym_moe.core.tiling.plan import Plan, Problem, Step, Tiles, Variant
 from vllm_asym_moe.core.tiling.tuning_file import path_in, save_plan, user_folder
 from vllm_asym_moe.tools.bench.batch import Batch
 from vllm_asym_moe.tools.bench.dense_cases import DenseShard
@@ -91,16 +91,20 @@ def tune(
     _check_writable(path_in(user_folder(), gpu, workload.problem).parent)
     progress("compiling", 0, len(counts))
     trials = _working_variant(workload, untuned, counts)
+    planned = replace(gpu, portable=trials.variant == "portable")
+    untuned = heuristic.heuristic_plan(planned, workload.problem)
 
     options: dict[int, list[Choice]] = {}
     for done, tokens in enumerate(counts):
         default = untuned.step_for(tokens).tiles
         options[tokens] = [default]
-        for start in _starting_points(workload, untuned, tokens):
+        for start in _starting_points(planned, workload.problem, untuned, tokens):
             best = start
             options[tokens].append(start)
             for index in range(len(start)):  # the matrices' times add up, so each is searched alone
-                for tried in _alternatives(workload, start[index], index)[:candidates]:
+                for tried in _alternatives(planned, workload.problem, start[index], index)[
+                    :candidates
+                ]:
                     progress(f"{tokens} tokens: {tried}", done, len(counts))
                     choice = (*best[:index], tried, *best[index + 1 :])
                     options[tokens].append(choice)
@@ -158,14 +162,13 @@ def _working_variant(workload: Workload, untuned: Plan, counts: list[int]) -> Tr
         raise KernelCheckError(f"{error} {advice}") from None
 
 
-def _starting_points(workload: Workload, untuned: Plan, tokens: int) -> Iterator[Choice]:
+def _starting_points(gpu: Gpu, problem: Problem, untuned: Plan, tokens: int) -> Iterator[Choice]:
     """The heuristic's tiles for each kernel and block size that could win at `tokens`."""
-    gpu, problem = current_gpu(), workload.problem
     matrices = range(len(problem.matrices))
     if tokens <= _MOST_DECODE_TOKENS:
         decode = Plan(untuned.variant, tuple(s for s in untuned.steps if s.kernel == "decode"))
         yield decode.step_for(tokens).tiles
-    blocks = [block for block in space.blocks(gpu) if block >= 16 or untuned.variant == "hopper"]
+    blocks = space.blocks(gpu)
     slots_each = tokens * problem.top_k / problem.global_experts
     wanted = min(max(slots_each, blocks[0] / 4), blocks[-1])
     for block in blocks:
@@ -173,9 +176,9 @@ def _starting_points(workload: Workload, untuned: Plan, tokens: int) -> Iterator
             yield tuple(heuristic.grouped_tiles(gpu, problem, i, tokens, block) for i in matrices)
 
 
-def _alternatives(workload: Workload, start: Tiles, index: int) -> list[Tiles]:
+def _alternatives(gpu: Gpu, problem: Problem, start: Tiles, index: int) -> list[Tiles]:
     """Candidates for one matrix, those most like `start` first."""
-    found = space.candidates(current_gpu(), workload.problem, index, start)
+    found = space.candidates(gpu, problem, index, start)
 
     def distance(other: Tiles) -> float:
         pairs = zip(astuple(start), astuple(other), strict=True)

@@ -18,9 +18,6 @@ from vllm_asym_moe.core.tiling.cut import run_depth
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, Variant
 
-# Earlier releases do not compile this modifier for a load.
-_PAST_THE_CACHES = ".cs" if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8) else ""
-
 
 @triton.jit(
     do_not_specialize=["outputs"],
@@ -112,7 +109,7 @@ def decode_kernel(
         words = ()  # of int32 [THREADS, 4]
         for i in tl.static_range(WORDS):
             words += (load4(codes_ptr, first_word + (run * WORDS + i) * QUADS, CACHE),)  # type: ignore
-        inputs = [load_run(x_ptr, start + run * (DEPTH // 8), DEPTH) for start in starts]
+        inputs = [load_run(x_ptr, start + run * (DEPTH // 8), DEPTH) for start in starts]  # type: ignore
         scale, zero = load4(scale_ptr, group), tl.load(zero_ptr + group)
         if VARIANT == "amd":  # else LLVM saves registers by loading in several trips
             amd.fence(tl.program_id(0))
@@ -130,7 +127,7 @@ def decode_kernel(
         totals = sums
 
     for token in tl.static_range(TOKENS):
-        total = totals[token]
+        total = totals[token]  # type: ignore
         if bias_ptr is not None:
             bias = load4(bias_ptr, (expert * PANELS + read_panel) * QUADS + quad)
             total += tl.where((first_run == 0)[:, None], bias, 0.0)
@@ -181,7 +178,7 @@ def decode(
         ROWS=tiles.rows,
         THREADS=tiles.warps * gpu.warp_size,
         DEPTH=run_depth(layout),
-        CACHE=_PAST_THE_CACHES if tiles.stream and variant == "amd" else "",
+        CACHE=launch.cache_hint(tiles.stream, variant),
         DOT2=variant == "amd" and layout.bits == 4 and gpu.has_dot2(x.dtype),
         num_warps=tiles.warps,
         **launch.options(variant),

@@ -3,36 +3,26 @@
 Weights are operand A and tokens the narrow side. Each warp loads its rows in such an order that the
 loaded registers already are the operand, so dequantized weights never pass through shared memory.
 
-But for bf16 on Hopper, the GEMM is in fp16, and each row of weights is scaled into its range.
+Hopper multiplies bf16 as it is. Elsewhere the GEMM is in fp16, into whose range each row of weights
+and of bf16 inputs is scaled by a power of two.
 """
 
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels import activation, launch
+from vllm_asym_moe.core.kernels import epilogue, launch, operand
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.inputs import Inputs, peak, row_exponents
 from vllm_asym_moe.core.kernels.mainloop import multiply
 from vllm_asym_moe.core.kernels.operand import dealt_place
 from vllm_asym_moe.core.kernels.sort import Blocks
-from vllm_asym_moe.core.kernels.unpack import PANEL_ROWS, high_half, panel_start, power_of_two
-from vllm_asym_moe.core.tiling.cut import Cut
+from vllm_asym_moe.core.kernels.unpack import PANEL_ROWS, panel_start, power_of_two
+from vllm_asym_moe.core.tiling.cut import Cut, takes_wgmma
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import Variant
-
-
-@triton.jit
-def _rounded(y: tl.tensor, dtype: tl.constexpr, VARIANT: tl.constexpr) -> tl.tensor:
-    if VARIANT == "amd" and dtype == tl.bfloat16:
-        # Add half a unit in the last place, and cut: half the instructions of the plain cast.
-        leading = (y.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
-        return high_half(tl.fma(leading, 2**-8, y).to(tl.int32, bitcast=True), dtype)
-    else:
-        return y.to(dtype)
 
 
 @triton.jit
@@ -44,16 +34,6 @@ def _slots_at(
         return tl.where(place < slots, place, -1)
     else:
         return tl.load(order_ptr + place, cache_modifier=CACHE)
-
-
-@triton.jit
-def _per_token(value: tl.tensor) -> tl.tensor:
-    """[TOKENS] -> float32 [TOKENS, 1], computed once and handed to the threads that need it.
-
-    The reduction changes no value. Without it, the compiler has each thread gather for all of its
-    tokens, and their addresses spill.
-    """
-    return tl.max(tl.broadcast_to(value.to(tl.float32)[None, :], [2, value.shape[0]]), 0)[:, None]
 
 
 @triton.jit(
@@ -73,7 +53,7 @@ def grouped_kernel(
     blocks_ptr: tl.tensor,  # [blocks] from sort_slots, or None
     weights_ptr: tl.tensor,  # [slots] routing weights, or None
     slots: tl.int32,
-    steps_each: tl.int32,  # in a part of K, or 0
+    steps_each: tl.int32,  # in a part of K
     PANELS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BITS: tl.constexpr,
@@ -82,7 +62,6 @@ def grouped_kernel(
     GROUP_STRIDES: tl.constexpr,
     X_STRIDE: tl.constexpr,
     X_PEAKS: tl.constexpr,
-    X_DEALT: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     OUT_DEALT: tl.constexpr,
@@ -96,11 +75,16 @@ def grouped_kernel(
     WARPS: tl.constexpr,
     LANES: tl.constexpr,  # threads of a warp that share a quad, each with its own columns
     DEPTH: tl.constexpr,
-    ADJACENT: tl.constexpr,
+    ADJACENT: tl.constexpr,  # this and the next three: see mainloop.py and operand.py
+    HAND: tl.constexpr,
+    AHEAD: tl.constexpr,
     WGMMA: tl.constexpr,
+    CACHE: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
     """Grid (blocks * STRIPES, parts of K). A stripe is ROWS rows."""
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
+    PEAKS_AT_ONCE: tl.constexpr = min(32, triton.next_power_of_2(max(X_PEAKS, 1)))
     STRIPES: tl.constexpr = (PANELS * PANEL_ROWS + ROWS - 1) // ROWS
     RAGGED: tl.constexpr = PANELS * PANEL_ROWS % ROWS != 0
     RESCALE: tl.constexpr = exponent_ptr is not None and x_ptr.dtype.element_ty == tl.bfloat16
@@ -130,29 +114,21 @@ def grouped_kernel(
             slot = _slots_at(place, order_ptr, slots, "")
             source = tl.maximum(slot, 0) // SLOTS_PER_INPUT
             if x_peaks_ptr is not None:
-                x_exponent = row_exponents(
-                    x_peaks_ptr,
-                    source * X_PEAKS,
-                    0,
-                    X_PEAKS,
-                    min(32, triton.next_power_of_2(X_PEAKS)),
-                )
+                x_exponent = row_exponents(x_peaks_ptr, source * X_PEAKS, 0, X_PEAKS, PEAKS_AT_ONCE)
             elif RESCALE:
                 x_exponent = row_exponents(
                     x_ptr, source * X_STRIDE, first_run * DEPTH, last_run * DEPTH, LANES * DEPTH
                 )
             y = multiply(
                 x_ptr,
-                tl.where(slot < 0, -1, source) * X_STRIDE
-                if VARIANT == "hopper"
-                else source * X_STRIDE,
+                tl.where(slot < 0, -1, source * X_STRIDE),
                 x_exponent if RESCALE else None,
                 codes_ptr,
                 scale_ptr,
                 zero_ptr,
                 None if exponent_ptr is None else exponent_ptr + expert_rows + panel * PANEL_ROWS,
                 first_row % PANEL_ROWS // 4 if ROWS < PANEL_ROWS else 0,
-                PANELS - 1 - panel if RAGGED else PANELS,
+                PANELS - 1 - panel if RAGGED else None,
                 first_run,
                 last_run,
                 COLUMNS,
@@ -164,9 +140,11 @@ def grouped_kernel(
                 WARPS,
                 LANES,
                 DEPTH,
-                X_DEALT,
                 ADJACENT,
+                HAND,
+                AHEAD,
                 WGMMA,
+                CACHE,
                 VARIANT,
             )
 
@@ -175,18 +153,13 @@ def grouped_kernel(
             if exponent_ptr is not None:
                 y *= power_of_two(tl.load(exponent_ptr + expert_rows + row, inside))[None, :]
             if x_peaks_ptr is not None or RESCALE:
-                y *= _per_token(power_of_two(x_exponent))
+                y *= epilogue.per_token(power_of_two(x_exponent))
             if bias_ptr is not None:
                 bias = tl.load(bias_ptr + expert_rows + row, inside)
                 y += tl.where(first_run == 0, bias, 0.0)[None, :]
             if weights_ptr is not None:
-                y *= _per_token(tl.load(weights_ptr + tl.maximum(slot, 0)))
-            if GATED:
-                gate, up = tl.split(tl.reshape(y, [y.shape[0], ROWS // 2, 2]))
-                y = activation.gated(gate, up, ACTIVATION)
-            elif ACTIVATION is not None:
-                y = activation.nonlinear(y, ACTIVATION)
-            y = _rounded(y, out_ptr.dtype.element_ty, VARIANT)
+                y *= epilogue.per_token(tl.load(weights_ptr + tl.maximum(slot, 0)))
+            y = epilogue.rounded(epilogue.activated(y, ACTIVATION, GATED), dtype, VARIANT)
 
             # Read again, so that the compiler cannot merge: kept through the loop, they spill.
             slot = _slots_at(place, order_ptr, slots, ".ca")
@@ -209,10 +182,6 @@ def grouped(
     x, tiles = inputs.x, cut.tiles
     parts = cut.parts(blocks.live)
     slots = len(out.x) // parts
-    options: dict[str, Any] = launch.options(variant)
-    if gpu.family == "cdna":
-        # The 16x16 instruction with eight columns to a lane is the operand that the kernel loads.
-        options |= {"matrix_instr_nonkdim": 16, "kpack": 1 if gpu.arch == "gfx950" else 2}
     in_bf16 = variant == "hopper" and x.dtype == torch.bfloat16
     grouped_kernel[(blocks.count * cut.stripes, parts)](
         x,
@@ -227,7 +196,6 @@ def grouped(
         steps_each=ceil_div(cut.steps, parts),
         X_STRIDE=x.stride(0),
         X_PEAKS=0 if inputs.peaks is None else inputs.peaks.shape[1],
-        X_DEALT=inputs.dealt,
         OUT_WIDTH=out.x.shape[1],
         OUT_STRIDE=out.x.stride(0),
         OUT_DEALT=out.dealt,
@@ -239,10 +207,10 @@ def grouped(
         WARPS=tiles.warps,
         LANES=cut.lanes,
         DEPTH=cut.depth,
-        ADJACENT=tiles.adjacent if variant == "hopper" else 16,
-        WGMMA=gpu.arch == "sm_90" and tiles.warps >= 4 and tiles.tokens >= 16,
+        WGMMA=takes_wgmma(tiles, gpu),
+        CACHE=launch.cache_hint(tiles.stream, variant),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
-        **({"maxnreg": tiles.regs} if tiles.regs else {}),
-        **options,
+        **operand.arguments(cut, in_bf16, gpu, variant),
+        **launch.options(variant),
     )

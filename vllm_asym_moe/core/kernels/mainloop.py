@@ -11,19 +11,31 @@ from vllm_asym_moe.core.kernels.unpack import QUADS, load4, zero_points
 
 @triton.jit
 def _load_zero_points(
-    pointer: tl.tensor, group: tl.tensor, BITS: tl.constexpr, VARIANT: tl.constexpr
+    pointer: tl.tensor, group: tl.tensor, BITS: tl.constexpr, AHEAD: tl.constexpr
 ) -> tl.tensor:
     """[T] -> int32 [T, 4]"""
-    if VARIANT == "hopper":
-        # Four at a time, or they are not loaded ahead; as bytes, so that a hand is eight columns.
-        if BITS == 4:
-            group = tl.split(tl.reshape(group, [group.shape[0] // 2, 2]))[0] >> 1
-        zero = load4(pointer.to(tl.pointer_type(tl.uint8)), group).to(tl.int32)
-        if BITS == 4:
-            zero = tl.reshape(tl.join(zero & 15, zero >> 4), [group.shape[0] * 2, 4])
-        return zero
+    if AHEAD and BITS == 4:  # nothing under four bytes is loaded ahead
+        twice = tl.load(pointer.to(tl.pointer_type(tl.int32)) + (group >> 1))
+        two_quads, _ = tl.split(tl.reshape(twice, [group.shape[0] // 2, 2]))
+        return zero_points(tl.reshape(tl.join(two_quads, two_quads >> 16), group.shape), BITS)
     else:
         return zero_points(tl.load(pointer + group), BITS)
+
+
+@triton.jit
+def _locate(
+    thread: tl.tensor,
+    first_quad: tl.tensor,
+    last_panel: tl.tensor,
+    LANES: tl.constexpr,
+    ADJACENT: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Each thread's panel, quad in it, and lane."""
+    quad, lane = operand.quad_and_lane(thread, LANES, ADJACENT)
+    panel = (first_quad + quad) // QUADS
+    if last_panel is not None:  # spare threads read that one, so no load of weights needs a mask
+        panel = tl.minimum(panel, last_panel)
+    return panel, (first_quad + quad) % QUADS, lane
 
 
 @triton.jit
@@ -36,7 +48,7 @@ def multiply(
     zero_ptr: tl.tensor,
     exponent_ptr: tl.tensor,  # None where the GEMM is in bf16
     first_quad: tl.tensor,  # of the program, counted from that panel
-    last_panel: tl.tensor,  # of the matrix, counted likewise
+    last_panel: tl.tensor,  # of the matrix, counted likewise; None if no program reaches past it
     first_run: tl.tensor,
     last_run: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -48,47 +60,47 @@ def multiply(
     WARPS: tl.constexpr,
     LANES: tl.constexpr,
     DEPTH: tl.constexpr,
-    DEALT: tl.constexpr,
     ADJACENT: tl.constexpr,
+    HAND: tl.constexpr,
+    AHEAD: tl.constexpr,  # whether Triton loads through shared memory, some steps ahead
     WGMMA: tl.constexpr,
+    CACHE: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tensor:
     """-> float32 [TOKENS, ROWS]"""
     RUNS: tl.constexpr = COLUMNS // DEPTH
     WORDS: tl.constexpr = DEPTH * BITS // 32  # in a run
     THREADS: tl.constexpr = ROWS // 4 * LANES
-    HAND: tl.constexpr = 2 if DEALT else 8
 
-    # Spare threads read the last panel, so no load of weights needs a mask.
-    quad, lane = operand.quad_and_lane(tl.arange(0, THREADS), LANES, ADJACENT)
-    quad += first_quad
-    panel = tl.minimum(quad // QUADS, last_panel)
-    first_group = panel * GROUP_STRIDE + quad % QUADS
+    panel, quad, lane = _locate(tl.arange(0, THREADS), first_quad, last_panel, LANES, ADJACENT)
+    first_group = panel * GROUP_STRIDE + quad
     if exponent_ptr is not None:
-        row_exponent = load4(exponent_ptr, panel * QUADS + quad % QUADS)
+        row_exponent = load4(exponent_ptr, panel * QUADS + quad)
 
     load = tl.arange(0, WORDS * THREADS)  # (word, thread)
-    load_quad, load_lane = operand.quad_and_lane(load % THREADS, LANES, ADJACENT)
-    load_quad += first_quad
-    load_panel = tl.minimum(load_quad // QUADS, last_panel)
-    first_word = load_panel * CODE_STRIDE + load // THREADS * QUADS + load_quad % QUADS
+    panel, quad, load_lane = _locate(load % THREADS, first_quad, last_panel, LANES, ADJACENT)
+    first_word = panel * CODE_STRIDE + load // THREADS * QUADS + quad
 
-    x_column = tl.arange(0, LANES * DEPTH) if DEALT else operand.dealt_columns(LANES, DEPTH, HAND)
+    # For a hand of two, x is stored in the operand's order.
+    x_column = (
+        tl.arange(0, LANES * DEPTH) if HAND == 2 else operand.dealt_columns(LANES, DEPTH, HAND)
+    )
     x_offset = tl.maximum(x_start, 0)[None, :] + x_column[:, None]
 
     total = tl.zeros([ROWS, x_start.shape[0]], tl.float32)
     for step in range(first_run, last_run, LANES):
-        run, load_run = step + lane, step + load_lane
+        run, load_run = step + lane, load_lane
         # Spare places read the first row, except where a mask costs no instruction.
         wanted = (x_start >= 0)[None, :] if VARIANT == "hopper" else True
         if RUNS % LANES:  # lanes past the end read the last run again, against inputs of zero
-            run, load_run = tl.minimum(run, RUNS - 1), tl.minimum(load_run, RUNS - 1)
+            run, load_run = tl.minimum(run, RUNS - 1), tl.minimum(load_lane, RUNS - 1 - step)
             wanted &= (step * DEPTH + x_column < COLUMNS)[:, None]
         x = tl.load(x_ptr + step * DEPTH + x_offset, wanted, 0.0)
-        word = load4(codes_ptr, first_word + load_run * (WORDS * QUADS))
+        step_ptr = codes_ptr + step * (WORDS * QUADS * 4)
+        word = load4(step_ptr, first_word + load_run * (WORDS * QUADS), CACHE)
         group = first_group + run // (GROUP_SIZE // DEPTH) * QUADS
-        scale = load4(scale_ptr, group)
-        zero = _load_zero_points(zero_ptr, group, BITS, VARIANT)
+        scale = load4(scale_ptr, group, CACHE if VARIANT == "hopper" else "")
+        zero = _load_zero_points(zero_ptr, group, BITS, AHEAD)
 
         if x_exponent is not None:
             x = into_fp16(x, x_exponent[None, :])

@@ -6,10 +6,16 @@ which order it sums columns or produces rows, so the registers are only relabell
 read in the matching order, and the result is relabelled back. A wrong guess here costs only time.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.kernels.unpack import QUADS
+from vllm_asym_moe.core.layout import PANEL_QUADS
+from vllm_asym_moe.core.tiling.cut import Cut
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.plan import Variant
 
 
 @triton.jit
@@ -75,3 +81,22 @@ def dealt_place(column: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
         column = step + column % DEPTH // 2 * 8 + column // DEPTH % 4 * 2 + column % 2
         column = tl.max_contiguous(tl.multiple_of(column, 2), 2)
     return column
+
+
+def arguments(cut: Cut, in_bf16: bool, gpu: Gpu, variant: Variant) -> dict[str, Any]:
+    """The operand that Triton will ask for on this card."""
+    tiles = cut.tiles
+    if variant == "hopper":
+        ahead = tiles.stages > 1
+        return {
+            "AHEAD": ahead,
+            # Through shared memory, eight would crowd its banks, and one would read only sectors.
+            "ADJACENT": 4 if ahead else 8,
+            # Without wgmma, Triton sizes a hand by the narrowest load: in fp16, the exponents.
+            "HAND": 2 if cut.dealt else 4 if in_bf16 else 8,
+            "maxnreg": tiles.registers or None,
+        }
+    options = {"AHEAD": False, "ADJACENT": PANEL_QUADS, "HAND": 8}
+    if gpu.family == "cdna":  # the 16x16 instruction, with eight columns to a lane
+        options |= {"matrix_instr_nonkdim": 16, "kpack": 1 if gpu.arch == "gfx950" else 2}
+    return options

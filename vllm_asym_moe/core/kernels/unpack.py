@@ -19,7 +19,11 @@ def panel_start(expert: tl.tensor, panel: tl.tensor, STRIDES: tl.constexpr) -> t
 @triton.jit
 def load4(pointer: tl.tensor, index: tl.tensor, CACHE: tl.constexpr = _CACHED) -> tl.tensor:
     """[T] -> [T, 4]: the index-th run of four elements."""
-    return tl.load(pointer + (index * 4)[:, None] + tl.arange(0, 4)[None, :], cache_modifier=CACHE)
+    pointer = pointer + (index * 4)[:, None] + tl.arange(0, 4)[None, :]
+    if CACHE == "evict_first":
+        return tl.load(pointer, eviction_policy=CACHE)
+    else:
+        return tl.load(pointer, cache_modifier=CACHE)
 
 
 @triton.jit

@@ -15,6 +15,11 @@ def run_depth(layout: MatrixLayout, most: int = 32) -> int:
     return math.gcd(most, layout.group_size, layout.padded_columns)
 
 
+def takes_wgmma(tiles: GroupedTiles, gpu: Gpu) -> bool:
+    """Whether Triton multiplies with Hopper's instruction for four warps together."""
+    return gpu.arch == "sm_90" and tiles.warps >= 4 and tiles.tokens >= 16
+
+
 @dataclass(frozen=True)
 class Cut:
     tiles: GroupedTiles
@@ -38,8 +43,7 @@ def cut(layout: MatrixLayout, tiles: GroupedTiles, gpu: Gpu, variant: Variant) -
     rows, lanes, dealt = tiles.warps * PANEL_ROWS, gpu.warp_size // 16, 0
     if variant == "hopper":
         rows, lanes = tiles.warps * 32, 4
-        # Triton takes wgmma for these, and rows are dealt in whole steps.
-        if tiles.warps >= 4 and tiles.tokens >= 16:
+        if takes_wgmma(tiles, gpu):  # rows are dealt in whole steps
             depth = dealt = math.gcd(depth, columns // lanes)
     stripes, steps = ceil_div(layout.panels * PANEL_ROWS, rows), ceil_div(columns, lanes * depth)
     return Cut(tiles, rows, stripes, lanes, depth, steps, dealt, tiles.fill * gpu.compute_units)

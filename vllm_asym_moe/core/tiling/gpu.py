@@ -36,6 +36,7 @@ _COMPUTE_UNITS = {
 class Gpu:
     arch: str  # "gfx1201", "sm_90", or "interpreter"
     warp_size: int
+    portable: bool = False  # plan for it without its own variant
 
     @property
     def family(self) -> str:
@@ -44,6 +45,8 @@ class Gpu:
 
     @property
     def variant(self) -> Variant:
+        if self.portable:
+            return "portable"
         if self.arch == "sm_90":
             return "hopper"
         return "amd" if self.family in ("rdna4", "rdna3", "cdna") else "portable"

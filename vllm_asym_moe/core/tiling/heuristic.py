@@ -4,14 +4,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
+import torch
+
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.layout import PANEL_ROWS, MatrixLayout
+from vllm_asym_moe.core.layout import PANEL_ROWS
 from vllm_asym_moe.core.tiling import space
-from vllm_asym_moe.core.tiling.cut import cut, run_depth
+from vllm_asym_moe.core.tiling.cut import Cut, cut, run_depth
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
 
 MAX_DECODE_TOKENS = 16
+# The fastest on an H100 over four models' shapes, for int4 in bf16.
+_HOPPER = {
+    8: GroupedTiles(8, 4, 32, stages=1, stream=True, registers=72),
+    16: GroupedTiles(16, 4, 32, stages=3),
+    32: GroupedTiles(32, 4, 16, stages=4, registers=96),
+    64: GroupedTiles(64, 4, 16, stages=4, registers=128),
+    128: GroupedTiles(128, 4, 16, stages=4),
+}
 
 
 def heuristic_plan(gpu: Gpu, problem: Problem) -> Plan:
@@ -41,7 +51,7 @@ def _blocks(gpu: Gpu) -> dict[int, int]:
     Routing is uneven, so many experts overflow a block before the average one does.
     """
     if gpu.variant == "hopper":
-        return {8: 5, 16: 12, 32: 24, 64: 72, 128: 0}
+        return {8: 4, 16: 12, 32: 24, 64: 72, 128: 0}
     return {16: 0} if gpu.family == "other" else {16: 12, 32: 24, 64: 0}
 
 
@@ -50,19 +60,26 @@ def _dense_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
     for start, tokens in ((1, 1), (2, 2), (3, 4)):
         yield Step(start, (decode_tiles(gpu, problem, 0, tokens),))
 
+    def cut_of(tiles: GroupedTiles) -> Cut:
+        return cut(problem.matrices[0], tiles, gpu, gpu.variant)
+
+    def filled_from(tiles: GroupedTiles, programs: int) -> int:
+        return tiles.tokens * (ceil_div(programs, cut_of(tiles).stripes) - 1) + 1
+
     narrow = grouped_tiles(gpu, problem, 0, 5, 16)
     yield Step(5, (narrow,))
     if gpu.family == "other":
         return
     # The partial sums of wide blocks cost more than unpacking the weights again for each narrow
-    # one, until each wave has about this many steps to do.
-    small = cut(problem.matrices[0], narrow, gpu, gpu.variant)
-    blocks = 16 * gpu.waves // (small.stripes * narrow.warps * small.steps)
-    wide = grouped_tiles(gpu, problem, 0, start := 16 * max(1, blocks) + 1, 64)
-    yield Step(start, (wide,))
-    stripes = cut(problem.matrices[0], wide, gpu, gpu.variant).stripes
-    full = 64 * (ceil_div(gpu.compute_units, stripes) - 1) + 1
-    yield Step(max(start + 1, full), (replace(wide, fill=0),))
+    # one, until each wave has about eight steps to do.
+    start = max(17, filled_from(narrow, 8 * gpu.waves // narrow.warps // cut_of(narrow).steps))
+    wide = grouped_tiles(gpu, problem, 0, start, 64)
+    if (full := filled_from(wide, gpu.compute_units)) > start:
+        yield Step(start, (wide,))
+    yield Step(start := max(start, full), (replace(wide, fill=0),))
+    if gpu.variant == "hopper":
+        widest = _widest(gpu, problem, 0, 128)
+        yield Step(max(start, filled_from(widest, 3 * gpu.compute_units)) + 1, (widest,))
 
 
 def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeTiles:
@@ -108,38 +125,34 @@ def grouped_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int, block: in
     def programs(tiles: GroupedTiles) -> int:
         return blocks * cut(layout, tiles, gpu, gpu.variant).stripes
 
-    tiles = _widest(gpu, layout, block)
-    if problem.dense:
-        # Each wave of a split has a block of partial sums to store, however many share a program.
-        tiles = replace(
-            tiles, warps=min(tiles.warps, block // 16 * (2 if gpu.variant == "hopper" else 1))
-        )
-        fill = gpu.waves // gpu.compute_units // tiles.warps
+    def split(tiles: GroupedTiles, fill: int) -> GroupedTiles:
         return replace(tiles, fill=fill) if programs(tiles) < fill * gpu.compute_units else tiles
+
+    tiles = _widest(gpu, problem, index, block)
+    if problem.dense:
+        if block <= 16:  # many small programs need few parts of K
+            tiles = GroupedTiles(block, 2 if gpu.variant == "hopper" else 1, tiles.depth)
+        return split(tiles, max(1, gpu.waves // gpu.compute_units // tiles.warps))
 
     if block >= 64:
         tiles = replace(tiles, tail=block // 4)
-    if gpu.variant == "hopper":  # few experts with long rows, as Mixtral has
-        fill = 8 if block == 8 else 4
+    if gpu.variant == "hopper":  # few experts with long rows, as Mixtral has, leave SMs idle
         long = index == 1 and layout.columns >= 4096 and block < 128
-        return (
-            replace(tiles, fill=fill)
-            if long and programs(tiles) < fill * gpu.compute_units
-            else tiles
-        )
+        return split(tiles, 16 if block == 8 else 4) if long else tiles
     # Warps share the inputs that they load, but each takes a panel, which leaves fewer programs.
     while block < 64 and tiles.warps > 1 and programs(tiles) < gpu.compute_units:
         tiles = replace(tiles, warps=tiles.warps // 2)
     return tiles
 
 
-def _widest(gpu: Gpu, layout: MatrixLayout, block: int) -> GroupedTiles:
+def _widest(gpu: Gpu, problem: Problem, index: int, block: int) -> GroupedTiles:
     """The tiles for work enough to fill the card."""
+    layout = problem.matrices[index]
     if gpu.family == "interpreter":
         return GroupedTiles(block, warps=min(8, 2 ** layout.panels.bit_length() // 2), depth=64)
     if gpu.variant == "hopper":
-        return (
-            GroupedTiles(block, 4, 32, stages=3) if block <= 16 else GroupedTiles(block, 4, 16, 4)
-        )
+        tiles = _HOPPER[block]
+        as_timed = (layout.bits, problem.dtype) == (4, torch.bfloat16)
+        return tiles if as_timed else replace(tiles, registers=0)
     # RDNA3 holds each operand twice, which leaves no registers for long runs beside 64 tokens.
     return GroupedTiles(block, 4, depth=16 if block >= 64 and gpu.family == "rdna3" else 32)

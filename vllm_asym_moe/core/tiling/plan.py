@@ -8,6 +8,11 @@ import torch
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 
 Variant = Literal["amd", "hopper", "portable"]
+FILLS = (0, 1, 2, 4, 8, 16)
+
+
+def tails(block: int) -> tuple[int, ...]:
+    return tuple(width for width in (0, 16, 32, 64) if width < block)
 
 
 @dataclass(frozen=True)
@@ -82,17 +87,19 @@ class GroupedTiles:
     depth: int  # columns that a thread takes at each step, as far as the group size allows
     stages: int = 1
     tail: int = 0  # a block with no more tokens than this is multiplied at this width
-    fill: int = 0  # K is split until each compute unit has this many programs; not before a gate
-    adjacent: int = 4
-    regs: int = 0
+    fill: int = 0  # K is split until each compute unit has this many programs
+    stream: bool = False  # as in decode
+    registers: int = 0  # on Hopper, a limit for each thread, so that more programs fit an SM
 
     def __post_init__(self) -> None:
         _require("tokens", self.tokens, (8, 16, 32, 64, 128))
-        _require("tail", self.tail, (0, *(n for n in (16, 32, 64) if n < self.tokens)))
-        _require("fill", self.fill, (0, 1, 2, 4, 8, 16, 32))
+        _require("tail", self.tail, tails(self.tokens))
+        _require("stream", self.stream, (False, True))
+        _require("registers", self.registers, (0, *range(64, 256, 8)))
+        _require("fill", self.fill, FILLS)
         _require("warps", self.warps, (1, 2, 4, 8))
         _require("depth", self.depth, (16, 32, 64))
-        _require("stages", self.stages, (1, 2, 3, 4, 5, 6))
+        _require("stages", self.stages, (1, 2, 3, 4))
 
     @property
     def block(self) -> int:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 from vllm_asym_moe.core.tiling.cut import run_depth
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Tiles, Variant
+from vllm_asym_moe.core.tiling.plan import FILLS, DecodeTiles, Plan, Problem, Tiles, Variant, tails
 
 MAX_THREADS = 1024
 
@@ -26,21 +27,22 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int) -> list[DecodeTiles]:
 
 def candidates(gpu: Gpu, problem: Problem, index: int, like: Tiles) -> Sequence[Tiles]:
     """Tiles that may take the place of `like`, for `problem.matrices[index]`."""
+    changes: list[dict[str, Any]] = [{"stream": not like.stream}] * (gpu.variant != "portable")
     if isinstance(like, DecodeTiles):
-        cuts = decode_tiles(gpu, problem, index)
-        found = [replace(like, rows=each.rows, warps=each.warps) for each in cuts]
-        return found + [replace(like, stream=not like.stream)] * (gpu.variant == "amd")
-    layout = problem.matrices[index]
-    depths = sorted({run_depth(layout, most) for most in (16, 32, 64)})
-    stages = (2, 3, 4) if gpu.variant == "hopper" else (1, 2)
-    grouped: list[GroupedTiles] = [
-        replace(like, warps=warps, depth=depth, stages=count)
-        for warps, depth, count in product((1, 2, 4, 8), depths, stages)
-        if warps <= layout.panels
-    ]
-    if problem.dense:
-        return grouped + [replace(like, fill=fill) for fill in (0, 1, 2, 4, 8)]
-    return grouped + [replace(like, tail=tail) for tail in (0, 16, 32, 64) if tail < like.tokens]
+        changes += ({"rows": t.rows, "warps": t.warps} for t in decode_tiles(gpu, problem, index))
+    else:
+        layout = problem.matrices[index]
+        depths = sorted({run_depth(layout, most) for most in (16, 32, 64)})
+        stages = (1, 3, 4) if gpu.variant == "hopper" else (1, 2)
+        changes += (
+            {"warps": warps, "depth": depth, "stages": count, "registers": 0}
+            for warps, depth, count in product((1, 2, 4, 8), depths, stages)
+            if warps <= layout.panels
+        )
+        changes += ({"fill": fill} for fill in FILLS)
+        changes += ({"tail": tail} for tail in tails(like.tokens))
+    found = dict.fromkeys(replace(like, **change) for change in changes)
+    return [tiles for tiles in found if not _fault(gpu, problem, gpu.variant, index, tiles)]
 
 
 def check_plan(gpu: Gpu, problem: Problem, plan: Plan) -> None:
@@ -61,7 +63,7 @@ def _fault(gpu: Gpu, problem: Problem, variant: Variant, index: int, tiles: Tile
         if not problem.summed_slots(index) * tiles.rows // 4 <= threads <= MAX_THREADS:
             return f"too few threads for top_k={problem.top_k}"
         return None if problem.dense or tiles.tokens == 1 else "tokens that share experts in decode"
-    if tiles.tokens < 16 and variant != "hopper":
-        return "a block narrower than the matrix instruction"
+    if (tiles.tokens < 16 or tiles.registers) and variant != "hopper":
+        return "a block or a limit on registers that only the hopper variant takes"
     activated = index + 1 < len(problem.matrices)
     return "a split of K before the activation" if tiles.fill and activated else None

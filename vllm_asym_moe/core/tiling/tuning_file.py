@@ -20,7 +20,7 @@ from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import TILES, Plan, Problem, Step
 from vllm_asym_moe.core.tiling.space import check_plan
 
-VERSION = 1
+VERSION = 2  # version 1 lacks only fields that have defaults
 MAX_BYTES = 2**16  # the tuner writes a few thousand
 SHIPPED = Path(__file__).parents[1] / "tuned"
 
@@ -102,8 +102,8 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(content: Any, gpu: Gpu, problem: Problem) -> Plan:
-    if content["version"] != VERSION:
-        raise ValueError(f"it has version {content['version']}, and this release reads {VERSION}")
+    if content["version"] not in range(1, VERSION + 1):
+        raise ValueError(f"it has version {content['version']}, and this release ends at {VERSION}")
     steps = tuple(
         Step(step["min_tokens"], tuple(TILES[step["kernel"]](**each) for each in step["tiles"]))
         for step in content["steps"]
