@@ -11,6 +11,7 @@ import triton
 from tests.emulator.assembly import read_listing
 
 _GLOBAL_LOAD = r"(global|buffer)_load|LDG"
+_WAIT_FOR_LOADS = r"s_wait_loadcnt|vmcnt\("
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,10 @@ def load_widths(instructions: list[str]) -> Counter:
     return widths
 
 
-def loads_in_flight(instructions: list[str]) -> int:
-    """The most loads outstanding at once, by AMD's wait counters."""
-    waiting = most = 0
-    for instruction in instructions:
-        waiting += bool(re.match(_GLOBAL_LOAD, instruction))
-        most = max(most, waiting)
-        if both := re.match(r"s_wait_loadcnt_dscnt (\w+)", instruction):
-            waiting = min(waiting, int(both[1], 0) >> 8)
-        elif limit := re.search(r"(?:s_wait_loadcnt |vmcnt\()(\w+)", instruction):
-            waiting = min(waiting, int(limit[1], 0))
-    return most
+def trips(instructions: list[str]) -> int:
+    """Serial trips to memory on AMD: runs of loads with no wait for a load inside."""
+    events = (
+        "L" if re.match(_GLOBAL_LOAD, each) else "W" if re.search(_WAIT_FOR_LOADS, each) else ""
+        for each in instructions
+    )
+    return len(re.findall("L+", "".join(events)))

@@ -121,7 +121,7 @@ def grouped_kernel(
                 )
             y = multiply(
                 x_ptr,
-                tl.where(slot < 0, -1, source * X_STRIDE),
+                tl.where(slot < 0, -1, source) * X_STRIDE,
                 x_exponent if RESCALE else None,
                 codes_ptr,
                 scale_ptr,
