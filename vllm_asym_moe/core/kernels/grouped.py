@@ -7,13 +7,12 @@ Hopper multiplies bf16 as it is. Elsewhere the GEMM is in fp16, into whose range
 and of bf16 inputs is scaled by a power of two.
 """
 
-
 import torch
 import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels import epilogue, launch, operand
+from vllm_asym_moe.core.kernels import epilogue, launch
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.inputs import Inputs, peak, row_exponents
 from vllm_asym_moe.core.kernels.mainloop import multiply
@@ -70,14 +69,10 @@ def grouped_kernel(
     GATED: tl.constexpr,
     TOKENS: tl.constexpr,
     TAIL: tl.constexpr,
-    SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     WARPS: tl.constexpr,
     LANES: tl.constexpr,  # threads of a warp that share a quad, each with its own columns
     DEPTH: tl.constexpr,
-    ADJACENT: tl.constexpr,  # this and the next three: see mainloop.py and operand.py
-    HAND: tl.constexpr,
-    AHEAD: tl.constexpr,
     WGMMA: tl.constexpr,
     CACHE: tl.constexpr,
     VARIANT: tl.constexpr,
@@ -94,10 +89,9 @@ def grouped_kernel(
         expert = tl.load(blocks_ptr + block)
         if expert < 0:
             return
-    first_run, last_run = 0, COLUMNS // DEPTH
-    if SPLIT:
-        first_run = tl.program_id(1) * steps_each * LANES
-        last_run = tl.minimum(first_run + steps_each * LANES, last_run)
+    part, parts = tl.program_id(1), tl.num_programs(1)
+    first_run = part * steps_each * LANES
+    last_run = tl.minimum(first_run + steps_each * LANES, COLUMNS // DEPTH)
 
     first_row = stripe * ROWS
     panel = first_row // PANEL_ROWS
@@ -140,9 +134,6 @@ def grouped_kernel(
                 WARPS,
                 LANES,
                 DEPTH,
-                ADJACENT,
-                HAND,
-                AHEAD,
                 WGMMA,
                 CACHE,
                 VARIANT,
@@ -156,7 +147,7 @@ def grouped_kernel(
                 y *= epilogue.per_token(power_of_two(x_exponent))
             if bias_ptr is not None:
                 bias = tl.load(bias_ptr + expert_rows + row, inside)
-                y += tl.where(first_run == 0, bias, 0.0)[None, :]
+                y += tl.where(part == 0, bias, 0.0)[None, :]
             if weights_ptr is not None:
                 y *= epilogue.per_token(tl.load(weights_ptr + tl.maximum(slot, 0)))
             y = epilogue.rounded(epilogue.activated(y, ACTIVATION, GATED), dtype, VARIANT)
@@ -168,9 +159,7 @@ def grouped_kernel(
             if out_peaks_ptr is not None:
                 largest = peak(tl.where(inside, y, 0.0) if RAGGED else y)
                 tl.store(out_peaks_ptr + slot * STRIPES + stripe, largest, slot >= 0)
-            target = tl.maximum(slot, 0)
-            if SPLIT:
-                target = target * tl.num_programs(1) + tl.program_id(1)
+            target = tl.maximum(slot, 0) * parts + part
             offset = (target * OUT_STRIDE)[:, None] + dealt_place(column, OUT_DEALT)[None, :]
             tl.store(out_ptr + offset, y, (slot >= 0)[:, None] & inside)
 
@@ -183,6 +172,12 @@ def grouped(
     parts = cut.parts(blocks.live)
     slots = len(out.x) // parts
     in_bf16 = variant == "hopper" and x.dtype == torch.bfloat16
+    options = launch.options(variant)
+    if tiles.registers:
+        options["maxnreg"] = tiles.registers
+    if gpu.family == "cdna":
+        # The 16x16 instruction with eight columns to a lane is the operand that the kernel loads.
+        options |= {"matrix_instr_nonkdim": 16, "kpack": 1 if gpu.arch == "gfx950" else 2}
     grouped_kernel[(blocks.count * cut.stripes, parts)](
         x,
         inputs.peaks,
@@ -202,7 +197,6 @@ def grouped(
         SLOTS_PER_INPUT=slots // len(x),
         TOKENS=tiles.tokens,
         TAIL=tiles.tail,
-        SPLIT=tiles.fill > 0,
         ROWS=cut.rows,
         WARPS=tiles.warps,
         LANES=cut.lanes,
@@ -211,6 +205,5 @@ def grouped(
         CACHE=launch.cache_hint(tiles.stream, variant),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
-        **operand.arguments(cut, in_bf16, gpu, variant),
-        **launch.options(variant),
+        **options,
     )

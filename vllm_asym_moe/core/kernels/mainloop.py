@@ -11,10 +11,19 @@ from vllm_asym_moe.core.kernels.unpack import QUADS, load4, zero_points
 
 @triton.jit
 def _load_zero_points(
-    pointer: tl.tensor, group: tl.tensor, BITS: tl.constexpr, AHEAD: tl.constexpr
+    pointer: tl.tensor,
+    group: tl.tensor,
+    BITS: tl.constexpr,
+    WGMMA: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> tl.tensor:
     """[T] -> int32 [T, 4]"""
-    if AHEAD and BITS == 4:  # nothing under four bytes is loaded ahead
+    if VARIANT == "hopper" and not WGMMA:
+        # As bytes: Triton sizes a hand by the narrowest load, and these make it eight columns.
+        octet = (group * (BITS // 2))[:, None] + tl.arange(0, BITS // 2)[None, :]
+        zero = tl.load(pointer.to(tl.pointer_type(tl.uint8)) + octet).to(tl.int32)
+        return tl.reshape(tl.join(zero & 15, zero >> 4) if BITS == 4 else zero, [group.shape[0], 4])
+    elif VARIANT == "hopper" and BITS == 4:  # Triton loads nothing under four bytes ahead
         twice = tl.load(pointer.to(tl.pointer_type(tl.int32)) + (group >> 1))
         two_quads, _ = tl.split(tl.reshape(twice, [group.shape[0] // 2, 2]))
         return zero_points(tl.reshape(tl.join(two_quads, two_quads >> 16), group.shape), BITS)
@@ -60,9 +69,6 @@ def multiply(
     WARPS: tl.constexpr,
     LANES: tl.constexpr,
     DEPTH: tl.constexpr,
-    ADJACENT: tl.constexpr,
-    HAND: tl.constexpr,
-    AHEAD: tl.constexpr,  # whether Triton loads through shared memory, some steps ahead
     WGMMA: tl.constexpr,
     CACHE: tl.constexpr,
     VARIANT: tl.constexpr,
@@ -71,6 +77,11 @@ def multiply(
     RUNS: tl.constexpr = COLUMNS // DEPTH
     WORDS: tl.constexpr = DEPTH * BITS // 32  # in a run
     THREADS: tl.constexpr = ROWS // 4 * LANES
+    DEALT: tl.constexpr = VARIANT == "hopper" and WGMMA  # x is stored in the operand's order
+    BY_WARP: tl.constexpr = VARIANT == "hopper" and not WGMMA
+    HAND: tl.constexpr = 2 if DEALT else 8
+    # Packed weights reach wgmma through shared memory, whose banks eight in a row would crowd.
+    ADJACENT: tl.constexpr = 4 if DEALT else 8 if BY_WARP else QUADS
 
     panel, quad, lane = _locate(tl.arange(0, THREADS), first_quad, last_panel, LANES, ADJACENT)
     first_group = panel * GROUP_STRIDE + quad
@@ -81,13 +92,11 @@ def multiply(
     panel, quad, load_lane = _locate(load % THREADS, first_quad, last_panel, LANES, ADJACENT)
     first_word = panel * CODE_STRIDE + load // THREADS * QUADS + quad
 
-    # For a hand of two, x is stored in the operand's order.
-    x_column = (
-        tl.arange(0, LANES * DEPTH) if HAND == 2 else operand.dealt_columns(LANES, DEPTH, HAND)
-    )
+    x_column = tl.arange(0, LANES * DEPTH) if DEALT else operand.dealt_columns(LANES, DEPTH, HAND)
     x_offset = tl.maximum(x_start, 0)[None, :] + x_column[:, None]
 
-    total = tl.zeros([ROWS, x_start.shape[0]], tl.float32)
+    TOKENS: tl.constexpr = x_start.shape[0]
+    total = tl.zeros([WARPS, 32, TOKENS] if BY_WARP else [ROWS, TOKENS], tl.float32)
     for step in range(first_run, last_run, LANES):
         run, load_run = step + lane, load_lane
         # Spare places read the first row, except where a mask costs no instruction.
@@ -100,7 +109,7 @@ def multiply(
         word = load4(step_ptr, first_word + load_run * (WORDS * QUADS), CACHE)
         group = first_group + run // (GROUP_SIZE // DEPTH) * QUADS
         scale = load4(scale_ptr, group, CACHE if VARIANT == "hopper" else "")
-        zero = _load_zero_points(zero_ptr, group, BITS, AHEAD)
+        zero = _load_zero_points(zero_ptr, group, BITS, WGMMA, VARIANT)
 
         if x_exponent is not None:
             x = into_fp16(x, x_exponent[None, :])
@@ -108,7 +117,8 @@ def multiply(
                 x = amd.pin(x)
         scale = scale.to(x.dtype) if exponent_ptr is None else into_fp16(scale, row_exponent)
         weights = dequantize(word, zero, scale, BITS, VARIANT)
-        total = tl.dot(operand.as_operand(weights, WARPS, LANES, ADJACENT, HAND, VARIANT), x, total)
+        weights = operand.as_operand(weights, WARPS, LANES, ADJACENT, HAND, VARIANT)
+        total = operand.dot_by_warp(weights, x, total) if BY_WARP else tl.dot(weights, x, total)
         if WGMMA:
             total = hopper.finished(total)
     return operand.in_row_order(total, VARIANT)

@@ -6,16 +6,10 @@ which order it sums columns or produces rows, so the registers are only relabell
 read in the matching order, and the result is relabelled back. A wrong guess here costs only time.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.kernels.unpack import QUADS
-from vllm_asym_moe.core.layout import PANEL_QUADS
-from vllm_asym_moe.core.tiling.cut import Cut
-from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.plan import Variant
 
 
 @triton.jit
@@ -52,11 +46,22 @@ def as_operand(
 
 
 @triton.jit
+def dot_by_warp(weights: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`tl.dot` as a batch with each warp's rows, for which no release of Triton takes wgmma."""
+    WARPS: tl.constexpr = total.shape[0]
+    weights = tl.permute(tl.reshape(weights, [2, WARPS, 16, x.shape[0]]), [1, 0, 2, 3])
+    x = tl.broadcast_to(x[None], [WARPS, x.shape[0], x.shape[1]])
+    return tl.dot(tl.reshape(weights, [WARPS, 32, x.shape[1]]), x, total)
+
+
+@triton.jit
 def in_row_order(total: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
     """[the operand's rows, tokens] -> [tokens, rows]"""
-    ROWS: tl.constexpr = total.shape[0]
-    TOKENS: tl.constexpr = total.shape[1]
-    if VARIANT == "hopper":
+    TOKENS: tl.constexpr = total.shape[len(total.shape) - 1]
+    ROWS: tl.constexpr = total.numel // TOKENS
+    if len(total.shape) == 3:  # from dot_by_warp
+        total = tl.permute(tl.reshape(total, [ROWS // 32, 4, 8, TOKENS]), [3, 0, 2, 1])
+    elif VARIANT == "hopper":
         total = tl.permute(tl.reshape(total, [2, ROWS // 32, 2, 8, TOKENS]), [4, 1, 3, 0, 2])
     else:
         total = tl.permute(tl.reshape(total, [4, ROWS // 4, TOKENS]), [2, 1, 0])
@@ -81,22 +86,3 @@ def dealt_place(column: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
         column = step + column % DEPTH // 2 * 8 + column // DEPTH % 4 * 2 + column % 2
         column = tl.max_contiguous(tl.multiple_of(column, 2), 2)
     return column
-
-
-def arguments(cut: Cut, in_bf16: bool, gpu: Gpu, variant: Variant) -> dict[str, Any]:
-    """The operand that Triton will ask for on this card."""
-    tiles = cut.tiles
-    if variant == "hopper":
-        ahead = tiles.stages > 1
-        return {
-            "AHEAD": ahead,
-            # Through shared memory, eight would crowd its banks, and one would read only sectors.
-            "ADJACENT": 4 if ahead else 8,
-            # Without wgmma, Triton sizes a hand by the narrowest load: in fp16, the exponents.
-            "HAND": 2 if cut.dealt else 4 if in_bf16 else 8,
-            "maxnreg": tiles.registers or None,
-        }
-    options = {"AHEAD": False, "ADJACENT": PANEL_QUADS, "HAND": 8}
-    if gpu.family == "cdna":  # the 16x16 instruction, with eight columns to a lane
-        options |= {"matrix_instr_nonkdim": 16, "kpack": 1 if gpu.arch == "gfx950" else 2}
-    return options

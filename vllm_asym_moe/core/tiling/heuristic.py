@@ -37,7 +37,7 @@ def _expert_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
     # Hopper has no dot2, so there arithmetic ends it sooner.
     last_decode = int(tokens_per_slot_each / (4 if gpu.variant == "hopper" else 2))
     last_decode = min(max(1, last_decode), MAX_DECODE_TOKENS)
-    for tokens in (1, 2)[:last_decode]:
+    for tokens in (tokens for tokens in (1, 2, 4) if tokens <= last_decode):
         yield Step(tokens, tuple(decode_tiles(gpu, problem, i, tokens) for i in (0, 1)))
     start = last_decode + 1
     for block, most_slots in _blocks(gpu).items():
@@ -97,8 +97,16 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
         if gpu.family == "interpreter":  # its time goes by operations, whatever their size
             return tiles.rows, -steps, -threads
         if gpu.variant == "hopper":  # as timed: several programs of eight warps for each SM
+            most_rows = 32 if layout.rows < 8192 else 64
             some, several = (min(programs, each * gpu.compute_units) for each in (0.95, 2.5))
-            return some, tiles.rows >= 16, several, tiles.rows, -abs(tiles.warps - 8)
+            return (
+                some,
+                tiles.rows >= 16,
+                several,
+                tiles.rows <= most_rows,
+                tiles.rows,
+                -abs(tiles.warps - 8),
+            )
         # Fill the card; then read whole cache lines; then keep threads busy; then have many.
         filled = min(programs, 0.8 * gpu.compute_units)
         waves = min(programs * tiles.warps * busy, gpu.waves)
