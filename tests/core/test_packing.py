@@ -133,9 +133,10 @@ def test_out_may_be_the_memory_that_the_codes_came_from(monkeypatch):
     layer = Layer(3, 128, 64)
     monkeypatch.setattr(packing, "WEIGHTS_AT_ONCE", 1)
     out = pack_experts(**layer.weights)
-    shared = layer.weights["down"].packed.view(out.down.codes.shape)
-    out = replace(out, down=replace(out.down, codes=shared))
-    assert_holds(pack_experts(**layer.weights, out=out), **layer.values)
+    down = layer.weights["down"]
+    shared = out.down.codes[:, : down.packed[0].numel()].view_as(down.packed).copy_(down.packed)
+    weights = layer.weights | {"down": replace(down, packed=shared)}
+    assert_holds(pack_experts(**weights, out=out), **layer.values)
 
 
 @pytest.mark.parametrize("group", [32, 64, 128])
@@ -232,4 +233,4 @@ def test_a_row_whose_scales_span_too_much_is_named(name, bits, span):
 def test_dead_groups_may_stand_beside_ordinary_ones(bits):
     weight, _ = quantized(1, 64, 128, bits, dtype=torch.bfloat16)
     matrix = packing.pack_linear(with_a_row_of(weight, 0, 4e-31, 0, 2e-3, 2))
-    assert torch.equal(matrix.scale[0, 0].T, weight.scale[0])
+    assert torch.equal(matrix.panels("scale")[0, 0].T, weight.scale[0])

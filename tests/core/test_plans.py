@@ -4,13 +4,14 @@ import json
 import logging
 import os
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from vllm_asym_moe.core.layout import plan_experts
+from vllm_asym_moe.core.layout import MatrixLayout, plan_experts
 from vllm_asym_moe.core.tiling import tuning_file
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
@@ -21,8 +22,16 @@ from vllm_asym_moe.core.weight import Scheme
 from vllm_asym_moe.tools.bench.cases import PRESETS
 
 GPU = Gpu("gfx1201", 32)
+GPUS = [
+    GPU,
+    Gpu("gfx942", 64),
+    Gpu("sm_90", 32),
+    Gpu("sm_90", 32, portable=True),
+    Gpu("gfx1030", 32),
+]
 NAME = "gfx1201/E128of128-top8_1536x2048-int4-g32_2048x768-int4-g32_bfloat16.json"
 VERSION_1 = (Path(__file__).parent / "tuning_file_v1.json").read_text()
+VERSION_2 = (Path(__file__).parent / "tuning_file_v2.json").read_text()
 PLAN = Plan(
     "amd",
     (
@@ -53,7 +62,7 @@ def path(tmp_path, monkeypatch):
     choose_plan.cache_clear()
 
 
-@pytest.mark.parametrize("gpu", [GPU, Gpu("gfx942", 64), Gpu("sm_90", 32), Gpu("gfx1030", 32)])
+@pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("tp", [1, 8])
 def test_the_heuristic_gives_every_published_shape_a_legal_plan(gpu, tp):
     for shape in PRESETS.values():
@@ -63,9 +72,43 @@ def test_the_heuristic_gives_every_published_shape_a_legal_plan(gpu, tp):
         assert (plan.step_for(1).kernel, plan.step_for(17).kernel) == ("decode", "grouped")
 
 
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_heuristic_gives_dense_layers_of_any_size_a_legal_plan(gpu):
+    for rows, columns in product((8, 200, 2048, 5120, 151936), (32, 96, 4096, 28672)):
+        problem = Problem((MatrixLayout(rows, columns, 4, 32),), torch.bfloat16)
+        check_plan(gpu, problem, heuristic_plan(gpu, problem))
+
+
 def test_a_version_1_file_opens(path):
     path.write_text(VERSION_1)
     assert choose_plan(GPU, PROBLEM) == PLAN
+
+
+def test_a_version_2_file_opens_and_is_what_is_saved(path):
+    path.write_text(VERSION_2)
+    plan = choose_plan(GPU, PROBLEM)
+    assert plan.steps == (
+        Step(1, (DecodeTiles(64, 8, stream=True), DecodeTiles(32, 16))),
+        Step(
+            9, (GroupedTiles(64, 4, 32, tail=16), GroupedTiles(64, 2, 16, 2, fill=4, stream=True))
+        ),
+    )
+    save_plan(GPU, PROBLEM, plan)
+    assert json.loads(path.read_text()) == json.loads(VERSION_2)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "fault"),
+    [
+        (DecodeTiles(32, 16, tokens=2), "tokens that share experts"),
+        (GroupedTiles(16, 1, 32, fill=1), "a split of K before the activation"),
+        (GroupedTiles(8, 1, 32), "only the hopper variant"),
+        (GroupedTiles(16, 1, 32, registers=64), "only the hopper variant"),
+    ],
+)
+def test_tiles_that_would_give_a_wrong_answer_or_not_compile_are_refused(tiles, fault):
+    with pytest.raises(ValueError, match=fault):
+        check_plan(GPU, PROBLEM, Plan("amd", (Step(1, (tiles, tiles)),)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -78,7 +121,6 @@ def test_a_saved_plan_serves_only_its_own_card_and_problem(path):
     assert choose_plan(GPU, PROBLEM) == heuristic_plan(GPU, PROBLEM) != PLAN
     assert save_plan(GPU, PROBLEM, PLAN) == path
     assert choose_plan(GPU, PROBLEM) == PLAN
-    assert json.loads(path.read_text()) == json.loads(VERSION_1)
     assert choose_plan(Gpu("gfx1200", 32), PROBLEM) != PLAN
     assert choose_plan(GPU, replace(PROBLEM, dtype=torch.float16)) != PLAN
 
@@ -112,7 +154,7 @@ def test_the_users_file_comes_before_a_shipped_one(path, tmp_path, monkeypatch):
         "",
         "[]",
         VERSION_1[:100],
-        VERSION_1.replace('"version": 1', '"version": 2'),
+        VERSION_1.replace('"version": 1', '"version": 3'),
         VERSION_1.replace('"rows": 32', '"rows": 48'),
         VERSION_1.replace('"rows": 32', '"rows": "32"'),
         VERSION_1.replace('"warps": 8', '"warps": 1').replace('"rows": 16', '"rows": 64'),

@@ -36,7 +36,7 @@ def plant(monkeypatch, tmp_path):
         text, path = Path(original).read_text(), tmp_path / "planted.ll"
         assert old in text
         path.write_text(text.replace(old, new))
-        monkeypatch.setattr(amd, "EXTERN_LIBS", {key: str(path)})
+        monkeypatch.setitem(amd.EXTERN_LIBS, key, str(path))
 
     return edit
 

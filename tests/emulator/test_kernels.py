@@ -33,7 +33,7 @@ from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
-from vllm_asym_moe.core.tiling.plan import Plan, Problem, Step
+from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Problem, Step
 from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape
 from vllm_asym_moe.tools.bench.workload import shards
 
@@ -182,11 +182,30 @@ def test_the_portable_variant(arch, kernel):
     layer.assert_right(y, *inputs)
 
 
-@each_kernel
-def test_linear(arch, kernel):
-    layer = Layer(replace(RAGGED[CROSSED[arch]], experts=1, top_k=1), bias=True)
-    matrix, (x, _, _) = pack_linear(layer.weights["up"]), layer.inputs(19)
-    plan = first_step(Gpu(arch, 32), Problem.of_linear(matrix, x.dtype), kernel)
-    with absent_gpu(arch, execute):
-        y = linear(x, matrix, backend="triton", plan=plan)
-    assert_right(y, layer.project("up", 0, x))
+@combinations(lambda arch, name: name == CROSSED[arch], arch=ARCHS, name=RAGGED)
+def test_every_step_of_a_dense_layer(arch, name):
+    """With outliers, and a token of NaN that must spoil no other."""
+    layer = Layer(replace(RAGGED[name], experts=1, top_k=1), bias=True)
+    matrix, x = pack_linear(layer.weights["up"]), make_hard(*layer.inputs(19))[0]
+    plans = each_step(Gpu(arch, 32), Problem.of_linear(matrix, x.dtype))
+    plans.append(Plan("amd", (Step(1, (GroupedTiles(64, 4, 16, fill=1),)),)))  # of larger layers
+    for plan in plans:
+        with absent_gpu(arch, execute):
+            y = linear(x, matrix, backend="triton", plan=plan)
+        for pair in zip(y[1:], layer.project("up", 0, x[1:]), strict=True):
+            assert_right(*pair, plan)
+
+
+@rdna3_at_release
+def test_bf16_rows_far_outside_fp16s_range(arch):
+    """Tokens differ by 2**80, and the stripes of one token's intermediate by 2**40."""
+    layer = Layer(LayerShape(2, 2, 256, 160, gated=False, activation="relu2"))
+    layer.weights["up"].scale[:, 64:128] *= 2.0**-20
+    layer.experts = pack_experts(**layer.weights)
+    x, weights, ids = layer.inputs(3)
+    x *= torch.tensor([[2.0**-40], [1], [2.0**40]])
+    tiles = (GroupedTiles(16, 1, 32), GroupedTiles(16, 2, 32, fill=1))
+    y = emulate_moe(
+        arch, Plan("amd", (Step(1, tiles),)), layer.experts, x, weights, ids, activation="relu2"
+    )
+    layer.assert_right(y, x, weights, ids)

@@ -9,12 +9,13 @@ from benchmarks.vllm_source import read_vllm
 from tests.machine_code import hot_loop
 from tests.machine_code.absent_gpu import Launch, absent_gpu
 from vllm_asym_moe import PackedExperts, fused_moe
-from vllm_asym_moe.core.layout import PackedMatrix, plan_experts
+from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix, plan_experts
+from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.weight import Scheme
 from vllm_asym_moe.tools.bench.cases import LayerShape
 
 # A token count that reaches each kind of tile, at Qwen3-30B-A3B's shape.
-TOKENS = {"decode": 1, "16-row tile": 16, "large batch": 512}
+TOKENS = {"decode": 1, "small batch": 16, "large batch": 512}
 
 
 def meta_experts(shape: LayerShape, bias: bool = False) -> PackedExperts:
@@ -44,6 +45,15 @@ def compile_layer(arch: str, shape: LayerShape, tokens: int, bias=False, **optio
     return launches
 
 
+def compile_linear(
+    arch: str, layout: MatrixLayout, dtype: torch.dtype, tokens: int
+) -> list[Launch]:
+    x = torch.empty(tokens, layout.columns, dtype=dtype, device="meta")
+    with absent_gpu(arch) as launches:
+        linear(x, PackedMatrix.empty(layout, 1, dtype, "meta"), backend="triton")
+    return launches
+
+
 @dataclass(frozen=True)
 class Figures:
     listing: hot_loop.Listing
@@ -53,11 +63,11 @@ class Figures:
 
     @property
     def multiplying(self) -> list[str]:
-        """The loop. Unrolled, it runs to the last wide load; a sum over threads follows."""
+        """The loop. Unrolled, it runs from the first wide load to the last."""
         if self.listing.loop:
             return self.body
         loads = [i for i, line in enumerate(self.body) if hot_loop.load_widths([line])[128]]
-        return self.body[: loads[-1] + 1]
+        return self.body[loads[0] : loads[-1] + 1]
 
     @property
     def per_weight(self) -> float:

@@ -10,7 +10,7 @@ import triton
 
 from tests.emulator.assembly import read_listing
 
-_GLOBAL_LOAD = r"(global|buffer)_load|LDG"
+_GLOBAL_LOAD = r"(global|buffer)_load|LDG(?!DEPBAR)"
 _WAIT_FOR_LOADS = r"s_wait_loadcnt|vmcnt\("
 
 
@@ -24,6 +24,11 @@ class Listing:
     @property
     def loop(self) -> list[str] | None:
         """The largest innermost loop; None if the compiler unrolled them all."""
+        return max(self.loops, key=len, default=None)
+
+    @property
+    def loops(self) -> list[list[str]]:
+        """The innermost ones that load."""
         ends = {}
         for index, instruction in enumerate(self.instructions):
             target = self.labels.get(instruction.split()[-1], index)
@@ -34,7 +39,7 @@ class Listing:
         loops = [s for s, body in bodies.items() if count(body, _GLOBAL_LOAD)]
         loops = [s for s in loops if not count(bodies[s], "s_endpgm")]
         inner = [s for s in loops if not any(s < t and ends[t] <= ends[s] for t in loops)]
-        return max((bodies[start] for start in inner), key=len, default=None)
+        return [bodies[start] for start in inner]
 
 
 def read(kernel) -> Listing:

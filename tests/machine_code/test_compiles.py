@@ -31,17 +31,13 @@ def spills(launches):
     return sum(hot_loop.read(launch.kernel).spills for launch in launches)
 
 
-def test_decode_takes_two_launches():
-    assert [launch.name for launch in compile_layer("gfx1201", QWEN, 1)] == ["decode_kernel"] * 2
-
-
 @pytest.mark.parametrize("tokens", [1, pytest.param(16, marks=pytest.mark.release)])
 @pytest.mark.parametrize(
     ("arch", "amd"), [("gfx1200", True), ("gfx1101", True), ("gfx1150", True), ("gfx1030", False)]
 )
 def test_other_cards(arch, amd, tokens):
     launches = gemms(compile_layer(arch, QWEN, tokens))
-    assert [launch.arguments["AMD"] for launch in launches] == [amd, amd]
+    assert [launch.arguments["VARIANT"] == "amd" for launch in launches] == [amd, amd]
     assert not amd or spills(launches) == 0
 
 

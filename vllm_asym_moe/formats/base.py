@@ -1,5 +1,6 @@
 """The interface of a file format, and the terms that all formats share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,8 +47,8 @@ class Format(ABC):
 
     def value_problem(self, suffix: str, tensor: torch.Tensor, spec: "WeightSpec") -> str | None:
         """What only the values of a well-formed tensor can show."""
-        if suffix in (self.scale, BIAS) and not (largest := tensor.abs().max()).isfinite():
-            return f"holds {largest.item()}, not finite numbers"
+        if suffix in (self.scale, BIAS) and not math.isfinite(largest := tensor.abs().max().item()):
+            return f"holds {largest}, not finite numbers"
         return None
 
 

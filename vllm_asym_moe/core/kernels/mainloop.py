@@ -18,15 +18,16 @@ def _load_zero_points(
     VARIANT: tl.constexpr,
 ) -> tl.tensor:
     """[T] -> int32 [T, 4]"""
-    if VARIANT == "hopper" and not WGMMA:
-        # As bytes: Triton sizes a hand by the narrowest load, and these make it eight columns.
-        octet = (group * (BITS // 2))[:, None] + tl.arange(0, BITS // 2)[None, :]
-        zero = tl.load(pointer.to(tl.pointer_type(tl.uint8)) + octet).to(tl.int32)
+    if VARIANT == "hopper":
+        # As bytes: without wgmma, Triton sizes a hand by the narrowest load, and these give eight.
+        pointer = pointer.to(tl.pointer_type(tl.uint8))
+        if WGMMA and BITS == 4:  # it loads nothing under four bytes ahead, so take two quads' twice
+            twice = tl.reshape(load4(pointer, group >> 1), [group.shape[0] // 2, 2, 4])
+            zero, _ = tl.split(tl.permute(twice.to(tl.int32), [0, 2, 1]))
+        else:
+            octet = (group * (BITS // 2))[:, None] + tl.arange(0, BITS // 2)[None, :]
+            zero = tl.load(pointer + octet).to(tl.int32)
         return tl.reshape(tl.join(zero & 15, zero >> 4) if BITS == 4 else zero, [group.shape[0], 4])
-    elif VARIANT == "hopper" and BITS == 4:  # Triton loads nothing under four bytes ahead
-        twice = tl.load(pointer.to(tl.pointer_type(tl.int32)) + (group >> 1))
-        two_quads, _ = tl.split(tl.reshape(twice, [group.shape[0] // 2, 2]))
-        return zero_points(tl.reshape(tl.join(two_quads, two_quads >> 16), group.shape), BITS)
     else:
         return zero_points(tl.load(pointer + group), BITS)
 

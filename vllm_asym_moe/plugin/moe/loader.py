@@ -1,6 +1,6 @@
 """The weight loader of every expert parameter: check each tensor, stage it, miss none."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
 import torch
@@ -33,6 +33,8 @@ class ExpertLoader:
         self._local_index, self._num_physical = local_index, num_physical
         self._has_bias, self._interleaved = has_bias, interleaved
         self._arrived: set[tuple[int, str, str]] = set()  # local expert, shard id, suffix
+        # Made once for all experts, until `finish`: a view costs as much as a small copy.
+        self._staged: dict[Hashable, torch.Tensor] = {}
         self._scales_seen: set[str] = set()
         self._scale_dtypes: dict[str, torch.dtype] = {}  # fixed by the first finished load
 
@@ -79,7 +81,7 @@ class ExpertLoader:
 
     def finish(self, scale_dtypes: Mapping[str, torch.dtype], may_be_empty: bool) -> None:
         """Raise unless every tensor of every local expert has arrived since the last call."""
-        arrived, self._arrived = self._arrived, set()
+        arrived, self._arrived, self._staged = self._arrived, set(), {}
         missing = [
             self._name(expert, projection, suffix)
             for index, expert in enumerate(self.local_experts())
@@ -143,7 +145,10 @@ class ExpertLoader:
             _require_exact(name, tensor, param.dtype)
         with reported(ValueError, about=name):
             shard = projection.shard(tensor, suffix, spec.scheme, param.device)
-        projection.staged(param, suffix, spec.scheme)[index].copy_(shard)
+        key = (param.data_ptr(), param.dtype, shard_id, suffix, spec.scheme)
+        if key not in self._staged:
+            self._staged[key] = projection.staged(param, suffix, spec.scheme)
+        self._staged[key][index].copy_(shard)
         self._arrived.add((index, shard_id, suffix))
 
     def _fit_scale_dtype(self, param: torch.Tensor, matrix: str, dtype: torch.dtype) -> None:

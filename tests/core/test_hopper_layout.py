@@ -1,0 +1,58 @@
+"""The hopper variant's relabelling of rows and columns, in Triton's interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import triton
+import triton.language as tl
+
+from tests.gpu.layer import RAGGED, Layer, assert_right, make_hard
+from vllm_asym_moe import fused_moe
+from vllm_asym_moe.core.kernels import hopper, pipeline
+from vllm_asym_moe.core.kernels.unpack import high_half, low_half
+from vllm_asym_moe.core.linear import linear
+from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step
+
+pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("poisoned_memory")]
+each_width = pytest.mark.parametrize("name", ["int4-g16-fp16", "int8-channel-fp16"])
+
+
+@triton.jit
+def dequantize2(word, MASK: tl.constexpr, BIAS: tl.constexpr, zero, scale):
+    pair = word & MASK | BIAS
+    low = ((low_half(pair, tl.float16) - zero) * scale).to(tl.int16, bitcast=True)
+    high = ((high_half(pair, tl.float16) - zero) * scale).to(tl.int16, bitcast=True)
+    return low.to(tl.int32) & 0xFFFF | high.to(tl.int32) << 16
+
+
+@pytest.fixture(autouse=True)
+def hopper_without_ptx(monkeypatch):
+    monkeypatch.setattr(hopper, "dequantize2", dequantize2)
+    monkeypatch.setattr(hopper, "finished", lambda total: total)
+    monkeypatch.setattr(pipeline, "current_gpu", lambda: Gpu("sm_90", 32))
+
+
+@each_width
+@pytest.mark.parametrize(
+    "tiles",
+    [
+        (GroupedTiles(8, 4, 32), GroupedTiles(8, 1, 32, fill=1)),
+        (GroupedTiles(32, 8, 16, tail=16), GroupedTiles(32, 4, 32, tail=16)),
+        (GroupedTiles(16, 2, 32), GroupedTiles(16, 4, 32)),
+    ],
+    ids=["by warp", "wgmma", "one of each"],
+)
+def test_experts(name, tiles):
+    layer = Layer(RAGGED[name], bias=True)
+    x, weights, ids = make_hard(*layer.inputs(37 if tiles[0].tail else 5))
+    options = {"activation": layer.shape.activation, "plan": Plan("hopper", (Step(1, tiles),))}
+    layer.assert_right(fused_moe(x, layer.experts, weights, ids, **options), x, weights, ids)
+
+
+@each_width
+def test_a_dense_layer_in_parts_of_k(name):
+    layer = Layer(replace(RAGGED[name], experts=1, top_k=1), bias=True)
+    x, plan = layer.inputs(19)[0], Plan("hopper", (Step(1, (GroupedTiles(16, 4, 16, fill=1),)),))
+    assert_right(linear(x, pack_linear(layer.weights["up"]), plan=plan), layer.project("up", 0, x))
