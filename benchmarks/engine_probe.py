@@ -14,9 +14,11 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from vllm_asym_moe.core import selfcheck
+from vllm_asym_moe.core.selfcheck import check_experts, check_linear
 from vllm_asym_moe.plugin.compat import experts_kernel
 
 _seconds = Counter()
+_first_calls = {}
 
 
 def _now() -> float:
@@ -28,6 +30,7 @@ def _now() -> float:
 def _timed(name, function):
     @functools.wraps(function)
     def timed(*args, **kwargs):
+        _first_calls.setdefault(function, (args, kwargs))
         start = _now()
         result = function(*args, **kwargs)
         _seconds[name] += _now() - start
@@ -40,10 +43,21 @@ def _start_stopwatches() -> None:
     BaseModelLoader.load_model = _timed("load_s", BaseModelLoader.load_model)
     DefaultModelLoader.load_weights = _timed("read_s", DefaultModelLoader.load_weights)
     ours = [module for name, module in sys.modules.items() if name.startswith("vllm_asym_moe.")]
-    for check in (selfcheck.check_experts, selfcheck.check_linear):
+    for check in (check_experts, check_linear):
         for module in ours:
             if vars(module).get(check.__name__) is check:
                 setattr(module, check.__name__, _timed("check_s", check))
+
+
+def _check_again() -> dict:
+    """The experts' check once more, now that Triton holds its kernels."""
+    if check_experts not in _first_calls:
+        return {}
+    args, kwargs = _first_calls[check_experts]
+    selfcheck._checked.clear()
+    start = _now()
+    check_experts(*args, **kwargs)
+    return {"check_again_s": _now() - start}
 
 
 class Probe:
@@ -54,6 +68,7 @@ class Probe:
         dense = {type(kernel) for kernel in kernels if kernel is not None}
         return {
             **_seconds,
+            **_check_again(),
             "experts": sorted(kernel.__name__ for kernel in experts),
             "dense": sorted(kernel.__name__ for kernel in dense),
             "plugin": any(each.__module__.startswith("vllm_asym_moe.") for each in experts | dense),

@@ -5,6 +5,7 @@ _SECONDS = {
     "load_s": "of it, loading the model, s",
     "read_s": "of that, reading weights, s",
     "check_s": "of that, the plugin's check, s",
+    "check_again_s": "The check again, already compiled, s",
 }
 _SHOWN_LOGPROBS = 4
 

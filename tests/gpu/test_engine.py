@@ -51,7 +51,10 @@ def complete(model, prompts):
             steps = [*output.prompt_logprobs[1:], *answer.logprobs]
             logprobs = [{token: one.logprob for token, one in step.items()} for step in steps]
             completions.append(Completion([*output.prompt_token_ids, *answer.token_ids], logprobs))
-    return completions
+    (schemes,) = llm.apply_model(
+        lambda model: [getattr(m, "scheme", None) for m in model.modules()]
+    )
+    return completions, {type(each.kernel).__name__ for each in schemes if hasattr(each, "kernel")}
 
 
 @pytest.mark.parametrize("int8_attention", [False, True])
@@ -62,6 +65,7 @@ def test_a_tiny_model_matches_transformers(tmp_path, monkeypatch, int8_attention
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_DISABLED_KERNELS": "HummingLinearKernel",  # so that NVIDIA, too, takes ours
     }.items():
         monkeypatch.setenv(name, value)
     # Each token takes every expert: in fp16 a near tie in the router could fall either way.
@@ -73,7 +77,8 @@ def test_a_tiny_model_matches_transformers(tmp_path, monkeypatch, int8_attention
     prompts = [generator.choices(range(2, VOCABULARY_SIZE), k=length) for length in (90, 7, 2)]
 
     with ProcessPoolExecutor(1, get_context("spawn")) as process:  # which frees the GPU at its end
-        completions = process.submit(complete, model, prompts).result()
+        completions, dense = process.submit(complete, model, prompts).result()
+    assert dense == ({"AsymLinearKernel"} if int8_attention else set())
 
     gap = logprob_gaps(load_reference(model), completions).max()
     print(f"largest gap in a log-probability: {gap:.1e}")

@@ -27,6 +27,7 @@ def test_an_engine_that_fails_leaves_the_others_figures(tmp_path):
 
     plugin, stock = json.loads((tmp_path / "out/results.json").read_text()).values()
     assert plugin["start_s"] > plugin["load_s"] > plugin["read_s"] + plugin["check_s"]
+    assert "check_again_s" in plugin
     assert (list(plugin["tokens_per_s"]), list(plugin["first_token_ms"])) == (["1", "2"], ["8"])
     assert len(set(plugin["logprobs"])) > 20
     assert table(result.stdout)[0] == {"": "Experts", "plugin": "AsymMoEMethod"}
