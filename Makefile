@@ -3,6 +3,7 @@
 NEWEST_VLLM := 0.36.0
 OLDEST_VLLM := 0.27.1
 OLDEST_TRITON := 3.6.0
+NEWEST_TRITON := 3.9.0
 
 VLLM ?= $(NEWEST_VLLM)
 PYTHON ?= python3
@@ -13,7 +14,6 @@ unexport PYTHONDONTWRITEBYTECODE
 
 ENV := .venvs/vllm-$(VLLM)
 OLDEST_ENV := .venvs/vllm-$(OLDEST_VLLM)
-TRITON_FOLDER := .venvs/triton-$(OLDEST_TRITON)
 LLM_COMPRESSOR_ENV := .venvs/llm-compressor
 
 # One thread in each of two workers.
@@ -37,9 +37,9 @@ TRANSFORMERS := transformers==5.27.1
 LLM_COMPRESSOR := llmcompressor==0.15.0
 
 .PHONY: demo demo-installed demo-cpu demo-machine-code test test-oldest-vllm release-check \
-	test-marked-release test-all-on-oldest-vllm test-oldest-triton test-llm-compressor fixture \
+	test-marked-release test-all-on-oldest-vllm test-oldest-triton test-newest-triton test-llm-compressor fixture \
 	lint format env oldest-env
-.PRECIOUS: .venvs/vllm-%/.ready
+.PRECIOUS: .venvs/vllm-%/.ready .venvs/triton-%/.ready
 
 demo:
 	@if $(PYTHON) -c 'import torch, vllm; exit(not torch.cuda.is_available())' 2>/dev/null; \
@@ -71,7 +71,7 @@ test-oldest-vllm: $(OLDEST_ENV)/.ready
 
 release-check:
 	$(MAKE) --keep-going test-marked-release test-all-on-oldest-vllm test-oldest-triton \
-		test-llm-compressor demo-machine-code VLLM=$(NEWEST_VLLM)
+		test-newest-triton test-llm-compressor demo-machine-code VLLM=$(NEWEST_VLLM)
 	$(MAKE) demo-machine-code VLLM=$(OLDEST_VLLM)
 
 # pytest's status 5 says that no test has both marks.
@@ -83,8 +83,11 @@ test-all-on-oldest-vllm: $(OLDEST_ENV)/.ready
 	$(OLDEST_PYTEST) -m "not interpreter"
 	$(INTERPRET) $(OLDEST_PYTEST) -m interpreter
 
-test-oldest-triton: $(OLDEST_ENV)/.ready $(TRITON_FOLDER)/.ready
-	PYTHONPATH="$(CURDIR)/$(TRITON_FOLDER)" $(OLDEST_PYTEST) $(TRITON_TESTS)
+test-oldest-triton: $(OLDEST_ENV)/.ready .venvs/triton-$(OLDEST_TRITON)/.ready
+	PYTHONPATH="$(CURDIR)/.venvs/triton-$(OLDEST_TRITON)" $(OLDEST_PYTEST) $(TRITON_TESTS)
+
+test-newest-triton: $(ENV)/.ready .venvs/triton-$(NEWEST_TRITON)/.ready
+	PYTHONPATH="$(CURDIR)/.venvs/triton-$(NEWEST_TRITON)" $(PYTEST) $(TRITON_TESTS)
 
 test-llm-compressor: $(LLM_COMPRESSOR_ENV)/.ready
 	$(LLM_COMPRESSOR_ENV)/bin/pytest tests/engine/test_llm_compressor.py
@@ -120,9 +123,9 @@ COMPILE_BYTECODE = $(@D)/bin/python -m vllm_cpu_host python -c \
 	-$(COMPILE_BYTECODE)
 	touch $@
 
-# torch pins its own Triton, so the older one lies in a folder that goes in front of it.
-$(TRITON_FOLDER)/.ready: | $(OLDEST_ENV)/.ready
-	$(UV) pip install --python $(OLDEST_ENV) --target $(@D) --no-deps triton==$(OLDEST_TRITON)
+# torch pins its own Triton, so another lies in a folder that goes in front of it.
+.venvs/triton-%/.ready: | $(ENV)/.ready
+	$(UV) pip install --python $(ENV) --target $(@D) --no-deps triton==$*
 	touch $@
 
 $(LLM_COMPRESSOR_ENV)/.ready: pyproject.toml Makefile | $(UV)

@@ -84,6 +84,13 @@ def test_a_version_1_file_opens(path):
     assert choose_plan(GPU, PROBLEM) == PLAN
 
 
+def test_a_shard_that_starts_inside_a_group_keeps_the_name_of_its_version_1_file():
+    scheme = [Scheme(4, 64)]
+    layout = plan_experts(2688, 464, False, scheme, scheme, first_column=928)
+    problem = Problem((layout.gate_up, layout.down), torch.bfloat16, 128, 128, 6)
+    assert problem.key == "E128of128-top6_512x2688-int4-g64_2688x496-int4-g64_bfloat16"
+
+
 def test_a_version_2_file_opens_and_is_what_is_saved(path):
     path.write_text(VERSION_2)
     plan = choose_plan(GPU, PROBLEM)

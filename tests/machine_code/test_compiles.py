@@ -15,12 +15,13 @@ from tests.machine_code.cases import combinations
 from tests.machine_code.figures import compile_layer, gemms
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
+from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.kernels.amd import EXTERN_LIBS
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
-from vllm_asym_moe.core.tiling.plan import Problem
+from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Problem, Step
 from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape, random_projections, random_weight
 
 QWEN = PRESETS["qwen3-30b-a3b"]
@@ -72,6 +73,20 @@ def test_the_portable_variant_compiles_for_amd(arch):
         launches = compile_layer(arch, SMALL, tokens, plan=replace(plan, variant="portable"))
         assert len(gemms(launches)) == 2
         assert not any("extern_elementwise" in each.kernel.asm["ttir"] for each in launches)
+
+
+@pytest.mark.parametrize("tokens", [64, 6400])
+def test_a_split_of_k_keeps_to_the_bound_on_scratch_memory(tokens):
+    """With one expert of 1,024 here, few blocks are expected, but any slot may be this rank's."""
+    expert_map = torch.empty(1024, dtype=torch.int32, device="meta")
+    tiles = GroupedTiles(16, 1, 32)
+    plan = Plan("amd", (Step(1, (tiles, replace(tiles, fill=16))),))
+    shape = LayerShape(experts=1, top_k=8, hidden=4096, intermediate=4096)
+    launches = gemms(compile_layer("gfx1201", shape, tokens, expert_map=expert_map, plan=plan))
+    for down in launches[1::2]:
+        assert (down.grid[1] > 1) == (tokens == 64)
+        scratch = sum(down.arguments[name].nbytes for name in ("x_ptr", "out_ptr"))
+        assert scratch <= pipeline.MAX_SCRATCH_BYTES
 
 
 @pytest.fixture

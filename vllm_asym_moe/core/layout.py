@@ -217,8 +217,15 @@ def plan_experts(
         rows = down.padded_columns * (2 if gated else 1)
         return ExpertsLayout(plan_matrix(rows, hidden_size, gate_up_schemes), down, gated, lead)
 
+    def bits_held(layout: ExpertsLayout) -> int:
+        """Without gaps, so that a change of strides renames no tuning file."""
+        return sum(
+            each.panels * (32 * each.words + (16 + each.bits) * each.groups + 8)
+            for each in (layout.gate_up, layout.down)
+        )
+
     sizes = [size for size in range(common, 0, -GROUP_MULTIPLE) if common % size == 0]
-    return min(map(with_group, sizes), key=ExpertsLayout.nbytes) if sizes else with_group(None)
+    return min(map(with_group, sizes), key=bits_held) if sizes else with_group(None)
 
 
 def _common_group(schemes: list[Scheme]) -> int:

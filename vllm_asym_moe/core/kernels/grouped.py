@@ -165,11 +165,17 @@ def grouped_kernel(
 
 
 def grouped(
-    inputs: Inputs, out: Inputs, gemm: Gemm, blocks: Blocks, cut: Cut, gpu: Gpu, variant: Variant
+    inputs: Inputs,
+    out: Inputs,
+    gemm: Gemm,
+    blocks: Blocks,
+    cut: Cut,
+    gpu: Gpu,
+    variant: Variant,
+    parts: int = 1,
 ) -> None:
-    """`inputs` has a row for every token or for every slot. `out` is filled in its own form."""
+    """`inputs` has a row for every token or for every slot. `out` has `parts` for every slot."""
     x, tiles = inputs.x, cut.tiles
-    parts = cut.parts(blocks.live)
     slots = len(out.x) // parts
     in_bf16 = variant == "hopper" and x.dtype == torch.bfloat16
     options = launch.options(variant)

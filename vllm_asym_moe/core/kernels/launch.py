@@ -9,13 +9,13 @@ from vllm_asym_moe.core.kernels.amd import EXTERN_LIBS
 from vllm_asym_moe.core.layout import unaliased
 from vllm_asym_moe.core.tiling.plan import Variant
 
+FUSED = {"enable_fp_fusion": True}  # Triton 3.9 warns that this will no longer be the default
 _TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def options(variant: Variant) -> dict[str, Any]:
     linked = {"extern_libs": EXTERN_LIBS} if variant == "amd" else {}
-    # Triton 3.9 announces that fusion will no longer be the default.
-    return {"VARIANT": variant, "enable_fp_fusion": True, **linked}
+    return {"VARIANT": variant, **FUSED, **linked}
 
 
 def cache_hint(stream: bool, variant: Variant) -> str:

@@ -29,6 +29,7 @@ from vllm_asym_moe.core.tiling.tuning_file import choose_plan
 # These also keep every offset into a chunk under 2**31.
 MAX_SCRATCH_BYTES = 2**30
 MAX_CHUNK_TOKENS = 2**14
+MAX_SPLIT_BYTES = 2**26  # of partial sums; a rank with few experts would else split a large batch
 
 
 def _moe_by_decode(
@@ -103,10 +104,11 @@ def _summed(
     variant: Variant,
 ) -> None:
     """A GEMM whose results for each slot and each part of K add up to `out`."""
-    parts = how.parts(blocks.live) if how.tiles.fill else None
+    most = MAX_SPLIT_BYTES // (4 * len(inputs.x) * out.shape[1])
+    parts = how.parts(blocks.live, most) if how.tiles.fill else None
     dtype = torch.float32 if parts else out.dtype
     terms = scratch(out, len(inputs.x) * (parts or 1), out.shape[1], dtype)
-    grouped(inputs, Inputs(terms), gemm, blocks, how, gpu, variant)
+    grouped(inputs, Inputs(terms), gemm, blocks, how, gpu, variant, parts or 1)
     topk_sum(terms, out, routing, parts)
 
 
@@ -143,7 +145,10 @@ def moe(
     expert_map = None if expert_map is None else expert_map.contiguous()
     gate_up = Gemm(experts.gate_up, activation, layout.gated)
     width = layout.down.padded_columns
-    scratch_per_token = 2 * (top_k * (width + layout.hidden_size) + 2 * layout.hidden_size)
+    term_bytes = 4 if plan.splits else 2
+    scratch_per_token = (
+        top_k * (2 * width + term_bytes * layout.hidden_size) + 4 * layout.hidden_size
+    )
 
     for chunk in _chunks(len(x), scratch_per_token):
         inputs, y = _input(x[chunk], layout.gate_up), _alone(out[chunk])

@@ -81,5 +81,6 @@ def prepare(
         COPY_ROWS=copy_rows,
         DEALT=dealt,
         num_warps=warps,
+        **launch.FUSED,
     )
     return Inputs(x if copy is None else copy, peaks, dealt), blocks

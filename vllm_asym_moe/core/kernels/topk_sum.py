@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.kernels import launch
 from vllm_asym_moe.core.kernels.routing import Routing, local_expert
 
 
@@ -57,4 +58,5 @@ def topk_sum(terms: torch.Tensor, out: torch.Tensor, routing: Routing, parts: in
         AT_ONCE=8 if parts else min(8, triton.next_power_of_2(top_k)),
         BLOCK_WIDTH=block_width,
         num_warps=1,
+        **launch.FUSED,
     )

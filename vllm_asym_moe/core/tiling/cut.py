@@ -31,10 +31,11 @@ class Cut:
     dealt: int  # `depth` if the inputs must be stored in the operand's order, else 0
     wanted: int  # programs that splitting K should reach
 
-    def parts(self, blocks: int) -> int:
-        """Into how many parts K is split, none of them empty."""
+    def parts(self, blocks: int, most: int) -> int:
+        """Into how many parts K is split: none of them empty, and at least one."""
         needed = max(1, ceil_div(self.wanted, blocks * self.stripes))
-        return ceil_div(self.steps, max(1, self.steps // needed))
+        steps_each = max(1, self.steps // needed, ceil_div(self.steps, max(1, most)))
+        return ceil_div(self.steps, steps_each)
 
 
 @cache

@@ -1,6 +1,7 @@
 """What the kernels are asked to compute, and how they are cut into tiles."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, Literal, get_args
 
 import torch
@@ -144,6 +145,11 @@ class Plan:
         starts = [step.min_tokens for step in self.steps]
         if set(map(type, starts)) != {int} or starts[0] != 1 or starts != sorted(set(starts)):
             raise ValueError(f"steps must start at 1 token and ascend, got {starts}")
+
+    @cached_property
+    def splits(self) -> bool:
+        """Whether any step splits K."""
+        return any(getattr(tiles, "fill", 0) for step in self.steps for tiles in step.tiles)
 
     def step_for(self, tokens: int) -> Step:
         return next(step for step in reversed(self.steps) if step.min_tokens <= tokens)
