@@ -95,7 +95,7 @@ def test_a_version_2_file_opens_and_is_what_is_saved(path):
     path.write_text(VERSION_2)
     plan = choose_plan(GPU, PROBLEM)
     assert plan.steps == (
-        Step(1, (DecodeTiles(64, 8, stream=True), DecodeTiles(32, 16))),
+        Step(1, (DecodeTiles(64, 8, stream=True), DecodeTiles(32, 16, depth=16))),
         Step(
             9, (GroupedTiles(64, 4, 32, tail=16), GroupedTiles(64, 2, 16, 2, fill=4, stream=True))
         ),

@@ -55,14 +55,17 @@ def test_a_step_of_decode_is_one_trip_to_memory(model, form, arch):
                 continue
             teams = given["THREADS"] // (given["ROWS"] // 4) // given["SLOTS_PER_OUTPUT"]
             steps = math.ceil(given["COLUMNS"] / given["DEPTH"] / teams)
-            after_routing = figures.body[figures.body.index(figures.multiplying[0]) :]
-            assert hot_loop.trips(after_routing) == steps
+            for_ids = given["SLOTS_PER_OUTPUT"] > 1  # gate and up's one id is a scalar load
+            assert hot_loop.trips(figures.body) == for_ids + steps
 
 
 @each_layer
 def test_one_token_has_a_wave_for_each_simd_of_gfx942(model, form):
     for launch in compile_layer("gfx942", shape_of(model, form), 1):
-        assert math.prod(launch.grid) * launch.kernel.metadata.num_warps >= SIMDS_OF_GFX942
+        given, warps = launch.arguments, launch.kernel.metadata.num_warps
+        runs = given["COLUMNS"] // given["DEPTH"] * given["SLOTS_PER_OUTPUT"]
+        with_work = min(warps, runs * given["ROWS"] / 4 / 64)
+        assert math.prod(launch.grid) * with_work >= SIMDS_OF_GFX942
 
 
 @each_layer

@@ -177,7 +177,7 @@ def decode(
         TOKENS=tiles.tokens,
         ROWS=tiles.rows,
         THREADS=tiles.warps * gpu.warp_size,
-        DEPTH=run_depth(layout),
+        DEPTH=run_depth(layout, tiles.depth),
         CACHE=launch.cache_hint(tiles.stream, variant),
         DOT2=variant == "amd" and layout.bits == 4 and gpu.has_dot2(x.dtype),
         num_warps=tiles.warps,

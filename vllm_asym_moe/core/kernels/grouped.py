@@ -149,6 +149,8 @@ def grouped_kernel(
                 bias = tl.load(bias_ptr + expert_rows + row, inside)
                 y += tl.where(part == 0, bias, 0.0)[None, :]
             if weights_ptr is not None:
+                if RESCALE:  # its exponents leave no registers to keep the slots in: see below
+                    slot = _slots_at(place, order_ptr, slots, ".ca")
                 y *= epilogue.per_token(tl.load(weights_ptr + tl.maximum(slot, 0)))
             y = epilogue.rounded(epilogue.activated(y, ACTIVATION, GATED), dtype, VARIANT)
 

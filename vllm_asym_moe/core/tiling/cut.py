@@ -10,7 +10,7 @@ from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Variant
 
 
-def run_depth(layout: MatrixLayout, most: int = 32) -> int:
+def run_depth(layout: MatrixLayout, most: int) -> int:
     """Consecutive columns that a thread takes at each step. They must share a group."""
     return math.gcd(most, layout.group_size, layout.padded_columns)
 

@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.layout import PANEL_ROWS
+from vllm_asym_moe.core.layout import PANEL_QUADS, PANEL_ROWS
 from vllm_asym_moe.core.tiling import space
 from vllm_asym_moe.core.tiling.cut import Cut, cut, run_depth
 from vllm_asym_moe.core.tiling.gpu import Gpu
@@ -86,7 +86,7 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
     """For `problem.matrices[index]`."""
     layout, summed = problem.matrices[index], problem.summed_slots(index)
     outputs = 1 if problem.dense else tokens * problem.top_k // summed
-    runs = layout.padded_columns // run_depth(layout)
+    runs = layout.padded_columns // run_depth(layout, 32)
 
     def merit(tiles: DecodeTiles) -> tuple[float, ...]:
         programs = outputs * layout.panels * PANEL_ROWS // tiles.rows
@@ -118,6 +118,14 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
             f"topk_ids may choose at most {space.MAX_THREADS // 2} experts for a token"
         )
     best = max(legal, key=merit)
+    # Where even one run for each thread leaves SIMDs idle, twice the threads take half a run each.
+    most_waves = outputs * layout.panels * PANEL_QUADS * summed * runs // gpu.warp_size
+    halved = replace(best, warps=min(16, 2 * best.warps), depth=16)
+    if gpu.family == "cdna" and most_waves < gpu.waves and halved.warps > best.warps:
+        best = halved
+    in_float32 = layout.bits == 8 or not gpu.has_dot2(problem.dtype)
+    if problem.dense and tokens == 4 and gpu.variant == "amd" and in_float32:
+        best = replace(best, depth=16)  # a whole run's weights, kept for each token, would spill
     # With several tokens, the cache saves reading twice an expert that two of them chose. And
     # narrower tiles than 32 rows share their cache lines with other programs.
     stream = gpu.variant == "amd" and (problem.dense or tokens == 1) and best.rows >= 32

@@ -67,10 +67,12 @@ class DecodeTiles:
 
     rows: int
     warps: int
+    depth: int = 32  # columns that a thread takes at each step, as far as the group size allows
     tokens: int = 1  # that share each load of weights; more than one only in a dense layer
     stream: bool = False  # load the weights past the caches, since nothing else will read them
 
     def __post_init__(self) -> None:
+        _require("depth", self.depth, (16, 32))
         _require("tokens", self.tokens, (1, 2, 4))
         _require("stream", self.stream, (False, True))
         _require("rows", self.rows, (4, 8, 16, 32, 64))
@@ -85,7 +87,7 @@ class GroupedTiles:
 
     tokens: int
     warps: int
-    depth: int  # columns that a thread takes at each step, as far as the group size allows
+    depth: int  # as in decode
     stages: int = 1
     tail: int = 0  # a block with no more tokens than this is multiplied at this width
     fill: int = 0  # K is split until each compute unit has this many programs

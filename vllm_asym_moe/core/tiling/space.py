@@ -30,6 +30,7 @@ def candidates(gpu: Gpu, problem: Problem, index: int, like: Tiles) -> Sequence[
     changes: list[dict[str, Any]] = [{"stream": not like.stream}] * (gpu.variant != "portable")
     if isinstance(like, DecodeTiles):
         changes += ({"rows": t.rows, "warps": t.warps} for t in decode_tiles(gpu, problem, index))
+        changes += ({"depth": depth} for depth in (16, 32))
     else:
         layout = problem.matrices[index]
         depths = sorted({run_depth(layout, most) for most in (16, 32, 64)})
