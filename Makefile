@@ -37,8 +37,8 @@ TRANSFORMERS := transformers==5.27.1
 LLM_COMPRESSOR := llmcompressor==0.15.0
 
 .PHONY: demo demo-installed demo-cpu demo-machine-code test test-oldest-vllm release-check \
-	test-marked-release test-all-on-oldest-vllm test-oldest-triton test-newest-triton test-llm-compressor fixture \
-	lint format env oldest-env
+	test-marked-release test-all-on-oldest-vllm test-oldest-triton test-newest-triton \
+	test-llm-compressor fixture lint format env oldest-env
 .PRECIOUS: .venvs/vllm-%/.ready .venvs/triton-%/.ready
 
 demo:

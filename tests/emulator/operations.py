@@ -244,6 +244,7 @@ define("v_div_fixup_f32", "f32 <- f32 f32 f32", lambda estimate, below, above: a
 # Conversions
 for to, source in ("f32", "f16"), ("f16", "f32"), ("f32", "i32"), ("f32", "u32"), ("f16", "i16"), ("f16", "u16"):
     define(f"v_cvt_{to}_{source} s_cvt_{to}_{source}", f"{to} <- {source}", identity)
+define("v_cvt_u32_u16", "u32 <- u16", identity)
 define("v_cvt_u32_f32 s_cvt_u32_f32", "u32 <- f32", lambda a: truncate(a, np.uint32))
 define("v_cvt_i32_f32 s_cvt_i32_f32", "i32 <- f32", lambda a: truncate(a, np.int32))
 for n in range(4):

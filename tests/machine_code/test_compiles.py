@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from packaging.version import Version
 
 from tests.machine_code import hot_loop
 from tests.machine_code.absent_gpu import absent_gpu
@@ -37,6 +38,8 @@ def spills(launches):
     ("arch", "amd"), [("gfx1200", True), ("gfx1101", True), ("gfx1150", True), ("gfx1030", False)]
 )
 def test_other_cards(arch, amd, tokens):
+    if arch == "gfx1030" and Version(triton.__version__).release >= (3, 9):
+        pytest.skip("this Triton compiles nothing for RDNA2")
     launches = gemms(compile_layer(arch, QWEN, tokens))
     assert [launch.arguments["VARIANT"] == "amd" for launch in launches] == [amd, amd]
     assert not amd or spills(launches) == 0
