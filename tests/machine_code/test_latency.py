@@ -18,9 +18,9 @@ from vllm_asym_moe.tools.bench.cases import PRESETS, random_inputs
 MODELS = ["qwen3-30b-a3b", "qwen3.6-35b", "gemma-4"]
 ARCHS = ["gfx1201", "gfx942"]
 SIMDS_OF_GFX942 = 1216
-# Each token is a sixteenth of the matrix instruction, and at 2,048 tokens an expert of Qwen3.6 has
-# only 64. Even if every instruction without a token were skipped, 10.5% would be padding.
-MOST_PADDING = {"qwen3-30b-a3b": 0.10, "qwen3.6-35b": 0.13, "gemma-4": 0.10}
+# At 2,048 tokens an expert of Qwen3.6 has only 64, and the matrix instruction is 16 wide. Even if
+# every instruction without a token were skipped, 10.5% would be padding.
+MOST_PADDING = {"qwen3-30b-a3b": 0.10, "qwen3.6-35b": 0.12, "gemma-4": 0.10}
 
 
 def shape_of(model, form):
