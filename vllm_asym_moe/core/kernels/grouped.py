@@ -149,7 +149,7 @@ def grouped_kernel(
                 bias = tl.load(bias_ptr + expert_rows + row, inside)
                 y += tl.where(part == 0, bias, 0.0)[None, :]
             if weights_ptr is not None:
-                if RESCALE:  # its exponents leave no registers to keep the slots in: see below
+                if RESCALE and BITS == 4:  # as below; on RDNA4, int8 spills only if it does this
                     slot = _slots_at(place, order_ptr, slots, ".ca")
                 y *= epilogue.per_token(tl.load(weights_ptr + tl.maximum(slot, 0)))
             y = epilogue.rounded(epilogue.activated(y, ACTIVATION, GATED), dtype, VARIANT)
