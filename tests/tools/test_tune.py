@@ -1,7 +1,7 @@
 """The search, on a pretended card whose times are a known function of the tiles."""
 
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
 from types import SimpleNamespace
 
 import pytest
@@ -45,7 +45,8 @@ class Card:
         self.timed += 1
         (step,), tokens = plan.steps, len(batch.x)
         best, base = (BEST_DECODE, tokens) if step.kernel == "decode" else (BEST_GROUPED, 22.5)
-        return base * (1 + sum(a != b for a, b in zip(step.tiles, best, strict=True)))
+        matrices = zip(map(astuple, step.tiles), map(astuple, best), strict=True)
+        return base * (1 + sum(a != b for pair in matrices for a, b in zip(*pair, strict=True)))
 
 
 @pytest.fixture

@@ -84,7 +84,7 @@ def tune(
     max_tokens: int = MAX_TOKENS,
     candidates: int | None = None,
 ) -> Tuned:
-    """Search and save. `candidates` limits the tiles tried for each matrix, kernel and block."""
+    """Search and save. `candidates` limits the tiles tried in each round of a matrix's search."""
     workload, gpu = workload_of(shard), current_gpu()
     untuned = heuristic.heuristic_plan(gpu, workload.problem)
     counts = [2**power for power in range(max_tokens.bit_length())]
@@ -102,14 +102,15 @@ def tune(
             best = start
             options[tokens].append(start)
             for index in range(len(start)):  # the matrices' times add up, so each is searched alone
-                for tried in _alternatives(planned, workload.problem, start[index], index)[
-                    :candidates
-                ]:
-                    progress(f"{tokens} tokens: {tried}", done, len(counts))
-                    choice = (*best[:index], tried, *best[index + 1 :])
-                    options[tokens].append(choice)
-                    if trials.seconds(tokens, choice) < trials.seconds(tokens, best):
-                        best = choice
+                # A second round joins the first one's winner with another change.
+                for _ in range(2):
+                    found = _alternatives(planned, workload.problem, best[index], index)
+                    for tried in found[:candidates]:
+                        progress(f"{tokens} tokens: {tried}", done, len(counts))
+                        choice = (*best[:index], tried, *best[index + 1 :])
+                        options[tokens].append(choice)
+                        if trials.seconds(tokens, choice) < trials.seconds(tokens, best):
+                            best = choice
 
     progress("finding the crossovers", len(counts), len(counts))
     steps, rejected = [], -1
