@@ -60,9 +60,11 @@ def test_each_rank_allocates_only_its_share_of_the_real_shape(family, size):
         # at worst with a scale for every 16.
         channels, group_size = (share, size) if share % size == 0 else (share + 48, 16)
         bound = 2 * 3 * hidden * channels * (4 + (16 + 4) / group_size) / 8
+        # A cache line of codes and a group may follow each panel of 64 rows, and each matrix.
+        gaps = 2 * ((2 * channels + hidden) / 64 + 2) * (128 + 64 * (16 + 4) / 8)
         for rank in range(ranks):
             built = Rank(shape, config, rank, ranks, params_dtype=torch.float16)
-            assert held_bytes(built) <= 1.005 * bound
+            assert held_bytes(built) <= 1.005 * bound + gaps
 
 
 def test_actorder_static_at_two_ranks_shards_the_down_scales():
