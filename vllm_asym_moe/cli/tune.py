@@ -26,7 +26,7 @@ def tune(
     max_tokens: MaxTokensOption = MAX_TOKENS,
     dense: DenseOption = True,
     candidates: Annotated[
-        int | None, typer.Option(min=1, help="Try at most this many tiles of each kind.")
+        int | None, typer.Option(min=1, help="Try at most this many tiles in each round.")
     ] = None,
 ) -> None:
     """Find this GPU's fastest tiles for MODEL's layers, and save them for `vllm serve`."""
