@@ -89,7 +89,9 @@ def grouped_kernel(
         expert = tl.load(blocks_ptr + block)
         if expert < 0:
             return
-    part, parts = tl.program_id(1), tl.num_programs(1)
+    part, parts = 0, 1  # peaks are of whole sums, and the constants save registers
+    if out_peaks_ptr is None:
+        part, parts = tl.program_id(1), tl.num_programs(1)
     first_run = part * steps_each * LANES
     last_run = tl.minimum(first_run + steps_each * LANES, COLUMNS // DEPTH)
 
@@ -161,7 +163,7 @@ def grouped_kernel(
             if out_peaks_ptr is not None:
                 largest = peak(tl.where(inside, y, 0.0) if RAGGED else y)
                 tl.store(out_peaks_ptr + slot * STRIPES + stripe, largest, slot >= 0)
-            target = tl.maximum(slot, 0) * parts + part
+            target = slot * parts + part
             offset = (target * OUT_STRIDE)[:, None] + dealt_place(column, OUT_DEALT)[None, :]
             tl.store(out_ptr + offset, y, (slot >= 0)[:, None] & inside)
 
