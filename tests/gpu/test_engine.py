@@ -7,7 +7,7 @@ from multiprocessing import get_context
 import pytest
 
 pytestmark = pytest.mark.gpu
-pytest.importorskip("vllm")
+pytest.importorskip("vllm", reason="needs vLLM")
 
 from safetensors.torch import load_file  # noqa: E402
 

@@ -58,4 +58,6 @@ def test_the_gpu_tests(python, vllm_folder):
     result = python("-m", "pytest", "tests/gpu", "-rs", f"--vllm-folder={vllm_folder}")
     assert result.returncode == 0, result.stdout[-5000:]
     skipped = [line for line in result.stdout.splitlines() if line.startswith("SKIPPED")]
-    assert all(line.endswith(("needs a GPU", "needs an AMD GPU")) for line in skipped)
+    assert all(
+        line.endswith(("needs a GPU", "needs another GPU", "needs vLLM")) for line in skipped
+    )
