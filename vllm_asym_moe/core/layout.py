@@ -70,6 +70,12 @@ class MatrixLayout:
         expert = unaliased(self.panels * panel, 4 * PANEL_ROWS)
         return Strides(expert * PANEL_QUADS, panel * PANEL_QUADS)
 
+    @property
+    def used_bytes(self) -> int:
+        """Of one expert with 16-bit scales, without the gaps."""
+        row_bits = 32 * self.words + (16 + self.bits) * self.groups + 8
+        return self.panels * PANEL_ROWS * row_bits // 8
+
     def tensor_specs(self, scale_dtype: torch.dtype) -> dict[str, TensorSpec]:
         """Shape and dtype of each tensor of a PackedMatrix, less the experts' axis and the bias."""
         return {
@@ -217,15 +223,12 @@ def plan_experts(
         rows = down.padded_columns * (2 if gated else 1)
         return ExpertsLayout(plan_matrix(rows, hidden_size, gate_up_schemes), down, gated, lead)
 
-    def bits_held(layout: ExpertsLayout) -> int:
+    def used_bytes(layout: ExpertsLayout) -> int:
         """Without gaps, so that a change of strides renames no tuning file."""
-        return sum(
-            each.panels * (32 * each.words + (16 + each.bits) * each.groups + 8)
-            for each in (layout.gate_up, layout.down)
-        )
+        return layout.gate_up.used_bytes + layout.down.used_bytes
 
     sizes = [size for size in range(common, 0, -GROUP_MULTIPLE) if common % size == 0]
-    return min(map(with_group, sizes), key=bits_held) if sizes else with_group(None)
+    return min(map(with_group, sizes), key=used_bytes) if sizes else with_group(None)
 
 
 def _common_group(schemes: list[Scheme]) -> int:

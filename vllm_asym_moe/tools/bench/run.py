@@ -117,7 +117,7 @@ def _measure_ours(workload: Workload, options: Options, bandwidth: float) -> _Me
             row = Row(tokens, routing, kernel, batch.experts_read, error, right)
             if right:
                 seconds = workload.our_seconds(batch, plan)
-                read = workload.packed.nbytes * batch.experts_read / problem.local_experts
+                read = batch.experts_read * sum(each.used_bytes for each in problem.matrices)
                 row.microseconds["ours"] = seconds * 1e6
                 row.bandwidth_share = read / seconds / bandwidth
             report.rows.append(row)
