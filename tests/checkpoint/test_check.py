@@ -39,6 +39,7 @@ def passing_report(checkpoint, tmp_path, *options):
 def test_the_summary_tells_an_operator_what_was_found(tmp_path, monkeypatch):
     cards = [Card("Radeon AI PRO R9700", "gfx1201", 2**35)] * 2
     monkeypatch.setattr(checking, "this_machine", lambda: Machine("0.27.1", "3.7.1", True, cards))
+    monkeypatch.setattr(checking, "add_vllm_kernels", lambda *_: None)  # it would look for them
     checkpoint = moe_checkpoint(layers=4)
     checkpoint.experts(LAYER_1, checkpoint.plain)
     checkpoint.quantization["ignore"].append(r"re:model\.layers\.1\.mlp\.experts.*")
@@ -133,6 +134,7 @@ def test_expert_memory_is_what_packing_takes(tmp_path, tp):
 def test_too_few_and_too_small_gpus_are_warned_of(tmp_path, monkeypatch):
     machine = Machine("0.36.0", "3.8.0", False, [Card("small", "sm_90", 1000)])
     monkeypatch.setattr(checking, "this_machine", lambda: machine)
+    monkeypatch.setattr(checking, "add_vllm_kernels", lambda *_: None)
     few, small = passing_report(moe_checkpoint(), tmp_path, "--tp", 2)["warnings"]
     assert "shows 1" in few
     assert "do not fit" in small
@@ -199,8 +201,8 @@ def test_a_group_size_that_disagrees_with_the_scales_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("section", "cause"),
     [
-        ({"quant_method": "awq", "bits": 4}, "AWQ format"),
-        ({"quant_method": "gptq", "bits": 4}, "GPTQ format"),
+        ({"quant_method": "fp8"}, "FP8 format"),
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes' format"),
         (None, "not quantized"),
         ({"bits": 4}, "no quant_method"),
         ("int4", "must be an object"),
@@ -272,15 +274,14 @@ def test_zero_points_that_a_familys_loader_would_skip_are_refused(tmp_path):
     assert "skips zero points" in only_problem(checkpoint, tmp_path)
 
 
-def test_a_dense_layer_that_the_release_cannot_hold_counts_unpacked(tmp_path, monkeypatch):
+def test_a_dense_layer_that_the_release_cannot_hold_counts_widened(tmp_path, monkeypatch):
     def dense_bytes(version):
         monkeypatch.setattr(checking, "this_machine", lambda: Machine(version, None, True, []))
         report = passing_report(moe_checkpoint(layers=1, bits=2), tmp_path / version)
         return report["memory_per_rank"]["other_bytes"]
 
     weights = HIDDEN * (2 * HIDDEN + 2 * 64)
-    stored = weights * (2 + (16 + 2) / 32) / 8 + 4 * 16
-    assert dense_bytes("0.27.1") - dense_bytes("0.36.0") == 2 * weights - stored
+    assert dense_bytes("0.27.1") - dense_bytes("0.36.0") == weights * (2 + 2 / 32) / 8
 
 
 def test_tables_that_stay_on_the_host_take_no_gpu_memory(tmp_path):

@@ -20,6 +20,7 @@ from tests.checkpoint.builder import (
     moe_checkpoint,
     run,
 )
+from vllm_asym_moe.core.bitpack import pack_codes
 from vllm_asym_moe.formats import awq as awq_format
 
 LAYER_0 = "model.layers.0.mlp.experts"
@@ -260,6 +261,8 @@ def test_a_weight_that_autoawq_cannot_hold_is_refused(tmp_path, shape, scheme, e
     checkpoint, name = moe_checkpoint(), "visual.merger"
     checkpoint.quantize(name, *shape, **scheme)
     checkpoint.quantization["config_groups"]["other"] = group(name, **scheme, **extra)
+    if "actorder" in extra:
+        checkpoint.tensors[f"{name}.weight_g_idx"] = torch.arange(HIDDEN) % (HIDDEN // 32)
     message = refusal(checkpoint, tmp_path)
     assert f"{name}.weight_packed" in message
     assert cause in message
@@ -317,5 +320,5 @@ def test_a_partly_quantized_layer_is_refused(tmp_path):
 
 
 def test_verification_catches_a_wrong_packing(tmp_path, monkeypatch):
-    monkeypatch.setattr(awq_format, "_ROW_OF_NIBBLE", list(range(8)))
+    monkeypatch.setattr(awq_format, "_pack", lambda codes, _: pack_codes(codes.T, 4))
     assert "differs from the source" in refusal(moe_checkpoint(), tmp_path)

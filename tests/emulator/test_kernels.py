@@ -121,6 +121,15 @@ def test_ragged_sizes_with_bias_and_an_expert_map(arch, kernel, name):
 
 
 @each_kernel
+@pytest.mark.parametrize("orders", [1, 2])
+@combinations(lambda *case: case == ("gfx1201", "int4-g128-bf16"), arch=ARCHS, name=RAGGED)
+def test_reordered_inputs(arch, kernel, name, orders):
+    layer = Layer(RAGGED[name], bias=True, orders=min(orders, 1 + RAGGED[name].gated))
+    y, inputs = run_ragged(arch, kernel, layer, *make_hard(*layer.inputs(19), outliers=False))
+    layer.assert_right(y, *inputs)
+
+
+@each_kernel
 def test_chunks_of_tokens_from_past_2_gib(arch, kernel, monkeypatch):
     monkeypatch.setattr(pipeline, "MAX_CHUNK_TOKENS", 16)
     layer = Layer(RAGGED["int8-g64-bf16"], bias=True)

@@ -1,5 +1,6 @@
 """The independent answer: transformers, in fp32, on compressed-tensors' own decompression."""
 
+import hashlib
 import json
 import re
 from collections import defaultdict
@@ -11,7 +12,12 @@ from compressed_tensors.utils.match import match_name
 from safetensors.torch import load_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
+from vllm_asym_moe.checkpoint.description import read_checkpoint
+from vllm_asym_moe.checkpoint.locations import Folder
+from vllm_asym_moe.plugin.dense.convert import unpacked
+
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+ZERO_POINTS = ("zero_point", "qzeros")
 PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -29,6 +35,21 @@ def decompress(tensors, config):
         parts["weight_scale"] = parts["weight_scale"].float()  # or weights are rounded to bf16
         weight = PackedQuantizationCompressor.decompress(parts, scheme)["weight"]
         tensors[f"{module}.weight"] = weight
+
+
+def decode(tensors, folder):
+    """AWQ, GPTQ and AutoRound, whose libraries are not installed: our decoders stand in for them.
+
+    Returns the modules whose weight is not, bit for bit, the one that their library recorded.
+    """
+    checkpoint, differing = read_checkpoint(Folder(folder)), []
+    recorded = json.loads((folder / "dequantized.json").read_bytes())
+    for module in filter(lambda each: each.spec, checkpoint.modules()):
+        stored = {suffix: tensors.pop(entry.name) for suffix, entry in module.tensors.items()}
+        weight = tensors[f"{module.name}.weight"] = unpacked(stored, module.spec, torch.float32)
+        digest = hashlib.sha256((weight + 0.0).contiguous().numpy().tobytes()).hexdigest()
+        differing += [module.name] * (digest != recorded.pop(module.name))
+    return [*differing, *recorded]
 
 
 def stack_experts(tensors):
@@ -51,7 +72,7 @@ def stack_experts(tensors):
 
 
 def with_one_wrong_zero_point(tensors):
-    name = min(name for name in tensors if ".experts.1." in name and name.endswith("zero_point"))
+    name = min(name for name in tensors if ".experts.1." in name and name.endswith(ZERO_POINTS))
     wrong = tensors[name].clone()
     wrong[0, 0] ^= 0b1000
     return tensors | {name: wrong}
@@ -59,8 +80,12 @@ def with_one_wrong_zero_point(tensors):
 
 def load_reference(folder, tensors=None):
     """The model in `folder`; `tensors` stands in for its weight file."""
-    tensors = dict(tensors or load_file(folder / "model.safetensors"))
-    decompress(tensors, json.loads((folder / "config.json").read_bytes())["quantization_config"])
+    is_damaged, tensors = bool(tensors), dict(tensors or load_file(folder / "model.safetensors"))
+    section = json.loads((folder / "config.json").read_bytes())["quantization_config"]
+    if section["quant_method"] == "compressed-tensors":
+        decompress(tensors, section)
+    else:
+        assert len(decode(tensors, folder)) == is_damaged
     stack_experts(tensors)
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config

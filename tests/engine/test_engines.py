@@ -29,7 +29,9 @@ def assert_two_ranks_have_our_layers(log, kind):
     assert len(re.findall(r"asym_moe is on: \d+ MoE layers", log)) == 2
 
 
-def assert_matches_transformers(model, *flags, dtype="float32", **options):
+def assert_matches_transformers(
+    model, *flags, dtype="float32", damage=with_one_wrong_zero_point, **options
+):
     """Returns the server's log."""
     generator = random.Random(0)
     prompts = [generator.choices(range(2, VOCABULARY_SIZE), k=length) for length in (40, 7, 2)]
@@ -42,7 +44,7 @@ def assert_matches_transformers(model, *flags, dtype="float32", **options):
     assert gap < TOLERANCE[dtype]
 
     # The comparison is sharp enough to notice the smallest fault that matters here.
-    damaged = with_one_wrong_zero_point(load_file(model / "model.safetensors"))
+    damaged = damage(load_file(model / "model.safetensors"))
     wrong = logprob_gaps(load_reference(model, damaged), completions).max()
     assert wrong > TOLERANCE[dtype]
     return log

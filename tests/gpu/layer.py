@@ -11,7 +11,12 @@ from vllm_asym_moe import Activation, pack_experts
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import Plan
-from vllm_asym_moe.tools.bench.cases import LayerShape, random_inputs, random_projections
+from vllm_asym_moe.tools.bench.cases import (
+    LayerShape,
+    random_inputs,
+    random_orders,
+    random_projections,
+)
 
 FP16, BF16 = torch.float16, torch.bfloat16
 FORMS = {
@@ -69,7 +74,8 @@ def _set_to_zero_point(weight, column):
 class Layer:
     """In OUTLIER_COLUMNS, the weights of gate and up equal their zero points."""
 
-    def __init__(self, shape, device="cpu", bias=False):
+    def __init__(self, shape, device="cpu", bias=False, orders=0):
+        """With `orders`, gate and up are reordered: alike, or each in its own way if it is 2."""
         self.shape, self.random = shape, torch.Generator(device).manual_seed(0)
         self.weights = random_projections(shape, self.random)
         for name, weight in self.weights.items():
@@ -79,6 +85,11 @@ class Layer:
                 noise = torch.randn(weight.scale.shape[:2], generator=self.random, device=device)
                 self.weights[name] = replace(weight, bias=noise.to(shape.dtype))
         self.experts = pack_experts(**self.weights)
+        self.order = None
+        if orders:
+            self.order = random_orders(2 * shape.experts, shape.hidden, self.random)
+            self.order = self.order.view(shape.experts, 2, -1)[:, :orders]
+            self.experts = replace(self.experts, order=self.order)
 
     def inputs(self, tokens):
         return random_inputs(self.shape, tokens, self.random)
@@ -96,6 +107,8 @@ class Layer:
 
     def project(self, name, expert, x):
         weight = self.weights[name]
+        if self.order is not None and name != "down":
+            x = x[:, self.order[expert, -1 if name == "up" else 0]]
         y = x.double() @ values(weight, expert).T
         return y if weight.bias is None else y + weight.bias[expert]
 
@@ -105,11 +118,12 @@ class Layer:
             assert_right(*pair, f"token {token} {what}")
 
 
-def make_hard(x, weights, ids):
+def make_hard(x, weights, ids, outliers=True):
     """In place, for three tokens or more: one is skipped whole, one in part, one has outliers."""
     ids[0], ids[1, 0] = -1, -1
     x[0], weights[ids < 0] = torch.nan, torch.nan
-    x[2, OUTLIER_COLUMNS] = 1e4
+    if outliers:
+        x[2, OUTLIER_COLUMNS] = 1e4
     return x, weights, ids
 
 

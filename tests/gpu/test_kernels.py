@@ -50,6 +50,15 @@ def test_ragged_sizes_with_bias_and_an_expert_map(name, kernel):
     layer.assert_right(y, x, weights, local_ids)
 
 
+@pytest.mark.parametrize("orders", [1, 2])
+@pytest.mark.parametrize("form", list(FORMS)[: on_gpu(2, 1)])
+def test_every_step_with_reordered_inputs(form, orders):
+    layer = Layer(replace(QWEN3, **FORMS[form]), DEVICE, orders=orders)
+    for plan, tokens in steps_with_tokens(layer, current_gpu().variant):
+        x, weights, ids = make_hard(*layer.inputs(tokens), outliers=False)
+        layer.assert_right(run(layer, plan, x, weights, ids), x, weights, ids, plan)
+
+
 @each_kernel
 @each_ragged_shape
 def test_ragged_linear(name, kernel):

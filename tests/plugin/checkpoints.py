@@ -49,13 +49,20 @@ def clamped_swiglu(gate, up, limit=7.0, alpha=1.702, beta=1.0):
 class Weight:
     """Random integers and scales for one [rows, columns] weight."""
 
-    def __init__(self, rows, columns, bits=4, size=32, symmetric=False, dtype=torch.float16):
+    def __init__(
+        self, rows, columns, bits=4, size=32, symmetric=False, dtype=torch.float16, order=None
+    ):
+        """`order` seeds a shuffle of the columns among the groups."""
         half, self.size = 2 ** (bits - 1), size or columns
         groups = math.ceil(columns / self.size)
         self.bits, self.symmetric = bits, symmetric
         self.codes = torch.randint(-half, half, (rows, columns), dtype=torch.int8)
         self.zero = torch.randint(-half, half, (rows, groups), dtype=torch.int8) * (not symmetric)
         self.scale = ((torch.rand(rows, groups) + 0.5) / (half * columns**0.5)).to(dtype)
+        self.reordered, self.group_index = order is not None, torch.arange(columns) // self.size
+        if self.reordered:
+            shuffle = torch.randperm(columns, generator=torch.Generator().manual_seed(order))
+            self.group_index = self.group_index[shuffle]
 
     @classmethod
     def fused(cls, gate, up, interleaved=False):
@@ -67,11 +74,12 @@ class Weight:
         return weight
 
     def values(self):
-        scale, zero = (t.double().repeat_interleave(self.size, 1) for t in (self.scale, self.zero))
-        columns = self.codes.shape[1]
-        return (self.codes - zero[:, :columns]) * scale[:, :columns]
+        scale, zero = (t.double()[:, self.group_index] for t in (self.scale, self.zero))
+        return (self.codes - zero) * scale
 
-    def tensors(self, packed_zeros=True, pack=pack_to_int32):
+    def tensors(self, packed_zeros=True, pack=pack_to_int32, writer=None):
+        if writer:
+            return writer.tensors(self)
         tensors = {
             "weight_packed": pack(self.codes, self.bits),
             "weight_scale": self.scale,
@@ -80,6 +88,8 @@ class Weight:
         if not self.symmetric:
             packed = pack(self.zero.T, self.bits).T
             tensors["weight_zero_point"] = packed if packed_zeros else self.zero
+        if self.reordered:
+            tensors["weight_g_idx"] = self.group_index.int()
         # As from a file, each tensor has memory of its own.
         return {k: t.clone(memory_format=torch.contiguous_format) for k, t in tensors.items()}
 

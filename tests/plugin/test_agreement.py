@@ -247,7 +247,7 @@ def scattered_groups_in_a_dense_layer(checkpoint):
     checkpoint.tensors[f"{ATTENTION}.weight_g_idx"] = (torch.arange(HIDDEN) % 4).int()
 
 
-@refused("actorder")
+@refused("weight_g_idx is missing")
 def actorder_group(checkpoint):
     weights_of(checkpoint)["actorder"] = "dynamic"
 

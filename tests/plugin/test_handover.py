@@ -90,8 +90,9 @@ def test_float_weights_that_vllm_serves(log):
 @pytest.mark.parametrize("spelling", ["group", "dynamic", True, "GROUP"])
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_scattered_groups(symmetric, spelling):
-    with pytest.raises(AsymMoEError, match=r"actorder.* scatters the columns of each group"):
-        build(section(group(symmetric=symmetric, actorder=spelling)))
+    config = section(group(symmetric=symmetric, actorder=spelling))
+    with pytest.raises(AsymMoEError, match="does not undo activation reordering"):
+        Rank(Experts(), config, options={"kernel_config__moe_backend": "triton"})
 
 
 @pytest.mark.parametrize(

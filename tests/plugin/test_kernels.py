@@ -104,3 +104,12 @@ def test_a_faulty_dense_kernel_stops_the_start(monkeypatch):
     monkeypatch.setattr(launch, "linear", lambda x, matrix, out, plan: out.fill_(1))
     with pytest.raises(AsymMoEError, match=r"o_proj: No kernel works"):
         dense_layer(section(group(8)), Weight(64, 128, 8).tensors(), dtype=torch.float16)
+
+
+@pytest.mark.parametrize("up_apart", [False, True])
+def test_reordered_experts_on_two_ranks(kernels, up_apart):
+    def form_of(expert, name):
+        return {"order": expert + 5 * (name == "down_proj") + 9 * (up_apart and name == "up_proj")}
+
+    experts = Experts(2, 64, 96, form_of=form_of)
+    assert_both_kernels_serve(kernels, experts, section(group(actorder="group")), size=2)

@@ -77,8 +77,8 @@ def test_the_flag_on_an_unquantized_checkpoint(tmp_path):
 
 
 def test_the_flag_on_another_format(tmp_path):
-    with pytest.raises(ValueError, match=r"\(fp8\) does not match"):
-        model_config(save(tmp_path, quantization_config={"quant_method": "fp8"}), OURS)
+    with pytest.raises(ValueError, match="asym_moe: The checkpoint is in FP8 format"):
+        Model(save(tmp_path, quantization_config={"quant_method": "fp8"}), OURS)
 
 
 def test_one_line_says_that_it_is_on(tmp_path, log):

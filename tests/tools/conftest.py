@@ -29,7 +29,8 @@ def run(tmp_path, monkeypatch, cache_folder):
         (tmp_path / "model").mkdir(exist_ok=True)
         (tmp_path / "model/config.json").write_text(json.dumps(config))
         with mock.patch.dict(os.environ):
-            return CliRunner().invoke(app, line.split(), catch_exceptions=False)
+            words = line.split() if isinstance(line, str) else line
+            return CliRunner().invoke(app, words, catch_exceptions=False)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

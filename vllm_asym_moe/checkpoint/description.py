@@ -109,6 +109,11 @@ def _describe_dense(module: Module, finder: SchemeFinder) -> list[str]:
             f"{module.name} cannot be served: vLLM may build it unquantized, and we cannot "
             f"unpack it, because {module.scheme.unsupported}. Leave it unquantized."
         )
+    if module.is_embedding and module.spec and module.spec.format.rows_axis:
+        problems.append(
+            f"{module.name} is an embedding that is quantized along its vocabulary, which the "
+            "plugin does not decode. Leave it unquantized."
+        )
     return problems
 
 

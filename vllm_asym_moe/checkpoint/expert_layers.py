@@ -61,7 +61,8 @@ class ExpertDescriber:
             side = votes["down" if "down" in module.roles else "up"]
             for suffix in (format.codes, format.scale, WEIGHT):
                 if suffix in module.tensors and len(shape := module.shape(suffix)) == 2:
-                    side[shape[0] // max(len(module.roles), 1)] += 1
+                    rows = shape[0] if suffix == WEIGHT else format.rows(suffix, shape)
+                    side.update([rows // max(len(module.roles), 1)] if rows is not None else [])
         layer.intermediate, layer.hidden = (
             max(side, key=side.__getitem__, default=0) for side in votes.values()
         )
@@ -79,7 +80,7 @@ class ExpertDescriber:
             problems += [
                 f"{entry.name} is no tensor of an expert in {spec.scheme}."
                 for suffix, entry in module.tensors.items()
-                if not (suffix.startswith(WEIGHT) or suffix == BIAS or spec.is_idle(suffix))
+                if not (suffix.startswith(WEIGHT) or suffix == BIAS or spec.scheme.holds(suffix))
             ]
         return problems
 

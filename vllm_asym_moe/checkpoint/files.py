@@ -16,6 +16,7 @@ from vllm_asym_moe.checkpoint.json_files import (
     read_object,
 )
 from vllm_asym_moe.checkpoint.locations import FileFault, Folder, Location, reject_lfs_pointer
+from vllm_asym_moe.formats.detect import find_section, section_apart
 
 CONFIG_FILE, INDEX_FILE = "config.json", "model.safetensors.index.json"
 MISTRAL_CONFIG_FILE, MISTRAL_INDEX_FILE = "params.json", "consolidated.safetensors.index.json"
@@ -44,7 +45,10 @@ def config_file(location: Location) -> str:
 def read_config(location: Location) -> dict[str, Any]:
     config = read_object(location, name := config_file(location), CONFIG_LIMITS)
     if name == CONFIG_FILE:
-        return config
+        apart = find_section(config) is None and section_apart(
+            lambda file: read_object(location, file, CONFIG_LIMITS) if location.size(file) else None
+        )
+        return config | {"quantization_config": apart} if apart else config
     moe = config.get("moe")
     return {"model_type": "transformer", **config, **(moe if isinstance(moe, dict) else {})}
 

@@ -1,4 +1,4 @@
-"""Zero points of symmetric weights, and group indices: headers cannot tell that they say nothing.
+"""Small tensors whose values headers cannot show: idle ones, and those that a format can get wrong.
 
 The plugin checks them as it loads them. The commands read them here.
 """
@@ -13,15 +13,15 @@ from vllm_asym_moe.formats.base import CheckpointError
 
 
 def check_leftovers(checkpoint: Checkpoint) -> None:
-    """Adds the first that is not idle to the checkpoint's problems."""
+    """Adds the first that is wrong to the checkpoint's problems."""
     location, format = checkpoint.location, checkpoint.quant_config.format
     stored = (
         (module, module.spec, suffix)
         for module in (() if checkpoint.problems else checkpoint.modules())
         if module.spec and not module.spec.scheme.unsupported
-        for suffix in (format.zero, *format.leftovers)
-        if suffix in module.tensors and module.spec.is_idle(suffix)
-        if format.forms(suffix, module.spec)
+        for suffix in (format.zero, format.group_index)
+        if suffix in module.tensors
+        if suffix == format.group_index or module.spec.is_idle(suffix) or format.may_be_ambiguous
     )
     for module, spec, suffix in islice(
         stored, None if isinstance(location, Folder) else SAMPLED_TENSORS

@@ -126,11 +126,13 @@ def _holder(scheme: WeightScheme) -> str:
 
 
 def _blames_width(fit: _Fit, codes: str, shapes: dict[str, Shape]) -> bool:
-    return codes in fit.misshapen and fit.spec is not None and fit.spec.rows in shapes[codes][:1]
+    if codes not in fit.misshapen or fit.spec is None or len(shapes[codes]) != 2:
+        return False
+    return fit.spec.rows == fit.spec.format.rows(codes, shapes[codes])
 
 
 def _problem(spec: WeightSpec, suffix: str, dtype: str, shape: Shape) -> str | None:
-    if suffix == BIAS or suffix in spec.required or spec.is_idle(suffix):
+    if suffix == BIAS or spec.scheme.holds(suffix):
         return spec.form_problem(suffix, dtype, shape)
     if suffix == WEIGHT:
         return "is stored beside a quantized weight's tensors. Remove one or the other"

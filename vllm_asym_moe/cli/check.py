@@ -48,12 +48,14 @@ def check(
 def _findings(report: "Report") -> Iterator[tuple[str, str]]:
     yield "Model", report.model
     if report.formats:
-        yield "Format", f"compressed-tensors: {', '.join(report.formats)}"
+        yield "Format", f"{report.method}: {', '.join(report.formats)}"
     if report.shards:
         yield "Files", f"{_count(report.tensors, 'tensor')} in {_count(report.shards, 'shard')}"
     for group in report.expert_groups:
         yield _SERVERS[group.served_by], _name_layers(group.layers)
         yield "", _describe(group)
+        if group.served_by == "asym_moe" and report.ok:
+            yield "Without us", _own_kernel(group)
     kinds = ", ".join(f"{count} {kind}" for kind, count in report.dense_layers.items())
     if report.dense_layers.keys() - {"unquantized"}:  # who serves them depends on card and options
         yield "Dense", f"layers, routers and embeddings: {kinds}"
@@ -80,8 +82,11 @@ def _print_verdict(report: "Report") -> None:
         _print_list("It will not serve with this plugin:", report.problems, "red")
         return
     _print_list("Headers cannot show:", list(report.not_checked))
-    typer.secho("\nThe config and headers pass. Serve with:", fg="green", bold=True)
-    typer.echo(f"  {report.serve_command}")
+    advice = (
+        "vLLM's own HIP kernel may be faster here. Compare" if report.bench_command else "Serve"
+    )
+    typer.secho(f"\nThe config and headers pass. {advice} with:", fg="green", bold=True)
+    typer.echo(f"  {report.bench_command or report.serve_command}")
 
 
 def _print_list(title: str, items: list[str], colour: str | None = None) -> None:
@@ -98,6 +103,14 @@ def _describe(group: "ExpertGroup") -> str:
         f"hidden {group.hidden_size}, intermediate {group.intermediate_size}, "
         f"{', '.join(group.formats) or 'unquantized'}"
     )
+
+
+def _own_kernel(group: "ExpertGroup") -> str:
+    if (kernel := group.without_plugin) is None:
+        return "vLLM's own kernel is not known: it chooses one only on a GPU"
+    if kernel.name is None:
+        return f"vLLM refuses these experts: {kernel.refusal}"
+    return f"vLLM uses {kernel.name}" + ", one of its HIP kernels" * kernel.is_hip
 
 
 def _name_layers(names: list[str]) -> str:

@@ -4,6 +4,8 @@ Widths 3, 5, 6 and 7 have two packings: up to compressed-tensors 0.17 each word 
 and is padded; from 0.18 the codes run across words.
 """
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 
@@ -65,11 +67,25 @@ def as_unsigned(signed: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """uint8 [..., count] -> int32 [..., words], for the widths that divide a byte."""
-    if 8 % bits:
-        raise ValueError(f"bits must be 2, 4 or 8, got {bits}")
+    """uint8 [..., count] -> int32 [..., words]. Codes of odd widths run across words."""
+    if 8 % bits:  # eight of them fill `bits` bytes
+        count, shifts = codes.shape[-1], torch.arange(8, device=codes.device) * bits
+        eights = F.pad(codes, (0, -count % 32)).unflatten(-1, (-1, 8))
+        octets = (eights.long() << shifts).sum(-1).contiguous()[..., None].view(torch.uint8)
+        words = octets[..., :bits].flatten(-2).contiguous().view(torch.int32)
+        return words[..., : ceil_div(count * bits, 32)]
     codes = F.pad(codes, (0, -codes.shape[-1] % (32 // bits))).unflatten(-1, (-1, 8 // bits))
     octets = codes[..., 0].clone(memory_format=torch.contiguous_format)
     for place in range(1, 8 // bits):
         octets |= codes[..., place] << (place * bits)
     return octets.view(torch.int32)
+
+
+def swap_bits(words: torch.Tensor, swaps: Iterable[tuple[int, int]]) -> torch.Tensor:
+    """In place. For each (shift, mask), the masked bits and those `shift` above change places."""
+    moved = torch.empty_like(words)
+    for shift, mask in swaps:
+        torch.bitwise_right_shift(words, shift, out=moved)
+        words ^= moved.bitwise_xor_(words).bitwise_and_(mask)
+        words ^= moved.bitwise_left_shift_(shift)
+    return words

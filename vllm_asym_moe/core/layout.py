@@ -179,6 +179,9 @@ class PackedExperts:
     layout: ExpertsLayout
     gate_up: PackedMatrix
     down: PackedMatrix
+    # For activation reordering, the input that each column of gate and up multiplies:
+    # int32 [E, 1, hidden], or [E, 2, hidden] where gate and up each have their own.
+    order: torch.Tensor | None = None
 
     @property
     def num_experts(self) -> int:
@@ -190,7 +193,8 @@ class PackedExperts:
 
     @property
     def nbytes(self) -> int:
-        return self.gate_up.nbytes + self.down.nbytes
+        order_bytes = 0 if self.order is None else self.order.nbytes
+        return self.gate_up.nbytes + self.down.nbytes + order_bytes
 
 
 def plan_matrix(rows: int, columns: int, schemes: Iterable[Scheme]) -> MatrixLayout:

@@ -53,6 +53,11 @@ def fused_moe(
         check_tensor("expert_map", expert_map, ("global experts",), INDEX_DTYPES, device)
         if len(expert_map) == 0:
             raise ValueError("expert_map must have an entry for each global expert, got none")
+    if (order := experts.order) is not None:
+        shape = (experts.num_experts, "orders", x.shape[1])
+        check_tensor("experts.order", order, shape, (torch.int32,), device)
+        if not 0 < order.shape[1] <= 1 + experts.layout.gated or not order[:1].is_contiguous():
+            raise ValueError("experts.order must hold one contiguous row, or gate's and then up's")
     if out is None:
         out = torch.empty(x.shape, dtype=x.dtype, device=device)
     check_tensor("out", out, x.shape, (x.dtype,), device)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_asym_moe.core.bitpack import pack_codes, unpack_codes
+from vllm_asym_moe.core.bitpack import pack_codes, swap_bits, unpack_codes
 from vllm_asym_moe.core.codes import Codes
 from vllm_asym_moe.core.layout import PANEL_ROWS, PackedMatrix
 
@@ -57,14 +57,8 @@ def from_panels(matrix: PackedMatrix, expert: int, panels: slice = slice(None)) 
 
 def _evens_first(words: torch.Tensor, bits: int) -> torch.Tensor:
     """In place, move each word's even codes to its low half and its odd ones to its high half."""
-    moved = torch.empty_like(words)
     # Exchange the middle nibbles of each half, then the middle bytes.
-    for shift, mask in ((4, 0x00F000F0), (8, 0x0000FF00)):
-        if shift >= bits:
-            torch.bitwise_right_shift(words, shift, out=moved)
-            words ^= moved.bitwise_xor_(words).bitwise_and_(mask)
-            words ^= moved.bitwise_left_shift_(shift)
-    return words
+    return swap_bits(words, [(4, 0x00F000F0), (8, 0x0000FF00)][bits == 8 :])
 
 
 def _rows_last(tensor: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,21 @@ def activate(y: torch.Tensor, activation: Activation, gated: bool) -> torch.Tens
     return activation(y[..., 0::2], y[..., 1::2]) if gated else activation(y)
 
 
+def activate_apart(y: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """`y` has two rows for each slot: its input in gate's order, then in up's."""
+    return activation(y[0::2, 0::2].float(), y[1::2, 1::2].float())
+
+
+def _intermediate(
+    x: torch.Tensor, experts: PackedExperts, expert: int, activation: Activation
+) -> torch.Tensor:
+    gathered = x if experts.order is None else x[:, experts.order[expert]].flatten(0, 1)
+    y = project(gathered, experts.gate_up, expert)
+    if len(y) > len(x):
+        return activate_apart(y, activation)
+    return activate(y, activation, experts.layout.gated)
+
+
 def moe(
     x: torch.Tensor,
     experts: PackedExperts,
@@ -52,7 +67,7 @@ def moe(
         if not 0 <= expert < experts.num_experts:
             continue
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        h = activate(project(x[tokens], experts.gate_up, expert), activation, experts.layout.gated)
+        h = _intermediate(x[tokens], experts, expert, activation)
         weights = topk_weights[tokens, choices, None].float()
         y = project(h.to(stored_as), experts.down, expert) * weights
         out.index_add_(0, tokens, y.to(stored_as).float())

@@ -57,7 +57,9 @@ def check_experts(
         )
 
     map_dtype = None if expert_map is None else expert_map.dtype
-    form = (_form(experts.gate_up), _form(experts.down), experts.layout.gated, function, map_dtype)
+    order = None if experts.order is None else (experts.order.shape, experts.order.stride())
+    matrices = _form(experts.gate_up), _form(experts.down)
+    form = (*matrices, experts.layout.gated, function, map_dtype, order)
     trials = ExpertTrials(experts, dtype, top_k, function, expert_map)
     return _checked_plan(problem, form, trials, run)
 

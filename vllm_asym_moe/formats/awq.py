@@ -1,56 +1,87 @@
-"""AutoAWQ's GEMM format: int4, transposed, with the eight rows of a word shuffled."""
+"""AWQ's GEMM format: codes packed along the rows, with the even ones of each eight first."""
 
+import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
+from vllm_asym_moe.core.bitpack import ceil_div, pack_codes, swap_bits, unpack_codes
 from vllm_asym_moe.core.codes import Codes
-from vllm_asym_moe.formats.base import Form, Format, Shape, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.base import Shape, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.config import QuantConfig
+from vllm_asym_moe.formats.fields import field, strings
+from vllm_asym_moe.formats.transposed import (
+    SECTION,
+    Transposed,
+    check_settings,
+    flat_config,
+    group_size,
+    not_decoded,
+)
 
+METHOD = "AWQ"
 ROWS_PER_WORD = 8
-_ROW_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
-_NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-class AwqGemm(Format):
-    codes, scale, zero = "qweight", "scales", "qzeros"
+class AwqGemm(Transposed):
+    def codes_shape(self, spec: WeightSpec) -> Shape:
+        return spec.columns, ceil_div(spec.rows * spec.scheme.bits, 32)
 
-    def forms(self, suffix: str, spec: WeightSpec) -> list[Form]:
-        words = spec.rows // ROWS_PER_WORD
-        forms = {
-            self.codes: ("int32", (spec.columns, words)),
-            self.scale: ("float16", (spec.groups, spec.rows)),
-            self.zero: ("int32", (spec.groups, words)),
-        }
-        return [forms[suffix]]
+    def size(self, codes_shape: Shape, bits: int) -> tuple[int, int]:
+        return codes_shape[1] * 32 // bits, codes_shape[0]
 
-    def sizes(self, scheme: WeightScheme, shapes: Mapping[str, Shape]) -> list[tuple[int, int]]:
-        columns, words = shapes[self.codes]
-        return [(words * ROWS_PER_WORD, columns)]
+    def pack_quantized(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+        if suffix in (self.codes, self.zero) and (bits := spec.scheme.bits) != 4:  # AutoRound's
+            codes = (
+                unpack_codes(tensor, bits, spec.rows, False).unflatten(1, (-1, 2, 4)).mT.flatten(1)
+            )
+            return pack_codes(codes.T, bits) if suffix == self.codes else pack_codes(codes, bits).T
+        if suffix == self.codes:
+            return _along_columns(tensor)
+        if suffix == self.zero:  # the middle bytes change places, then each half's middle nibbles
+            return swap_bits(tensor.clone(), [(8, 0x0000FF00), (4, 0x00F000F0)]).T
+        return tensor.T if suffix == self.scale else tensor
 
-    def decode(self, tensors: Mapping[str, torch.Tensor], spec: WeightSpec, rows: slice) -> Codes:
-        codes, zero = (_unpack(tensors[suffix])[None, rows] for suffix in (self.codes, self.zero))
-        return Codes(codes, tensors[self.scale].T[None, rows], zero, spec.scheme.group_size)
-
-    def encode(self, weight: Codes) -> dict[str, torch.Tensor]:
-        """`weight` holds one matrix of whole groups."""
+    def encode(self, weight: Codes, bits: int = 4) -> dict[str, torch.Tensor]:
         return {
-            self.codes: _pack(weight.codes[0]),
+            self.codes: _pack(weight.codes[0], bits),
             self.scale: weight.scale[0].half().T.contiguous(),
-            self.zero: _pack(weight.zero[0]),
+            self.zero: _pack(weight.zero[0], bits),
         }
 
 
-def _pack(codes: torch.Tensor) -> torch.Tensor:
-    """uint8 [N, M] -> int32 [M, N / 8]"""
-    words = torch.zeros(len(codes) // ROWS_PER_WORD, codes.shape[1], dtype=torch.int32)
-    for nibble, row in enumerate(_ROW_OF_NIBBLE):
-        words |= codes[row::ROWS_PER_WORD].int() << 4 * nibble
-    return words.T.contiguous()
+def parse(section: Mapping[str, Any]) -> QuantConfig:
+    version = field(section, "version checkpoint_format format", str, SECTION, "gemm").lower()
+    if version != "gemm":
+        raise not_decoded(METHOD, f"is packed for {version.upper()}, not GEMM")
+    if "llm" in str(section.get("backend")).lower():
+        raise not_decoded(METHOD, "is packed for LLM-AWQ, not GEMM")
+    skipped = strings(section.get("modules_to_not_convert") or [], "modules_to_not_convert")
+    ignore = [f"re:.*{re.escape(part)}" for part in skipped]
+    if (bits := field(section, "bits w_bit", int, SECTION)) != 4:
+        raise not_decoded(METHOD, f"has {bits}-bit weights")
+    check_settings(section, METHOD, SECTION)
+    # Whatever `zero_point` says, they are stored, and every reader applies them.
+    scheme = WeightScheme(AwqGemm(), bits, group_size(section, METHOD, SECTION), symmetric=False)
+    return flat_config(METHOD, section, scheme, {}, ignore)
 
 
-def _unpack(words: torch.Tensor) -> torch.Tensor:
-    """int32 [M, N / 8] -> uint8 [N, M]"""
-    words = words.T.contiguous()
-    rows = [(words >> 4 * nibble).to(torch.uint8) & 15 for nibble in _NIBBLE_OF_ROW]
-    return torch.stack(rows, 1).flatten(0, 1)
+def _along_columns(words: torch.Tensor) -> torch.Tensor:
+    """int32 [K, N / 8] -> [N, K / 8], by transposing each square of 8 x 8 nibbles."""
+    columns, width = words.shape
+    squares = words.new_zeros(ceil_div(columns, 8), 8, width)
+    squares.view(-1, width)[:columns] = words
+    for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        first, second = squares.view(-1, 2, distance * width).unbind(1)
+        moved = (first >> 4 * distance).bitwise_xor_(second).bitwise_and_(mask)
+        second ^= moved
+        first ^= moved.bitwise_left_shift_(4 * distance)
+    # [K / 8, odd, row // 2, N / 8] -> [N / 8, row // 2, odd, K / 8]
+    return squares.view(-1, 2, 4, width).permute(3, 2, 1, 0).reshape(8 * width, -1)
+
+
+def _pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """uint8 [N, M] -> int32 [M, words]"""
+    evens_first = codes.unflatten(0, (-1, 4, 2)).transpose(1, 2).flatten(0, 2)
+    return pack_codes(evens_first.T, bits).contiguous()

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 
 from vllm_asym_moe.core.codes import Codes, group_count
-from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.core.weight import QuantizedWeight, Scheme
 
 WEIGHT, BIAS = "weight", "bias"  # the suffixes of an unquantized module's tensors
 FLOATS = ("float16", "bfloat16", "float32")
@@ -30,8 +30,10 @@ class Format(ABC):
     codes: ClassVar[str]
     scale: ClassVar[str]
     zero: ClassVar[str]
+    group_index: ClassVar[str]  # each column's group
     shape: ClassVar[str | None] = None  # a tensor that holds the weight's rows and columns
-    leftovers: ClassVar[Collection[str]] = ()  # may be stored, and must then say nothing
+    leftovers: ClassVar[Collection[str]] = ()  # may be stored, and play no part
+    rows_axis: ClassVar[int]  # of the scales
 
     @abstractmethod
     def forms(self, suffix: str, spec: "WeightSpec") -> list[Form]:
@@ -42,13 +44,48 @@ class Format(ABC):
         """The rows and columns that tensors of these shapes may hold, the likeliest first."""
 
     @abstractmethod
+    def pack_quantized(self, suffix: str, tensor: torch.Tensor, spec: "WeightSpec") -> torch.Tensor:
+        """The same values as compressed-tensors stores them, which is how all else reads them."""
+
+    @abstractmethod
+    def split_rows(
+        self, suffix: str, tensor: torch.Tensor, half: "WeightSpec", interleaved: bool
+    ) -> tuple[torch.Tensor, ...]:
+        """Gate's and up's tensors, from that of a weight that holds both."""
+
+    def rows(self, suffix: str, shape: Shape) -> int | None:
+        """Of the weight whose codes or scales have this shape, if it shows without the width."""
+        return shape[0]
+
+    @property
+    def may_be_ambiguous(self) -> bool:
+        """Whether some stored zero points have no one meaning."""
+        return False
+
+    def renamed(self, suffix: str, other: "Format") -> str:
+        """What `other` calls this tensor."""
+        names = [(each.codes, each.scale, each.zero, each.group_index) for each in (self, other)]
+        return dict(zip(*names, strict=True)).get(suffix, suffix)
+
     def decode(self, tensors: Mapping[str, torch.Tensor], spec: "WeightSpec", rows: slice) -> Codes:
-        """Some rows of one weight, from its required tensors."""
+        """Some rows of one weight whose groups are in order, from its required tensors."""
+        codes, scale, *zero = (
+            self.pack_quantized(suffix, tensors[suffix], spec)[None] for suffix in spec.required
+        )
+        form = (*spec.scheme.grouping, spec.columns)
+        return QuantizedWeight(codes, scale, zero[0] if zero else None, *form).unpack(rows)
 
     def value_problem(self, suffix: str, tensor: torch.Tensor, spec: "WeightSpec") -> str | None:
         """What only the values of a well-formed tensor can show."""
         if suffix in (self.scale, BIAS) and not math.isfinite(largest := tensor.abs().max().item()):
             return f"holds {largest}, not finite numbers"
+        if suffix == self.group_index and (tensor != -1).any():  # -1: it was never set
+            size = spec.scheme.group_size or spec.columns
+            in_order = torch.arange(spec.columns, device=tensor.device) // size
+            if spec.scheme.reordered and (tensor.sort().values != in_order).any():
+                return f"does not put {size} columns in each group"
+            if not spec.scheme.reordered and (tensor != in_order).any():
+                return "reorders the columns into other groups than the config's"
         return None
 
 
@@ -62,7 +99,7 @@ class WeightScheme:
     symmetric: bool
     unsupported: str | None = None  # why our kernels do not serve it
     is_float: bool = False
-    reordered: bool = False
+    reordered: bool = False  # a group's columns lie anywhere in the row
     is_w8a8: bool = False  # 8-bit weights by channel, and 8-bit inputs by token at run time
     details: str = ""  # whatever else tells two unsupported schemes apart
 
@@ -70,11 +107,27 @@ class WeightScheme:
     def grouping(self) -> Scheme:
         return Scheme(self.bits, self.group_size)
 
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The suffixes of the tensors that make up a weight."""
+        format = self.format
+        assert format is not None
+        values = (format.codes, format.scale, format.zero)[: 2 if self.symmetric else 3]
+        return (*values, format.group_index) if self.reordered else values
+
+    def holds(self, suffix: str) -> bool:
+        """Whether a weight may have such a tensor, be it required or idle."""
+        format = self.format
+        assert format is not None
+        own = (format.codes, format.scale, format.zero, format.group_index, format.shape)
+        return suffix in own or suffix in format.leftovers
+
     def __str__(self) -> str:
         if self.is_float:
             return f"float{self.bits}"
         groups = f"g{self.group_size}" if self.group_size else "channel-wise"
-        return f"int{self.bits} {groups} {'symmetric' if self.symmetric else 'asymmetric'}"
+        kind = ("symmetric" if self.symmetric else "asymmetric") + " reordered" * self.reordered
+        return f"int{self.bits} {groups} {kind}"
 
 
 @dataclass(frozen=True)
@@ -99,27 +152,32 @@ class WeightSpec:
 
     @property
     def required(self) -> tuple[str, ...]:
-        format = self.format
-        return (format.codes, format.scale, format.zero)[: 2 if self.scheme.symmetric else 3]
+        return self.scheme.required
 
     def is_idle(self, suffix: str) -> bool:
         """Whether a tensor with this suffix may be stored and plays no part."""
-        known = (self.format.zero, self.format.shape, *self.format.leftovers)
-        return suffix in known and suffix not in self.required
+        return self.scheme.holds(suffix) and suffix not in self.required
+
+    def forms(self, suffix: str) -> list[Form]:
+        if suffix == BIAS:
+            return [(dtype, (self.rows,)) for dtype in FLOATS]
+        if suffix == self.format.group_index:
+            return [(dtype, (self.columns,)) for dtype in ("int32", "int64")]
+        return self.format.forms(suffix, self)
 
     def form_problem(self, suffix: str, dtype: object, shape: Sequence[int]) -> str | None:
         found = (str(dtype).removeprefix("torch."), tuple(shape))
-        biases = [(each, (self.rows,)) for each in FLOATS]
-        forms: Sequence[Form] = biases if suffix == BIAS else self.format.forms(suffix, self)
+        forms = self.forms(suffix)
         if not forms or found in forms:
             return None
         message = (
             f"is {_describe([found])}, but an {self.scheme} weight of shape "
             f"[{self.rows}, {self.columns}] needs {_describe(forms)}"
         )
-        same_rows = suffix == self.format.scale and len(shape) == 2 and shape[0] == self.rows
-        if same_rows and shape[1] != self.groups:
-            message += f": the config's group size disagrees with its {shape[1]} groups a row"
+        axis = self.format.rows_axis
+        same_rows = suffix == self.format.scale and len(shape) == 2 and shape[axis] == self.rows
+        if same_rows and (groups := shape[1 - axis]) != self.groups:
+            message += f": the config's group size disagrees with its {groups} groups a row"
         return message
 
     def check(self, name: str, suffix: str, tensor: torch.Tensor) -> None:

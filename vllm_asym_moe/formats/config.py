@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from vllm_asym_moe.formats.base import CheckpointError, Format, WeightScheme
 
+MAX_GROUPS = 10_000
 MAX_PATTERNS = 100_000  # `re:` entries in one list; plain names are not counted
 MAX_PATTERN_LENGTH = 100_000
 LINEAR = ("Linear",)
@@ -15,9 +16,13 @@ _STANDS_ALONE = re.compile(r"\\[1-9]|\(\?[^:=!<]")  # back references, named gro
 class Patterns:
     """Module names, `re:` patterns and class names."""
 
-    def __init__(self, entries: Collection[str], where: str = "the config") -> None:
-        self.entries = frozenset(entries)
-        patterns = sorted(entry for entry in self.entries if entry.startswith("re:"))
+    def __init__(
+        self, entries: Collection[str], where: str = "the config", in_order: bool = False
+    ) -> None:
+        """`in_order`: patterns rank as listed, and not sorted as compressed-tensors has them."""
+        self.entries, self.in_order = frozenset(entries), in_order
+        listed = dict.fromkeys(entries) if in_order else sorted(self.entries)
+        patterns = [entry for entry in listed if entry.startswith("re:")]
         if len(patterns) > MAX_PATTERNS or any(len(p) > MAX_PATTERN_LENGTH for p in patterns):
             raise CheckpointError(
                 f"{where} is past the limit of {MAX_PATTERNS:,} patterns, "
@@ -31,7 +36,7 @@ class Patterns:
         self._any = _compile(joined if joinable else "", where)
 
     def matches(self, name: str, classes: Collection[str] = ()) -> Iterator[str]:
-        """Ranked as compressed-tensors did when it wrote the weights."""
+        """A name outranks a pattern, and that a class."""
         if name in self.entries:
             yield name
         if self._any.match(name):
@@ -44,6 +49,7 @@ class Patterns:
 
 @dataclass(frozen=True)
 class QuantConfig:
+    method: str  # as people call it
     format: Format
     groups: Mapping[str, WeightScheme]  # by the config's name for each
     by_target: Mapping[str, WeightScheme]

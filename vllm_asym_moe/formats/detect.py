@@ -1,13 +1,18 @@
 """Find a model config's quantization section, and hand it to its format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from vllm_asym_moe.formats import autoround, awq, gptq
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
 from vllm_asym_moe.formats.config import QuantConfig
 
-_METHOD_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "mxfp4": "MXFP4"}
+_PARSERS = {"awq": awq.parse, "gptq": gptq.parse, "auto-round": autoround.parse}
+_METHOD_NAMES = {"fp8": "FP8", "mxfp4": "MXFP4"}
+_READ = "compressed-tensors, AWQ, GPTQ or AutoRound"
+# Where older checkpoints keep the section, and the method that it may then leave unsaid.
+SECTION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def find_section(model_config: Mapping[str, Any]) -> Any:
@@ -22,6 +27,14 @@ def find_section(model_config: Mapping[str, Any]) -> Any:
     return next((section for section in places if section is not None), None)
 
 
+def section_apart(read: Callable[[str], Mapping[str, Any] | None]) -> dict[str, Any] | None:
+    """For a config.json without one. `read` gives a file's content, if it exists."""
+    for file, method in SECTION_FILES.items():
+        if (section := read(file)) is not None:
+            return {"quant_method": "awq" if "zero_point" in section else method, **section}
+    return None
+
+
 def parse_section(section: Any) -> QuantConfig:
     """Raises CheckpointError for a malformed section, and for a format that we do not read."""
     if compressed_tensors.matches(section):
@@ -34,11 +47,11 @@ def parse_section(section: Any) -> QuantConfig:
     if not isinstance(section, Mapping):
         raise CheckpointError(f"quantization_config must be an object, not {section!r}.")
     if not (method := section.get("quant_method")):
-        raise CheckpointError(
-            'quantization_config has no quant_method, where we need "compressed-tensors".'
-        )
+        raise CheckpointError(f"quantization_config has no quant_method, where we need {_READ}.")
+    if parse := _PARSERS.get(str(method).lower().removeprefix("intel/").replace("_", "-")):
+        return parse(section)
     name = _METHOD_NAMES.get(str(method).lower(), repr(method))
     raise CheckpointError(
-        f"The checkpoint is in {name} format, not compressed-tensors. "
+        f"The checkpoint is in {name} format, not {_READ}. "
         "Serve it without this plugin: vLLM takes its method from config.json."
     )

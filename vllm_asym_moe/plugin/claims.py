@@ -7,6 +7,7 @@ import torch
 
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.formats.experts import ExpertSchemes
+from vllm_asym_moe.plugin import compat, support
 from vllm_asym_moe.plugin.source import Source
 
 
@@ -21,6 +22,11 @@ class DenseClaim(Claim):
     scheme: WeightScheme | None  # None: the layer is unquantized
     modules: tuple[str, ...] = ()  # the checkpoint's, which it is loaded from
     unpack_reason: str | None = None  # why it is unquantized, if they are not
+    ranks: int = 1  # that share its inputs
+
+    @property
+    def built(self) -> WeightScheme | None:
+        return self.scheme and support.dense_scheme(self.scheme, self.ranks, compat.release())
 
 
 @dataclass(frozen=True)

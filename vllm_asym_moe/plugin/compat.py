@@ -130,3 +130,19 @@ def backend_names(option: str) -> tuple[str, ...]:
 def experts_kernel(method: Any) -> type:
     """What a MoE method runs. Older releases give their HIP kernels a method of their own."""
     return getattr(method, "experts_cls", None) or type(method)
+
+
+def dense_kernel(layer: Any) -> type:
+    """What a quantized linear layer runs. Each format's method keeps it somewhere else."""
+    holder = layer.quant_method
+    for name in ("scheme", "linear_method", "inner_method", "kernel"):
+        holder = getattr(layer, name, None) or getattr(holder, name, None) or holder
+    return type(holder)
+
+
+def own_quant_config(quant_method: str) -> Any:
+    """The class that vLLM takes for a checkpoint without us."""
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    names = {"awq": "auto_awq", "gptq": "auto_gptq", "auto-round": "inc"}
+    return get_quantization_config(names.get(quant_method, quant_method))

@@ -16,10 +16,13 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
+from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
 from vllm_asym_moe.formats.config import Patterns, QuantConfig
+from vllm_asym_moe.formats.detect import SECTION_FILES, parse_section, section_apart
 from vllm_asym_moe.plugin import NAME, compat, support
 from vllm_asym_moe.plugin.claims import CLAIMS, DenseClaim, ExpertsClaim
 from vllm_asym_moe.plugin.dense.claim import claim_dense
@@ -33,8 +36,9 @@ from vllm_asym_moe.plugin.summary import Summary
 class AsymMoEConfig(CompressedTensorsConfig):
     """vLLM's compressed-tensors config, but that the checkpoint's tensors decide for each layer.
 
-    `get_name` stays "compressed-tensors", because model code branches on it. The modules that
-    serve are imported only once a layer is built, so a model that we do not take never loads them.
+    `get_name` stays "compressed-tensors", because model code branches on it, and vLLM sees every
+    format's tensors as that one's. The modules that serve are imported only once a layer is built,
+    so a model that we do not take never loads them.
     """
 
     summary: Summary
@@ -44,43 +48,44 @@ class AsymMoEConfig(CompressedTensorsConfig):
     _mappers: tuple[Any, ...] = ()
     _origin: Origin | None = None
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args or (() if kwargs else ({}, [], None)), **kwargs)
+
     @classmethod
     def override_quantization_method(
         cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None
     ) -> str | None:
-        if user_quant == NAME:  # also a draft model, which inherits the name
-            return NAME if compressed_tensors.matches(hf_quant_cfg) else None
+        if user_quant == NAME:  # or another method would take the checkpoint without a word
+            return NAME
         by_default = user_quant is None and current_platform.is_rocm()
         return NAME if by_default and compressed_tensors.has_zero_points(hf_quant_cfg) else None
 
     @classmethod
     def get_config_filenames(cls) -> list[str]:
-        # vLLM asks only when config.json has no quantization section.
-        raise AsymMoEError(
-            "this checkpoint is not quantized: its config.json has no quantization_config. "
-            f"Serve it without --quantization {NAME}"
-        )
+        """vLLM asks where config.json has no section, and then builds us with no arguments."""
+        return []
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "AsymMoEConfig":
         with reported():
-            parsed = compressed_tensors.parse(config)
+            parsed = parse_section(config)
         if refusal := support.config_refusal(parsed, compat.release()):
             raise AsymMoEError(refusal)
-        groups = dict(config.get("config_groups") or {})
-        for name, scheme in parsed.groups.items():
-            if not scheme.unsupported:  # vLLM needs it said, also in a config that mixes formats
-                groups[name] = {**groups[name], "format": "pack-quantized"}
+        if parsed.format != PACK_QUANTIZED:
+            config = compressed_tensors.section_of(parsed)
+        groups, left = dict(config.get("config_groups") or {}), {}
+        for name, scheme in parsed.groups.items() if parsed.format == PACK_QUANTIZED else ():
+            if scheme.unsupported:
+                left[scheme] = groups[name]
+            else:  # with the format, which a config may leave unsaid, and without the actorder
+                groups[name] = compressed_tensors.group_of(scheme, groups[name]["targets"])
         # What parsing lets pass of sparsity is zeros in dense weights.
         config = {**config, "sparsity_config": None, "ignore": list(config.get("ignore") or [])}
         reasons = [each.unsupported for each in parsed.schemes if each.unsupported]
         about = ", and ".join([*reasons[:1], "vLLM cannot read the quantization config"])
         with reported(Exception, about=about):
             self = super().from_config({**config, "config_groups": groups})
-            self._vllm_schemes = {
-                scheme: _vllm_scheme(groups[name], config.get("format"))
-                for scheme, name in {each: name for name, each in parsed.groups.items()}.items()
-            }
+            self._vllm_schemes = {s: _vllm_scheme(g, config.get("format")) for s, g in left.items()}
         self._stored = self._renamed = parsed
         self.summary = Summary()
         return self
@@ -89,6 +94,17 @@ class AsymMoEConfig(CompressedTensorsConfig):
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
         """The headers are read later, by each worker: only then is `--load-format` known."""
+        if not hasattr(self, "_stored"):
+            with reported(ValueError, about=f"cannot read {' or '.join(SECTION_FILES)}"):
+                section = section_apart(
+                    lambda file: get_hf_file_to_dict(file, model_name, revision)
+                )
+            if section is None:
+                raise AsymMoEError(
+                    "this checkpoint is not quantized: its config.json has no "
+                    f"quantization_config. Serve it without --quantization {NAME}"
+                )
+            self.__dict__.update(vars(self.from_config(section)))
         if hf_config is not None:
             revision = revision or getattr(hf_config, "_commit_hash", None)
             self._origin = Origin(model_name, hf_config, revision)
@@ -113,7 +129,7 @@ class AsymMoEConfig(CompressedTensorsConfig):
         self._renamed = replace(
             old,
             by_target=by_target,
-            targets=Patterns(by_target),
+            targets=Patterns(by_target, in_order=old.targets.in_order),
             ignore=ignore,
             transforms=[(Patterns(names), skipped) for names, skipped in pairs],
         )
@@ -136,11 +152,15 @@ class AsymMoEConfig(CompressedTensorsConfig):
 
     def get_scheme_dict(self, layer: torch.nn.Module, layer_name: str | None = None) -> Any:
         match CLAIMS.get(layer):
-            case DenseClaim(scheme=scheme):
-                return scheme and self._vllm_schemes[scheme]
+            case DenseClaim(built=scheme):
+                pass
             case ExpertsClaim(schemes=schemes):
-                return schemes and self._vllm_schemes[schemes.distinct[0]]
-        return super().get_scheme_dict(layer, layer_name)
+                scheme = schemes.distinct[0] if schemes else None
+            case _:
+                return super().get_scheme_dict(layer, layer_name)
+        if scheme and scheme not in self._vllm_schemes:
+            self._vllm_schemes[scheme] = _vllm_scheme(compressed_tensors.group_of(scheme), None)
+        return scheme and self._vllm_schemes[scheme]
 
     def get_scheme(self, layer: torch.nn.Module, layer_name: str | None = None) -> Any:
         from vllm_asym_moe.plugin.dense.kernel import register_kernel
@@ -149,11 +169,12 @@ class AsymMoEConfig(CompressedTensorsConfig):
         with reported(ValueError, NotImplementedError, about=f"vLLM cannot serve {layer_name}"):
             scheme = super().get_scheme(layer, layer_name)
         claim = CLAIMS.get(layer)
-        ours = claim.scheme if isinstance(claim, DenseClaim) else None
-        if type(scheme) is not CompressedTensorsWNA16 or ours is None or ours.format is None:
+        if type(scheme) is not CompressedTensorsWNA16 or not isinstance(claim, DenseClaim):
+            return scheme
+        if claim.scheme is None or claim.scheme.format is None:
             return scheme
         register_kernel(AsymMoEConfig)
-        return CheckedWNA16(scheme, ours, self.summary)
+        return CheckedWNA16(scheme, claim, self.summary)
 
     @cached_property
     def _source(self) -> Source:
@@ -192,6 +213,9 @@ class AsymMoEConfig(CompressedTensorsConfig):
 
 
 def _vllm_scheme(group: dict[str, Any], storage: Any) -> dict[str, Any]:
-    alone = {"format": storage, "config_groups": {"only": {**group, "targets": ["Linear"]}}}
+    alone = {
+        "format": storage or group["format"],
+        "config_groups": {"only": {**group, "targets": ["Linear"]}},
+    }
     record = CompressedTensorsConfig.from_config(alone).target_scheme_map["Linear"]
     return {**record, "format": record.get("format") or storage}

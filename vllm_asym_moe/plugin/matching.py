@@ -13,6 +13,7 @@ from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
 from vllm_asym_moe.checkpoint.names import Place
 from vllm_asym_moe.formats.base import WEIGHT
+from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED
 
 Stored = TypeVar("Stored", Module, ExpertLayer)
 
@@ -54,8 +55,7 @@ class Matcher:
 
     def renames_alike(self, module: Module) -> bool:
         """Whether the model's mappers do for a module's codes what they do for its `weight`."""
-        assert module.spec is not None
-        plain, codes = (self._renamed(module.name, s) for s in (WEIGHT, module.spec.format.codes))
+        plain, codes = (self._renamed(module.name, suffix) for suffix in (WEIGHT, PACKED))
         return plain[-1] == codes[-1]
 
     def _renamed(self, name: str, suffix: str) -> list[str]:

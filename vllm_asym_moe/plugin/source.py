@@ -34,6 +34,7 @@ class Origin:
 @dataclass(frozen=True)
 class Source:
     checkpoint: Checkpoint | None  # None: there are no headers, so the config decides
+    quant_config: QuantConfig  # in the files' names
     towers: Towers
     model_type: str
     dtype: torch.dtype
@@ -81,6 +82,7 @@ def open_source(origin: Origin | None, quant_config: QuantConfig, vllm_config: A
     draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
     return Source(
         checkpoint,
+        quant_config,
         towers,
         model_type(config),
         served.dtype if served else torch.get_default_dtype(),

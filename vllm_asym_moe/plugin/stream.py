@@ -47,12 +47,12 @@ class WeightStream:
         absent_layers = {place for place in map(self._place_of, absent) if place.layer is not None}
         self._other_stages = absent_layers - places
         self._modules = source.checkpoint.dense if source.checkpoint else {}
-        self._dense = source.checkpoint and DenseStream(
-            source.checkpoint,
-            [claim for claim in claims if isinstance(claim, DenseClaim)],
-            places,
-            source.dtype,
-        )
+        dense = {
+            layer: c for layer in model.modules() if isinstance(c := CLAIMS.get(layer), DenseClaim)
+        }
+        unbiased = (c for layer, c in dense.items() if getattr(layer, "bias", None) is None)
+        modules = {name for claim in unbiased for name in claim.modules}
+        self._dense = DenseStream(source, list(dense.values()), places, modules)
 
     def __call__(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         for self.current, stored in weights:
@@ -60,8 +60,7 @@ class WeightStream:
                 for pattern, replacement in self._renames.items():
                     name = pattern.sub(replacement, name)
                 yield name, tensor
-        if self._dense:
-            self._dense.finish()
+        self._dense.finish()
 
     def _convert(self, name: str, tensor: torch.Tensor) -> Weights:
         module, suffix = split_name(name)
@@ -72,7 +71,7 @@ class WeightStream:
             return []
         if found:
             return expert_stream.convert(name, found, suffix, tensor, self._experts[place])
-        tensor = self._row_order.apply(module, suffix, place, tensor)
-        if self._dense and module in self._modules:
-            return self._dense.convert(name, self._modules[module], suffix, tensor)
-        return [(name, tensor)]
+        return (
+            (own, self._row_order.apply(*split_name(own), place, each))
+            for own, each in self._dense.convert(name, module, suffix, tensor)
+        )

@@ -4,25 +4,33 @@ Each function returns a reason, or None. Nothing here imports vLLM.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.layout import PANEL_ROWS, plan_matrix
+from vllm_asym_moe.core.reordering import spread_width
 from vllm_asym_moe.core.weight import GROUP_MULTIPLE
-from vllm_asym_moe.formats.base import WeightScheme, WeightSpec
+from vllm_asym_moe.formats.base import Shape, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
 from vllm_asym_moe.formats.config import QuantConfig
 from vllm_asym_moe.formats.experts import ExpertSchemes
 from vllm_asym_moe.plugin import compat
 
-PLUGIN_OFF = "--quantization compressed-tensors turns this plugin off, and lets vLLM try unchecked"
+PLUGIN_OFF = (
+    "The checkpoint's own method, such as --quantization compressed-tensors, turns this plugin "
+    "off, and lets vLLM try unchecked"
+)
 # Their loaders take stacked or fused experts that are interleaved or transposed.
 OWN_STACKING = ("gpt_oss", "llama4_text")
 
 
 def config_refusal(config: QuantConfig, release: compat.Release) -> str | None:
-    if release >= compat.NO_REORDERING and any(each.reordered for each in config.schemes):
+    left = (each.unsupported for each in config.schemes if each.reordered and each.unsupported)
+    if release >= compat.NO_REORDERING and (reason := next(left, None)):
         return (
-            "the config's actorder scatters the columns of each group, which our kernels do not "
-            "undo, and vLLM dropped actorder: group in 0.30. Quantize with actorder: weight"
+            f"our kernels do not serve some weights, because {reason}, and vLLM dropped "
+            "actorder: group in 0.30. Quantize with actorder: weight"
         )
     return None
 
@@ -51,6 +59,8 @@ def handover_fault(schemes: ExpertSchemes, release: compat.Release, on_rocm: boo
     scheme, *others = schemes.distinct
     if others:
         return "it gives every expert the first one's scheme"
+    if scheme.reordered:
+        return "its Triton kernel does not undo activation reordering"
     if scheme.bits not in (4, 8):
         return f"its Triton kernel takes no {scheme.bits}-bit weights"
     if not scheme.symmetric and scheme.bits != 4:
@@ -60,20 +70,38 @@ def handover_fault(schemes: ExpertSchemes, release: compat.Release, on_rocm: boo
     return None
 
 
-def unpack_reason(spec: WeightSpec, words: int, release: compat.Release) -> str | None:
-    """Why a dense weight with `words` words in a row is served unquantized."""
-    scheme = spec.scheme
-    if spec.columns % (scheme.group_size or spec.columns):
+def dense_scheme(stored: WeightScheme, ranks: int, release: compat.Release) -> WeightScheme:
+    """The `pack-quantized` scheme that a dense layer is built in. `ranks` share its inputs."""
+    if stored.unsupported:
+        return stored
+    scheme = replace(stored, format=PACK_QUANTIZED)
+    vllm_lacks = not stored.symmetric and release < compat.DENSE_ODD_ZERO_POINTS
+    if stored.bits not in (4, 8) and (vllm_lacks or stored.reordered):
+        scheme = replace(scheme, bits=4 if stored.bits < 4 else 8, symmetric=False)
+    return replace(scheme, group_size=GROUP_MULTIPLE) if stored.reordered and ranks > 1 else scheme
+
+
+def built_columns(stored: WeightScheme, columns: int, ranks: int) -> int:
+    """Of all `ranks` together. Where they share reordered columns, each has padding."""
+    if stored.reordered and stored.group_size and ranks > 1:
+        return ranks * spread_width(columns, stored.group_size, ranks)
+    return columns
+
+
+def unpack_reason(
+    spec: WeightSpec, codes: Shape, ranks: int, release: compat.Release
+) -> str | None:
+    """Why a dense weight is served unquantized, given the shape of its codes."""
+    stored, built = spec.scheme, dense_scheme(spec.scheme, ranks, release)
+    if spec.columns % (stored.group_size or spec.columns):
         return "their last group is ragged"
-    if words != ceil_div(spec.columns * scheme.bits, 32):
+    if spec.format == PACK_QUANTIZED and codes[1] != ceil_div(spec.columns * stored.bits, 32):
         return "their codes are padded to whole words"
-    if (
-        not scheme.symmetric
-        and scheme.bits not in (4, 8)
-        and release < compat.DENSE_ODD_ZERO_POINTS
-    ):
-        return f"this vLLM takes no {scheme.bits}-bit dense layer with zero points"
-    return cuts_zero_points(scheme, spec.rows)
+    if (columns := built_columns(stored, spec.columns, ranks)) > spec.columns:
+        row_bytes = plan_matrix(PANEL_ROWS, columns, [built.grouping]).used_bytes / PANEL_ROWS
+        if row_bytes >= 2 * spec.columns:
+            return "activation reordering leaves each rank too few columns of each group"
+    return cuts_zero_points(built, spec.rows)
 
 
 def cuts_zero_points(scheme: WeightScheme, *rows: int) -> str | None:
@@ -84,9 +112,8 @@ def cuts_zero_points(scheme: WeightScheme, *rows: int) -> str | None:
 
 
 def embedding_unpack_reason(scheme: WeightScheme) -> str | None:
-    return (
-        None if scheme.symmetric and 32 % scheme.bits == 0 else f"vLLM has no embedding in {scheme}"
-    )
+    has_one = scheme.symmetric and 32 % scheme.bits == 0 and not scheme.reordered
+    return None if has_one else f"vLLM has no embedding in {scheme}"
 
 
 def fusion_refusal(modules: Sequence[Module]) -> str | None:

@@ -19,7 +19,7 @@ from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
 
 # Parameters that vLLM's quantization methods fill themselves, or do without.
-_OPTIONAL = re.compile(r"weight_shape|g_idx|_ub$|^w_zp$|workspace")
+_OPTIONAL = re.compile(r"weight_shape|weight_order|g_idx|_ub$|^w_zp$|workspace")
 _KV_CACHE_SCALE = re.compile(r"([qkv]|prob)_(scale|zero_point)")
 _KV_PARTS = ("k", "v")
 _SHARED_KV_MODULE = re.compile(r"[kv]_(proj|norm)")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from vllm_asym_moe.checkpoint.model_config import (
     declared_size,
 )
 from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
+from vllm_asym_moe.formats.config import QuantConfig
 from vllm_asym_moe.formats.detect import find_section, parse_section
 from vllm_asym_moe.formats.experts import SPELLINGS, configured_schemes
 from vllm_asym_moe.tools.bench.cases import LayerShape
@@ -35,13 +37,18 @@ def layer_shape(config: Mapping[str, Any]) -> LayerShape:
     experts, top_k, hidden, intermediate = sizes
     activation = declared_activation(config)
     gated = activation != "relu2"
-    scheme, dtype = _commonest_scheme(config, gated), getattr(torch, declared_dtype(config))
-    form = (*scheme.grouping, dtype, scheme.symmetric)
-    return LayerShape(experts, top_k, hidden, intermediate, gated, activation, *form)
+    quantization, dtype = (
+        parse_section(find_section(config)),
+        getattr(torch, declared_dtype(config)),
+    )
+    shape = LayerShape(experts, top_k, hidden, intermediate, gated, activation, dtype=dtype)
+    scheme = _commonest_scheme(config, quantization, gated)
+    return replace(shape, method=quantization.method).in_scheme(scheme)
 
 
-def _commonest_scheme(model_config: Mapping[str, Any], gated: bool) -> WeightScheme:
-    config = parse_section(find_section(model_config))
+def _commonest_scheme(
+    model_config: Mapping[str, Any], config: QuantConfig, gated: bool
+) -> WeightScheme:
     if len(config.schemes) == 1:
         return config.schemes[0]
 

@@ -18,6 +18,7 @@ class Gemm:
     activation: Activation | None = None
     gated: bool = False
     weights: torch.Tensor | None = None  # [tokens, top_k]
+    order: torch.Tensor | None = None  # PackedExperts', by which each slot's input is gathered
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -62,13 +62,17 @@ def copy_rows(
     peaks_ptr: tl.tensor,  # bf16 [rows] where the copy is scaled into fp16, else None
     row: tl.tensor,  # [some rows]
     rows: tl.tensor,
+    sources: tl.tensor,  # [some rows, columns] offsets into x, or -1 for a zero; else None
     WIDTH: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     DEALT: tl.constexpr,
 ) -> None:
     column = tl.arange(0, triton.next_power_of_2(WIDTH))
     inside = (row < rows)[:, None] & (column < WIDTH)[None, :]
-    x = tl.load(x_ptr + (row * WIDTH)[:, None] + column[None, :], inside, 0.0)
+    if sources is None:
+        x = tl.load(x_ptr + (row * WIDTH)[:, None] + column[None, :], inside, 0.0)
+    else:
+        x = tl.load(x_ptr + sources, sources >= 0, 0.0)
     if peaks_ptr is not None:
         largest = peak(x)
         tl.store(peaks_ptr + row, largest, row < rows)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from vllm_asym_moe.core import reference
 from vllm_asym_moe.core.activation import Activation
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels.decode import decode
@@ -22,7 +23,7 @@ from vllm_asym_moe.core.kernels.topk_sum import topk_sum
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.tiling.cut import Cut, cut
 from vllm_asym_moe.core.tiling.gpu import Gpu, current_gpu
-from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Variant
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Tiles, Variant
 from vllm_asym_moe.core.tiling.space import check_plan
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan
 
@@ -44,8 +45,8 @@ def _moe_by_decode(
 ) -> None:
     gate_up, down = gemms
     h = scratch(x, ids.numel(), down.matrix.layout.padded_columns, x.dtype)
-    decode(x, h, gate_up, routing, tiles[0], gpu, variant)
-    decode(h, out, down, routing, tiles[1], gpu, variant)
+    _gemm_by_decode(x, h, gate_up, routing, tiles[0], gpu, variant)
+    _gemm_by_decode(h, out, down, routing, tiles[1], gpu, variant)
 
 
 def _moe_by_grouped(
@@ -63,7 +64,7 @@ def _moe_by_grouped(
         cut(g.matrix.layout, t, gpu, variant) for g, t in zip(gemms, tiles, strict=True)
     )
     slots, rescale = ids.numel(), _rescales(x, variant)
-    inputs, blocks = prepare(x, routing, tiles[0].tokens, rescale, first.dealt)
+    inputs, blocks = prepare(x, routing, tiles[0].tokens, rescale, first.dealt, gate_up.order)
     h = Inputs(
         scratch(x, slots, down.matrix.layout.padded_columns, x.dtype),
         x.new_empty(slots, first.stripes) if rescale else None,
@@ -74,21 +75,57 @@ def _moe_by_grouped(
     _summed(h, out, down, blocks, routing, second, gpu, variant)
 
 
-def _linear_by_decode(
-    x: torch.Tensor, out: torch.Tensor, gemm: Gemm, tiles: DecodeTiles, gpu: Gpu, variant: Variant
+def _moe_in_two_orders(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    ids: torch.Tensor,
+    gemms: tuple[Gemm, Gemm],
+    routing: Routing,
+    tiles: tuple[Tiles, ...],
+    gpu: Gpu,
+    variant: Variant,
 ) -> None:
-    decode(x, out, gemm, Routing(), tiles, gpu, variant)
+    """Gate and up share a matrix but not an order, so it multiplies each slot's input twice."""
+    gate_up, down = gemms
+    assert gate_up.activation is not None
+    y = scratch(x, 2 * ids.numel(), gate_up.matrix.layout.rows, x.dtype)
+    alone = Gemm(gate_up.matrix, order=gate_up.order)
+    run = KERNELS[tiles[0].kernel].gemm
+    run(x, y, alone, routing.doubled(), tiles[0], gpu, variant)
+    h = reference.activate_apart(y, gate_up.activation).to(x.dtype)
+    run(h, out, down, routing, tiles[1], gpu, variant)
 
 
-def _linear_by_grouped(
-    x: torch.Tensor, out: torch.Tensor, gemm: Gemm, tiles: GroupedTiles, gpu: Gpu, variant: Variant
+def _gemm_by_decode(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    gemm: Gemm,
+    routing: Routing,
+    tiles: DecodeTiles,
+    gpu: Gpu,
+    variant: Variant,
+) -> None:
+    if gemm.order is not None:
+        x = prepare(x, routing, block=0, order=gemm.order)[0].x
+    decode(x, out, gemm, routing, tiles, gpu, variant)
+
+
+def _gemm_by_grouped(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    gemm: Gemm,
+    routing: Routing,
+    tiles: GroupedTiles,
+    gpu: Gpu,
+    variant: Variant,
 ) -> None:
     how = cut(gemm.matrix.layout, tiles, gpu, variant)
+    split_dense = routing.ids is None and tiles.fill
     # A program with a few tokens and a part of K rescales them sooner than a launch would.
-    rescale = _rescales(x, variant) and not (tiles.fill and tiles.tokens <= 16)
-    inputs, blocks = prepare(x, Routing(), tiles.tokens, rescale, how.dealt)
-    if tiles.fill:
-        _summed(inputs, out, gemm, blocks, Routing(), how, gpu, variant)
+    rescale = _rescales(x, variant) and not (split_dense and tiles.tokens <= 16)
+    inputs, blocks = prepare(x, routing, tiles.tokens, rescale, how.dealt, gemm.order)
+    if split_dense or gemm.weights is not None:
+        _summed(inputs, out, gemm, blocks, routing, how, gpu, variant)
     else:
         grouped(inputs, Inputs(out), gemm, blocks, how, gpu, variant)
 
@@ -117,16 +154,16 @@ def _rescales(x: torch.Tensor, variant: Variant) -> bool:
 
 
 class Kernel(NamedTuple):
-    """How a kernel computes one chunk of each kind of layer."""
+    """How a kernel computes one chunk: through a layer of experts, or through one matrix."""
 
     moe: Callable[..., None]
-    linear: Callable[..., None]
+    gemm: Callable[..., None]
 
 
 # By the names of `plan.TILES`, which stands apart so that plans can be read without Triton.
 KERNELS = {
-    "decode": Kernel(_moe_by_decode, _linear_by_decode),
-    "grouped": Kernel(_moe_by_grouped, _linear_by_grouped),
+    "decode": Kernel(_moe_by_decode, _gemm_by_decode),
+    "grouped": Kernel(_moe_by_grouped, _gemm_by_grouped),
 }
 
 
@@ -143,12 +180,13 @@ def moe(
     gpu, layout, top_k = current_gpu(), experts.layout, topk_ids.shape[1]
     plan = _plan(gpu, Problem.of_experts(experts, x.dtype, top_k, expert_map), plan)
     expert_map = None if expert_map is None else expert_map.contiguous()
-    gate_up = Gemm(experts.gate_up, activation, layout.gated)
+    gate_up = Gemm(experts.gate_up, activation, layout.gated, order=experts.order)
     width = layout.down.padded_columns
     term_bytes = 4 if plan.splits else 2
-    scratch_per_token = (
-        top_k * (2 * width + term_bytes * layout.hidden_size) + 4 * layout.hidden_size
-    )
+    orders = 0 if experts.order is None else experts.order.shape[1]
+    # Two orders take both products, and torch's float32 values for the activation.
+    per_slot = (32 if orders == 2 else 2) * width + (term_bytes + 2 * orders) * layout.hidden_size
+    scratch_per_token = top_k * per_slot + 4 * layout.hidden_size
 
     for chunk in _chunks(len(x), scratch_per_token):
         inputs, y = _input(x[chunk], layout.gate_up), _alone(out[chunk])
@@ -156,9 +194,8 @@ def moe(
         routing = Routing(ids, expert_map, experts.num_experts)
         down = Gemm(experts.down, weights=_alone(topk_weights[chunk].contiguous()))
         step = plan.step_for(len(inputs))
-        KERNELS[step.kernel].moe(
-            inputs, y, ids, (gate_up, down), routing, step.tiles, gpu, plan.variant
-        )
+        run = _moe_in_two_orders if orders == 2 else KERNELS[step.kernel].moe
+        run(inputs, y, ids, (gate_up, down), routing, step.tiles, gpu, plan.variant)
         del inputs  # before the next chunk allocates its own
 
 
@@ -168,7 +205,7 @@ def linear(x: torch.Tensor, matrix: PackedMatrix, out: torch.Tensor, plan: Plan 
     for chunk in _chunks(len(x), 4 * (layout.padded_columns + layout.rows)):
         inputs, y = _input(x[chunk], layout), _alone(out[chunk])
         step = plan.step_for(len(inputs))
-        KERNELS[step.kernel].linear(inputs, y, gemm, *step.tiles, gpu, plan.variant)
+        KERNELS[step.kernel].gemm(inputs, y, gemm, Routing(), *step.tiles, gpu, plan.variant)
 
 
 _check_once = cache(check_plan)

@@ -1,6 +1,6 @@
 """From a slot, which is one token's one choice, to the expert that serves it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -36,6 +36,11 @@ class Routing:
     @property
     def global_experts(self) -> int:
         return self.experts if self.expert_map is None else len(self.expert_map)
+
+    def doubled(self) -> "Routing":
+        """Two slots in the place of each."""
+        assert self.ids is not None
+        return replace(self, ids=self.ids.repeat_interleave(2, 1))
 
     @property
     def arguments(self) -> dict[str, Any]:

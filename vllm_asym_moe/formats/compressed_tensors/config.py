@@ -1,7 +1,8 @@
 """Parse a compressed-tensors `quantization_config`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import groupby
 from typing import Any
 
 from compressed_tensors.config import CompressionFormat
@@ -11,10 +12,10 @@ from pydantic import ValidationError
 
 from vllm_asym_moe.core.weight import GROUP_MULTIPLE
 from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
-from vllm_asym_moe.formats.compressed_tensors.tensors import PackQuantized
-from vllm_asym_moe.formats.config import Patterns, QuantConfig
+from vllm_asym_moe.formats.compressed_tensors.tensors import METHOD, PACK_QUANTIZED
+from vllm_asym_moe.formats.config import LINEAR, MAX_GROUPS, Patterns, QuantConfig
+from vllm_asym_moe.formats.fields import field, mapping, strings
 
-MAX_GROUPS = 10_000
 _STORAGES = [each.value for each in CompressionFormat]
 
 
@@ -39,39 +40,63 @@ def has_zero_points(section: Any) -> bool:
 
 def parse(section: Mapping[str, Any]) -> QuantConfig:
     """Raises CheckpointError for a malformed config, and for weights stored sparsely."""
-    sparsity = _mapping(section.get("sparsity_config") or {}, "sparsity_config")
+    sparsity = mapping(section.get("sparsity_config") or {}, "sparsity_config")
     if sparsity.get("format", "dense") != "dense":  # "dense" only records that zeros are there
         raise CheckpointError(
             f"sparsity_config stores the weights as {sparsity['format']!r}, "
             "and only dense storage is served"
         )
-    config_groups = _mapping(section.get("config_groups") or {}, "config_groups")
+    config_groups = mapping(section.get("config_groups") or {}, "config_groups")
     if len(config_groups) > MAX_GROUPS:
         raise CheckpointError(f"config_groups is past the limit of {MAX_GROUPS:,} groups")
     groups, by_target = {}, {}
     for name, group in config_groups.items():
         where = f"config_groups.{name}"
-        targets = _strings(_mapping(group, where).get("targets"), f"{where}.targets")
+        targets = strings(mapping(group, where).get("targets"), f"{where}.targets")
         if group.get("weights") is not None:
             groups[name] = _scheme(group, group.get("format") or section.get("format"), where)
             by_target.update(dict.fromkeys(targets, groups[name]))
     return QuantConfig(
-        PackQuantized(),
+        METHOD,
+        PACK_QUANTIZED,
         groups,
         by_target,
         Patterns(by_target, "config_groups"),
-        Patterns(_strings(section.get("ignore") or [], "ignore"), "ignore"),
+        Patterns(strings(section.get("ignore") or [], "ignore"), "ignore"),
         _online_transforms(section.get("transform_config")),
     )
 
 
+def group_of(scheme: WeightScheme, targets: Collection[str] = LINEAR) -> dict[str, Any]:
+    """The entry of config_groups for `pack-quantized` weights in order."""
+    weights = {
+        "num_bits": scheme.bits,
+        "type": "int",
+        "symmetric": scheme.symmetric,
+        "strategy": "group" if scheme.group_size else "channel",
+        "group_size": scheme.group_size,
+    }
+    return {"targets": list(targets), "weights": weights, "format": "pack-quantized"}
+
+
+def section_of(config: QuantConfig) -> dict[str, Any]:
+    """What another format's config says, for its weights once they are converted."""
+    runs = groupby(config.by_target, config.by_target.__getitem__)  # vLLM takes the first match
+    groups = (group_of(scheme, list(targets)) for scheme, targets in runs)
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": sorted(config.ignore.entries),
+    }
+
+
 def _scheme(group: Mapping[str, Any], storage: Any, where: str) -> WeightScheme:
-    weights = _mapping(group["weights"], f"{where}.weights")
+    weights = mapping(group["weights"], f"{where}.weights")
     # Strictly, so that has_zero_points, which parses nothing, reads the same config as we do.
-    for key, kind in (("num_bits", int), ("group_size", int), ("symmetric", bool)):
-        if (value := weights.get(key)) is not None and type(value) is not kind:
-            wanted = "true or false" if kind is bool else "a whole number"
-            raise CheckpointError(f"{where}.weights.{key} must be {wanted}, not {value!r}")
+    field(weights, "num_bits", int, f"{where}.weights", 8)
+    field(weights, "group_size", int, f"{where}.weights", -1)
+    field(weights, "symmetric", bool, f"{where}.weights", True)
     if storage not in _STORAGES:
         raise CheckpointError(
             f"The format of {where} is {storage!r}, which compressed-tensors does not know. "
@@ -89,7 +114,6 @@ def _scheme(group: Mapping[str, Any], storage: Any, where: str) -> WeightScheme:
     reasons = {
         f"the weights are {args.num_bits}-bit floats, not integers": args.type != "int",
         "the activations are quantized too": inputs or outputs,
-        f"actorder: {weights.get('actorder')} scatters the columns of each group": reordered,
         f"the weights are stored as {storage!r}, not as 'pack-quantized'": not packed,
         f"the weights have {args.num_bits} bits, not 2 to 8": not 2 <= args.num_bits <= 8,
         "the weights' scales are dynamic": args.dynamic,
@@ -111,13 +135,13 @@ def _scheme(group: Mapping[str, Any], storage: Any, where: str) -> WeightScheme:
         and not (outputs or packed)
     )
     return WeightScheme(
-        PackQuantized() if readable and strategy in ("group", "channel") else None,
+        PACK_QUANTIZED if readable and strategy in ("group", "channel") else None,
         args.num_bits,
         group_size,
         args.symmetric,
         unsupported,
         is_float=args.type != "int",
-        reordered=reordered,
+        reordered=reordered and group_size is not None,
         is_w8a8=bool(is_w8a8),
         details=json.dumps([weights, inputs, outputs], default=str) if unsupported else "",
     )
@@ -150,15 +174,3 @@ def _validated(model: Any, value: Any, where: str) -> Any:
         raise CheckpointError(f"{where} is not valid: {first['msg']}. Correct it") from error
     except TypeError as error:
         raise CheckpointError(f"{where} is not valid: {error}. Correct it") from error
-
-
-def _mapping(value: Any, where: str) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        raise CheckpointError(f"{where} must be an object, not {value!r}")
-    return value
-
-
-def _strings(value: Any, where: str) -> list[str]:
-    if not isinstance(value, list) or not all(isinstance(entry, str) for entry in value):
-        raise CheckpointError(f"{where} must be a list of strings, not {value!r}")
-    return value

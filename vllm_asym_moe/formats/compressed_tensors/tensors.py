@@ -12,17 +12,17 @@ from vllm_asym_moe.core.bitpack import (
     packed_widths,
     unpack_codes,
 )
-from vllm_asym_moe.core.codes import Codes
-from vllm_asym_moe.core.weight import QuantizedWeight
 from vllm_asym_moe.formats.base import FLOATS, Form, Format, Shape, WeightScheme, WeightSpec
 
+METHOD = "compressed-tensors"
 PACKED, SCALE, ZERO_POINT = "weight_packed", "weight_scale", "weight_zero_point"
 SHAPE, GROUP_INDEX = "weight_shape", "weight_g_idx"
 
 
 class PackQuantized(Format):
     codes, scale, zero, shape = PACKED, SCALE, ZERO_POINT, SHAPE
-    leftovers = (GROUP_INDEX, "input_scale", "input_zero_point")
+    group_index, leftovers = GROUP_INDEX, ("input_scale", "input_zero_point")
+    rows_axis = 0
 
     def forms(self, suffix: str, spec: WeightSpec) -> list[Form]:
         rows, groups, bits = spec.rows, spec.groups, spec.scheme.bits
@@ -33,8 +33,6 @@ class PackQuantized(Format):
         if suffix == ZERO_POINT:
             packed = [("int32", (words, groups)) for words in _word_counts(rows, bits)]
             return [*packed, ("int8", (rows, groups))]
-        if suffix == GROUP_INDEX:
-            return [(dtype, (spec.columns,)) for dtype in ("int32", "int64")]
         return []
 
     def sizes(self, scheme: WeightScheme, shapes: Mapping[str, Shape]) -> list[tuple[int, int]]:
@@ -49,10 +47,20 @@ class PackQuantized(Format):
         # Where a damaged tensor leaves two heights, that of whole words is the likelier.
         return [(n, k) for n in sorted(rows, key=lambda n: n % 8 > 0) for k in columns if n and k]
 
-    def decode(self, tensors: Mapping[str, torch.Tensor], spec: WeightSpec, rows: slice) -> Codes:
-        zero_point = None if spec.scheme.symmetric else tensors[ZERO_POINT][None]
-        stored = tensors[PACKED][None], tensors[SCALE][None], zero_point
-        return QuantizedWeight(*stored, *spec.scheme.grouping, spec.columns).unpack(rows)
+    def pack_quantized(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+        return tensor
+
+    def split_rows(
+        self, suffix: str, tensor: torch.Tensor, half: WeightSpec, interleaved: bool
+    ) -> tuple[torch.Tensor, ...]:
+        whole, bits = replace(half, rows=2 * half.rows), half.scheme.bits
+        if suffix == GROUP_INDEX:
+            return tensor, tensor
+        if suffix == ZERO_POINT and tensor.dtype == torch.int32:
+            cut_in_word = len(tensor) * 32 != whole.rows * bits or len(tensor) % 2
+            if interleaved or cut_in_word:
+                tensor = plain_zero_points(tensor, bits, whole.rows)
+        return (tensor[0::2], tensor[1::2]) if interleaved else tensor.chunk(2)
 
     def value_problem(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> str | None:
         if suffix == PACKED:
@@ -65,23 +73,10 @@ class PackQuantized(Format):
             spec.columns,
         ]:
             return f"says {said}, but the weight is [{spec.rows}, {spec.columns}]"
-        if suffix == GROUP_INDEX and (tensor != -1).any():  # -1: it was never set
-            in_order = torch.arange(spec.columns, device=tensor.device)
-            if (tensor != in_order // (spec.scheme.group_size or spec.columns)).any():
-                return "reorders the columns into other groups than the config's"
         return super().value_problem(suffix, tensor, spec)
 
 
-def split_rows(
-    suffix: str, tensor: torch.Tensor, half: WeightSpec, interleaved: bool
-) -> tuple[torch.Tensor, ...]:
-    """Gate's and up's tensors, from that of a weight that holds both."""
-    whole, bits = replace(half, rows=2 * half.rows), half.scheme.bits
-    if suffix == ZERO_POINT and tensor.dtype == torch.int32:
-        cut_in_word = len(tensor) * 32 != whole.rows * bits or len(tensor) % 2
-        if interleaved or cut_in_word:
-            tensor = plain_zero_points(tensor, bits, whole.rows)
-    return (tensor[0::2], tensor[1::2]) if interleaved else tensor.chunk(2)
+PACK_QUANTIZED = PackQuantized()
 
 
 def plain_zero_points(zero: torch.Tensor, bits: int, rows: int) -> torch.Tensor:

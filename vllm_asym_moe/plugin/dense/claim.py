@@ -9,16 +9,19 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_asym_moe.checkpoint.headers import read_tensor
 from vllm_asym_moe.checkpoint.model_config import ties_embeddings
 from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import DRAFT, ENCODER, Place
+from vllm_asym_moe.core.reordering import column_order
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.plugin import compat, support
 from vllm_asym_moe.plugin.claims import DenseClaim
-from vllm_asym_moe.plugin.errors import AsymMoEError
+from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.matching import Matcher
 from vllm_asym_moe.plugin.source import Source
 
+_OWN_INPUTS = "input_size_per_partition"
 # For models that declare no mapping of their own.
 _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
@@ -34,8 +37,15 @@ def claim_dense(
     """`configured` gives the config's own word on the layer, for where the files have none."""
     is_table = isinstance(layer, VocabParallelEmbedding)
     modules = _find(layer, prefix, matcher, {**_FUSED, **fused}) if matcher else []
+    ranks = 1 if is_table else layer.input_size // vars(layer).get(_OWN_INPUTS, layer.input_size)
     if not modules and not (matcher and matcher.knows(prefix)):
-        return DenseClaim(source, prefix, configured())
+        scheme = configured()
+        if scheme and scheme.reordered and ranks > 1 and source.loads_whole:
+            raise AsymMoEError(
+                f"tensor parallel splits the reordered columns of {prefix}, for which we must read "
+                "the checkpoint's headers. Serve it from a folder of safetensors files"
+            )
+        return DenseClaim(source, prefix, scheme, ranks=ranks)
     if not modules and matcher and not is_table:
         modules = matcher.by_shape(prefix, layer.output_size, layer.input_size)
         if len({module.scheme for module in modules}) > 1:
@@ -43,7 +53,7 @@ def claim_dense(
             modules = [module for module in modules if module.scheme == scheme]
 
     schemes = list(dict.fromkeys(module.scheme for module in modules))
-    claim = DenseClaim(source, prefix, None, tuple(module.name for module in modules))
+    claim = DenseClaim(source, prefix, None, tuple(module.name for module in modules), ranks=ranks)
     if not any(schemes):
         return claim
     if refusal := support.fusion_refusal(modules):
@@ -53,8 +63,8 @@ def claim_dense(
     if len(schemes) > 1:
         return replace(claim, unpack_reason="vLLM fuses them with weights in another scheme")
     assert matcher is not None
-    reasons = (_unpack_reason(layer, module, source, matcher) for module in modules)
-    reason = next(filter(None, reasons), None)
+    reasons = (_unpack_reason(layer, module, claim, matcher) for module in modules)
+    reason = next(filter(None, reasons), None) or _unlike_orders(modules, source)
     return replace(claim, scheme=None if reason else schemes[0], unpack_reason=reason)
 
 
@@ -71,10 +81,11 @@ def _find(
     return []
 
 
-def _unpack_reason(layer: Any, module: Module, source: Source, matcher: Matcher) -> str | None:
+def _unpack_reason(layer: Any, module: Module, claim: DenseClaim, matcher: Matcher) -> str | None:
+    source, release = claim.source, compat.release()
     assert module.spec is not None
     assert source.checkpoint is not None
-    scheme, words = module.spec.scheme, module.shape(module.spec.format.codes)[1]
+    scheme, codes = module.spec.scheme, module.shape(module.spec.format.codes)
     if not matcher.renames_alike(module):
         return "vLLM's loader knows only the names of their unquantized tensors"
     if (place := source.towers.place_of(module.name)) == Place(ENCODER, None):
@@ -92,6 +103,21 @@ def _unpack_reason(layer: Any, module: Module, source: Source, matcher: Matcher)
     else:
         columns, parts = layer.input_size, getattr(layer, "output_partition_sizes", [])
     spec = replace(module.spec, columns=columns)
-    return support.unpack_reason(spec, words, compat.release()) or support.cuts_zero_points(
-        scheme, *parts
-    )
+    built = support.dense_scheme(scheme, claim.ranks, release)
+    reason = support.unpack_reason(spec, codes, claim.ranks, release)
+    return reason or support.cuts_zero_points(built, *parts)
+
+
+def _unlike_orders(modules: Sequence[Module], source: Source) -> str | None:
+    """The parts of a fused layer share its inputs, and as a rule their order too."""
+    assert source.checkpoint is not None
+    with reported():
+        orders = [
+            column_order(
+                read_tensor(source.checkpoint.location, m.tensors[m.spec.format.group_index])
+            )
+            for m in modules
+            if len(modules) > 1 and m.spec and m.spec.scheme.reordered
+        ]
+    alike = all(order.equal(orders[0]) for order in orders)
+    return None if alike else "vLLM fuses them with weights whose columns are in another order"

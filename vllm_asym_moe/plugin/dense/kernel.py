@@ -67,7 +67,7 @@ class AsymLinearKernel(MPLinearKernel):
         if serving is not None and not isinstance(serving, cls.config_class):
             return False, "it serves only with --quantization asym_moe"
         if getattr(c, "has_g_idx", False):
-            return False, "actorder: group is not supported"
+            return False, "it takes columns that are sorted by group"
         weight_type = c.weight_type
         middle = 0 if c.zero_points else 2 ** (weight_type.size_bits - 1)
         if not weight_type.is_integer() or weight_type.is_signed() or weight_type.bias != middle:

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
 )
 
 from vllm_asym_moe.core.selfcheck import KernelCheckError
-from vllm_asym_moe.formats.base import REDOWNLOAD, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.base import REDOWNLOAD, WeightSpec
 from vllm_asym_moe.formats.compressed_tensors.tensors import (
     PACKED,
     SCALE,
@@ -22,8 +22,10 @@ from vllm_asym_moe.formats.compressed_tensors.tensors import (
 )
 from vllm_asym_moe.plugin import compat, support
 from vllm_asym_moe.plugin.arrivals import Arrivals, part_name
+from vllm_asym_moe.plugin.claims import DenseClaim
 from vllm_asym_moe.plugin.dense.choice import prefers_ours
 from vllm_asym_moe.plugin.dense.kernel import AsymLinearKernel
+from vllm_asym_moe.plugin.dense.order import InputOrder
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.summary import Summary
 from vllm_asym_moe.plugin.validation import check_loaded
@@ -32,14 +34,22 @@ from vllm_asym_moe.plugin.validation import check_loaded
 class CheckedWNA16(CompressedTensorsWNA16):
     optional_parts: tuple[str, ...] = ()  # of a fused layer
     kernel: Any
+    _order: InputOrder | None = None
     _spare: Any = None  # vLLM's kernel, until ours has taken the first weights in its place
 
-    def __init__(self, original: Any, scheme: WeightScheme, summary: Summary) -> None:
+    def __init__(self, original: Any, claim: DenseClaim, summary: Summary) -> None:
         self.__dict__.update(vars(original))  # the constructor's arguments differ by release
-        self._scheme, self._summary = scheme, summary
+        assert claim.scheme is not None
+        assert claim.built is not None
+        self._stored, self._ranks, self._summary = claim.scheme, claim.ranks, summary
+        self._scheme = replace(claim.built, reordered=False)
+        self._spread = self._stored.reordered and self._ranks > 1
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
-        about = f"no kernel serves {self.layer_name}"
+        about, inputs = f"no kernel serves {self.layer_name}", sizes["input_size_per_partition"]
+        if self._spread:
+            columns = support.built_columns(self._stored, sizes["input_size"], self._ranks)
+            sizes |= {"input_size": columns, "input_size_per_partition": columns // self._ranks}
         if reason := support.dense_refusal(
             self._scheme.group_size, sizes["input_size_per_partition"]
         ):
@@ -47,6 +57,7 @@ class CheckedWNA16(CompressedTensorsWNA16):
         with reported(ValueError, AssertionError, about=about):
             super().create_weights(layer, **sizes)
             self._choose_kernel()
+        layer.input_size_per_partition = inputs
         self._additional_config = get_current_vllm_config().additional_config
         self._spec = WeightSpec(self._scheme, sizes["output_size"], sizes["input_size"])
         self._arrivals = Arrivals(layer)
@@ -57,6 +68,14 @@ class CheckedWNA16(CompressedTensorsWNA16):
                 parameter.weight_loader, self.layer_name, suffix, self._spec, sizes["params_dtype"]
             )
             self._arrivals.watch(suffix, parameter)
+        if self._stored.reordered:
+            parts, width = len(sizes["output_partition_sizes"]), sizes["input_size_per_partition"]
+            self._order = InputOrder(layer, self.layer_name, parts, width, self._ranks)
+
+    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if self._order:
+            x = x.index_select(-1, layer.weight_order[0])
+        return super().apply_weights(layer, x, bias)
 
     def check_loaders(self, layer: Any) -> None:
         """Some models give `weight` and `weight_scale` a loader that shards in its own way."""
@@ -73,6 +92,8 @@ class CheckedWNA16(CompressedTensorsWNA16):
             for part in self._arrivals.lacking(layer, suffix, self.optional_parts):
                 name = part_name(layer, self.layer_name, part)
                 raise AsymMoEError(f"the checkpoint lacks {name}.{suffix}. {REDOWNLOAD}")
+        if self._order:
+            self._order.finish(expected=any(self._arrivals.seen.values()))
         self._arrivals.seen.clear()
         device = layer.weight_packed.device  # some kernels delete this parameter
         with reported(ValueError, KernelCheckError, about=self.layer_name):
@@ -84,7 +105,8 @@ class CheckedWNA16(CompressedTensorsWNA16):
 
     def _choose_kernel(self) -> None:
         chosen = self.kernel
-        if (wrong := compat.misreads_zero_points(chosen)) or prefers_ours(chosen):
+        # Some of vLLM's kernels take their sizes from the layer, which a spread weight outgrows.
+        if (wrong := self._spread or compat.misreads_zero_points(chosen)) or prefers_ours(chosen):
             self.kernel = AsymLinearKernel(chosen.config, PACKED, SCALE, ZERO_POINT)
             self._spare = None if wrong else chosen
         if envs.VLLM_BATCH_INVARIANT and isinstance(self.kernel, AsymLinearKernel):

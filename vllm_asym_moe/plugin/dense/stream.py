@@ -1,95 +1,120 @@
 """Dense tensors on their way from the files to the model's own loader."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
-from vllm_asym_moe.checkpoint.description import Checkpoint
-from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import DRAFT, LANGUAGE, SPEECH, Place
 from vllm_asym_moe.core.log import logger
-from vllm_asym_moe.formats.base import WEIGHT, WeightSpec
+from vllm_asym_moe.formats.base import BIAS, WEIGHT, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.compressed_tensors.tensors import SHAPE
+from vllm_asym_moe.plugin import compat, support
 from vllm_asym_moe.plugin.claims import DenseClaim
+from vllm_asym_moe.plugin.dense.convert import converted, unpacked
 from vllm_asym_moe.plugin.errors import AsymMoEError
+from vllm_asym_moe.plugin.source import Source
 from vllm_asym_moe.plugin.validation import check_loaded
-
-_WEIGHTS_AT_ONCE = 2**24
 
 
 class DenseStream:
-    """Drops tensors that play no part, and unpacks the modules that vLLM built unquantized."""
+    """Drops tensors that play no part, and converts the modules that vLLM built in another form."""
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        source: Source,
         claims: Collection[DenseClaim],
         built: Collection[Place],
-        dtype: torch.dtype,
+        unbiased: Collection[str],  # modules whose layer has no bias
     ) -> None:
-        self._checkpoint, self._dtype = checkpoint, dtype
+        self._source, self._unbiased, self._release = source, unbiased, compat.release()
+        self._modules = source.checkpoint.dense if source.checkpoint else {}
         self._waiting: dict[str, dict[str, torch.Tensor]] = {}
-        packed = {name for claim in claims if claim.scheme for name in claim.modules}
+        self._specs = {name: module.spec for name, module in self._modules.items()}
+        self._ranks = {name: c.ranks for c in claims if c.scheme for name in c.modules}
         self._unpacked = {
             name
-            for name, module in checkpoint.dense.items()
-            if module.scheme and not module.scheme.unsupported and name not in packed
-            if _is_wanted(checkpoint.towers.place_of(name), built)
+            for name, module in self._modules.items()
+            if module.scheme and not module.scheme.unsupported and name not in self._ranks
+            if _is_wanted(source.towers.place_of(name), built)
         }
         reasons = {name: claim.unpack_reason for claim in claims for name in claim.modules}
         self._announce({name: reasons.get(name) for name in sorted(self._unpacked)})
 
     def convert(
-        self, name: str, module: Module, suffix: str, tensor: torch.Tensor
+        self, name: str, module: str, suffix: str, tensor: torch.Tensor
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        spec, format = module.spec, self._checkpoint.quant_config.format
-        if module.scheme is None and suffix == format.codes:
-            raise AsymMoEError(f"{name} is quantized, and the running model's weight is not")
-        if spec is None or spec.scheme.unsupported:
+        config, spec = self._source.quant_config, self._specs.get(module)
+        if module in self._modules:
+            scheme = self._modules[module].scheme
+            if scheme is None and suffix == config.format.codes:
+                raise AsymMoEError(f"{name} is quantized, and the running model's weight is not")
+        else:
+            scheme = config.scheme_of(module)
+        if scheme is None or scheme.unsupported:
             yield name, tensor
-        elif module.name in self._unpacked and suffix in spec.required:
-            tensors = self._waiting.setdefault(module.name, {})
-            tensors[suffix] = tensor.clone()  # a streaming loader uses its buffer again
-            if len(tensors) == len(spec.required):
-                yield (
-                    f"{module.name}.{WEIGHT}",
-                    self._unpack(module, self._waiting.pop(module.name)),
-                )
-        elif not spec.is_idle(suffix):
-            yield name, tensor
-        elif suffix != format.shape:
-            check_loaded(name, suffix, tensor, spec, self._dtype)
-        elif module.name not in self._unpacked:
-            yield name, tensor  # a reload waits for it
+        elif not scheme.holds(suffix):
+            # AutoGPTQ gives every weight a bias.
+            if not (suffix == BIAS and module in self._unbiased and not tensor.any()):
+                yield name, tensor
+        elif not self._is_converted(module, scheme):
+            if spec is None or not spec.is_idle(suffix) or suffix == SHAPE:  # a reload waits for it
+                yield name, tensor
+            else:
+                check_loaded(name, suffix, tensor, spec, self._source.dtype)
+        elif spec is None or not spec.is_idle(suffix):
+            # A streaming loader uses its buffer again.
+            self._waiting.setdefault(module, {})[suffix] = tensor.clone()
+            if self._lacking(module, scheme) is None:
+                yield from ((f"{module}.{s}", t) for s, t in self._whole(module, scheme))
+        elif suffix != SHAPE:
+            check_loaded(name, suffix, tensor, spec, self._source.dtype)
 
     def finish(self) -> None:
-        waiting, self._waiting = self._waiting, {}
-        for name, tensors in waiting.items():
-            spec = self._checkpoint.dense[name].spec
-            assert spec is not None
-            lacking = next(suffix for suffix in spec.required if suffix not in tensors)
+        for module in self._waiting:
+            stored = self._modules.get(module)
+            scheme = stored.scheme if stored else self._source.quant_config.scheme_of(module)
+            assert scheme is not None
+            lacking, self._waiting = self._lacking(module, scheme), {}
             raise AsymMoEError(
-                f"the checkpoint lacks {name}.{lacking}. vLLM holds this weight unquantized, so "
-                "its tensors must come in one call"
+                f"the checkpoint lacks {module}.{lacking}. vLLM holds this weight in another "
+                "form, so its tensors must come in one call"
             )
 
-    def _unpack(self, module: Module, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
-        spec: WeightSpec = self._checkpoint.exact_spec(module)
+    def _is_converted(self, module: str, scheme: WeightScheme) -> bool:
+        built = support.dense_scheme(scheme, 1, self._release)
+        return module in self._unpacked or scheme.reordered or built != scheme
+
+    def _lacking(self, module: str, scheme: WeightScheme) -> str | None:
+        required = scheme.required
+        return next((suffix for suffix in required if suffix not in self._waiting[module]), None)
+
+    def _whole(self, module: str, scheme: WeightScheme) -> Iterable[tuple[str, torch.Tensor]]:
+        tensors, dtype = self._waiting.pop(module), self._source.dtype
+        spec = self._specs[module] = self._spec(module, scheme, tensors)
         for suffix, tensor in tensors.items():
-            check_loaded(module.tensor_name(suffix), suffix, tensor, spec, self._dtype)
-        weight = tensors[spec.format.codes].new_empty(spec.rows, spec.columns, dtype=self._dtype)
-        step = max(1, _WEIGHTS_AT_ONCE // spec.columns)
-        for start in range(0, spec.rows, step):
-            rows = slice(start, start + step)
-            weight[rows] = spec.format.decode(tensors, spec, rows).dequantize()[0]
-        return weight
+            check_loaded(f"{module}.{suffix}", suffix, tensor, spec, dtype)
+        if module in self._unpacked:
+            return [(WEIGHT, unpacked(tensors, spec, dtype))]
+        ranks = self._ranks.get(module, 1)
+        built = support.dense_scheme(scheme, ranks, self._release)
+        return converted(tensors, spec, built, ranks).items()
+
+    def _spec(
+        self, module: str, scheme: WeightScheme, tensors: dict[str, torch.Tensor]
+    ) -> WeightSpec:
+        if (checkpoint := self._source.checkpoint) and module in self._modules:
+            return checkpoint.exact_spec(self._modules[module])
+        assert scheme.format is not None
+        sizes = scheme.format.sizes(scheme, {s: tuple(each.shape) for s, each in tensors.items()})
+        return WeightSpec(scheme, *next(iter(sizes), (1, 1)))  # which a misshapen tensor then fails
 
     def _announce(self, reasons: dict[str, str | None]) -> None:
         for reason, count in Counter(reasons.values()).items():
             logger.warning(
                 "asym_moe unpacks %d dense weights to %s, such as %s, because %s",
                 count,
-                str(self._dtype).removeprefix("torch."),
+                str(self._source.dtype).removeprefix("torch."),
                 next(name for name in reasons if reasons[name] == reason),
                 reason or "vLLM builds their layers unquantized",
             )

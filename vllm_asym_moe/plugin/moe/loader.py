@@ -2,11 +2,17 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 
+from vllm_asym_moe.core.reordering import column_order
 from vllm_asym_moe.formats.base import BIAS, REDOWNLOAD
-from vllm_asym_moe.formats.compressed_tensors.tensors import SCALE, split_rows
+from vllm_asym_moe.formats.compressed_tensors.tensors import (
+    GROUP_INDEX,
+    PACK_QUANTIZED,
+    PACKED,
+)
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.moe.staging import Projection
 from vllm_asym_moe.plugin.validation import check_loaded
@@ -35,6 +41,10 @@ class ExpertLoader:
         self._arrived: set[tuple[int, str, str]] = set()  # local expert, shard id, suffix
         # Made once for all experts, until `finish`: a view costs as much as a small copy.
         self._staged: dict[Hashable, torch.Tensor] = {}
+        # By local expert and shard id, until `finish`: views of the parameters that hold them.
+        self._orders: dict[tuple[int, str], torch.Tensor] = {}
+        # By local expert: calls of `_place` that need an order which has yet to arrive.
+        self._waiting: dict[int, list[Callable[[], None]]] = {}
         self._scales_seen: set[str] = set()
         self._scale_dtypes: dict[str, torch.dtype] = {}  # fixed by the first finished load
 
@@ -82,6 +92,7 @@ class ExpertLoader:
     def finish(self, scale_dtypes: Mapping[str, torch.dtype], may_be_empty: bool) -> None:
         """Raise unless every tensor of every local expert has arrived since the last call."""
         arrived, self._arrived, self._staged = self._arrived, set(), {}
+        self._orders, self._waiting = {}, {}
         missing = [
             self._name(expert, projection, suffix)
             for index, expert in enumerate(self.local_experts())
@@ -109,7 +120,9 @@ class ExpertLoader:
             return False
         shard_ids = ("w1", "w3") if shard_id == _GATE_UP else (shard_id,)
         projection = self.projections[shard_ids[0]]
-        spec, name = projection.spec(self.logical(expert)), self._name(expert, projection, suffix)
+        spec = projection.spec(self.logical(expert))
+        suffix = PACK_QUANTIZED.renamed(suffix, spec.format)  # as the checkpoint has it
+        name = self._name(expert, projection, suffix)
         if suffix not in self._required(projection, expert):
             raise AsymMoEError(f"{name} is no tensor of an expert in {spec.scheme}. {REDOWNLOAD}")
         if param.is_meta or tensor.is_meta:
@@ -120,7 +133,8 @@ class ExpertLoader:
                 share.copy_(tensor.new_empty(share.shape, device="meta"))
         elif shard_id == _GATE_UP:
             check_loaded(name, suffix, tensor, replace(spec, rows=2 * spec.rows), self.dtype)
-            parts = split_rows(suffix, tensor, spec, self._interleaved)
+            with reported(about=name):
+                parts = spec.format.split_rows(suffix, tensor, spec, self._interleaved)
             for each, part in zip(shard_ids, parts, strict=True):
                 self._stage(param, part, suffix, each, expert, index)
         else:
@@ -138,18 +152,60 @@ class ExpertLoader:
     ) -> None:
         projection = self.projections[shard_id]
         spec, name = projection.spec(self.logical(expert)), self._name(expert, projection, suffix)
-        if suffix == SCALE and tensor.is_floating_point():
+        if suffix == spec.format.scale and tensor.is_floating_point():
             self._fit_scale_dtype(param, projection.matrix, tensor.dtype)
         check_loaded(name, suffix, tensor, spec, self.dtype)
-        if suffix == SCALE and tensor.dtype != param.dtype:
+        if suffix == spec.format.scale and tensor.dtype != param.dtype:
             _require_exact(name, tensor, param.dtype)
-        with reported(ValueError, about=name):
-            shard = projection.shard(tensor, suffix, spec.scheme, param.device)
-        key = (param.data_ptr(), param.dtype, shard_id, suffix, spec.scheme)
-        if key not in self._staged:
-            self._staged[key] = projection.staged(param, suffix, spec.scheme)
-        self._staged[key][index].copy_(shard)
         self._arrived.add((index, shard_id, suffix))
+        self._place(param, tensor, suffix, shard_id, expert, index)
+
+    def _place(
+        self,
+        param: torch.Tensor,
+        tensor: torch.Tensor,
+        suffix: str,
+        shard_id: str,
+        expert: int,
+        index: int,
+    ) -> None:
+        projection = self.projections[shard_id]
+        spec = projection.spec(self.logical(expert))
+        served = spec.format.renamed(suffix, PACK_QUANTIZED)
+        needs = self._needed_orders(served, shard_id, expert)
+        if any(each and (index, each) not in self._orders for each in needs):
+            held = tensor.clone()  # a streaming loader uses its buffer again
+            call = partial(self._place, param, held, suffix, shard_id, expert, index)
+            self._waiting.setdefault(index, []).append(call)
+            return
+        key = (param.data_ptr(), param.dtype, shard_id, served, spec.scheme)
+        if key not in self._staged:
+            self._staged[key] = projection.staged(param, served, spec.scheme)
+        target = self._staged[key][index]
+        if any(needs) or spec.format != PACK_QUANTIZED:  # a GPU moves codes about much faster
+            tensor = spec.format.pack_quantized(suffix, tensor.to(param.device), spec)
+        if served == GROUP_INDEX:
+            self._orders[index, shard_id] = target.copy_(column_order(tensor))
+            for waiting in self._waiting.pop(index, ()):
+                waiting()
+            return
+        orders = (self._orders[index, each] if each else None for each in needs)
+        with reported(ValueError, about=self._name(expert, projection, suffix)):
+            target.copy_(projection.shard(tensor, served, spec.scheme, param.device, *orders))
+
+    def _needed_orders(self, suffix: str, shard_id: str, expert: int) -> tuple[str | None, ...]:
+        """The shard ids whose order of columns a tensor's rows, and its columns, are put in.
+
+        Down's inputs are gate and up's outputs, so sorting their rows spares down a gather.
+        """
+        by_down = shard_id != "w2" and suffix != GROUP_INDEX
+        sources = ("w2" if by_down else None, shard_id if suffix == PACKED else None)
+        return tuple(
+            each
+            if each and self.projections[each].schemes[self.logical(expert)].reordered
+            else None
+            for each in sources
+        )
 
     def _fit_scale_dtype(self, param: torch.Tensor, matrix: str, dtype: torch.dtype) -> None:
         """Scales keep the checkpoint's dtype, which only its tensors tell: a cast would round."""

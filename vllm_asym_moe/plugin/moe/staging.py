@@ -15,9 +15,16 @@ import torch
 
 from vllm_asym_moe.core.bitpack import as_unsigned, ceil_div, pack_codes, unpack_codes
 from vllm_asym_moe.core.layout import ExpertsLayout, MatrixLayout, PackedMatrix
+from vllm_asym_moe.core.reordering import take_codes
 from vllm_asym_moe.core.weight import QuantizedWeight
 from vllm_asym_moe.formats.base import BIAS, WeightScheme, WeightSpec
-from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED, SCALE, ZERO_POINT
+from vllm_asym_moe.formats.compressed_tensors.tensors import (
+    GROUP_INDEX,
+    PACKED,
+    SCALE,
+    ZERO_POINT,
+    plain_zero_points,
+)
 from vllm_asym_moe.formats.experts import ExpertSchemes
 
 EXPONENT = "weight_exponent"
@@ -39,6 +46,10 @@ class Projection:
     place: int = 0  # among the `places` projections that share the matrix
     places: int = 1
 
+    @property
+    def reordered(self) -> bool:
+        return any(scheme.reordered for scheme in self.schemes)
+
     def spec(self, expert: int) -> WeightSpec:
         return WeightSpec(self.schemes[expert], *self.shape)
 
@@ -49,6 +60,8 @@ class Projection:
     def staged(self, parameter: torch.Tensor, suffix: str, scheme: WeightScheme) -> torch.Tensor:
         """`parameter`, seen as the stacked checkpoint tensors of this shard, at 4 or 8 bits."""
         region, bits = self.region(parameter), self.layout.bits
+        if suffix == GROUP_INDEX:
+            return region
         rows, groups = len(self.rows), len(self._groups(scheme))
         shape = {
             PACKED: (rows, ceil_div(len(self.columns) * bits, 32)),
@@ -61,12 +74,27 @@ class Projection:
         return region[:, : math.prod(shape)].unflatten(1, shape)
 
     def shard(
-        self, tensor: torch.Tensor, suffix: str, scheme: WeightScheme, device: torch.device
+        self,
+        tensor: torch.Tensor,
+        suffix: str,
+        scheme: WeightScheme,
+        device: torch.device,
+        row_order: torch.Tensor | None = None,
+        column_order: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """This rank's part of a whole checkpoint tensor, in the form that `staged` has."""
-        rows, groups = _slice(self.rows), _slice(self._groups(scheme))
+        """This rank's part of a whole `pack-quantized` tensor, in the form that `staged` has.
+
+        With an order, the part is cut from the weight whose rows or columns were put in it.
+        """
+        groups, width = _slice(self._groups(scheme)), self.shape[1]
+        rows = _slice(self.rows) if row_order is None else row_order[_slice(self.rows)]
+        if suffix == PACKED and column_order is not None:
+            columns = column_order[_slice(self.columns)]
+            return take_codes(tensor, scheme.bits, width, columns, self.layout.bits)[rows]
         if suffix == PACKED:
-            return self._codes(tensor[rows], scheme.bits, self.shape[1], self.columns, device)
+            return self._codes(tensor[rows], scheme.bits, width, self.columns, device)
+        if suffix == ZERO_POINT and row_order is not None:
+            tensor = plain_zero_points(tensor, scheme.bits, self.shape[0])
         if suffix == SCALE:
             return tensor[rows, groups]
         if suffix == BIAS:

@@ -1,6 +1,7 @@
 """Experts' tensors on their way from the files to the model's own loader.
 
-They leave as one tensor for each expert and projection, the form that every model knows.
+They leave as one tensor for each expert and projection, under `pack-quantized` names, as every
+model knows them. For our own layers they keep their format, so that only their rank converts them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,13 +12,12 @@ import torch
 from vllm_asym_moe.checkpoint.names import PROJECTIONS, ExpertName, separate_projections
 from vllm_asym_moe.formats.base import BIAS, REDOWNLOAD, WEIGHT, WeightSpec
 from vllm_asym_moe.formats.compressed_tensors.tensors import (
-    GROUP_INDEX,
+    PACK_QUANTIZED,
     SHAPE,
     packed_zero_points,
-    split_rows,
 )
 from vllm_asym_moe.plugin.claims import ExpertsClaim
-from vllm_asym_moe.plugin.errors import AsymMoEError
+from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.support import OWN_STACKING
 from vllm_asym_moe.plugin.validation import check_loaded
 
@@ -51,14 +51,23 @@ def convert(
             continue
         if len(roles) == 2 or not claim.ours:  # our own loader checks what reaches it
             check_loaded(name, suffix, piece, whole, claim.source.dtype)
+        served = spec.format.renamed(suffix, PACK_QUANTIZED)
         if claim.source.model_type in OWN_STACKING and found.expert is not None:
-            yield name, piece
+            piece = piece if claim.ours else _for_vllm(suffix, piece, whole)
+            yield (name if served == suffix else name.removesuffix(suffix) + served), piece
             continue
-        parts = split_rows(suffix, piece, spec, claim.interleaved) if len(roles) == 2 else [piece]
+        parts: Sequence[torch.Tensor] = [piece]
+        if len(roles) == 2:
+            with reported(about=name):
+                parts = spec.format.split_rows(suffix, piece, spec, claim.interleaved)
         for leaf, part in zip(separate_projections(found.projection), parts, strict=True):
-            if suffix == spec.format.zero and not claim.ours:
-                part = packed_zero_points(part, spec.scheme.bits)
-            yield f"{found.prefix}.{expert}.{leaf}.{suffix}", part
+            part = part if claim.ours else _for_vllm(suffix, part, spec)
+            yield f"{found.prefix}.{expert}.{leaf}.{served}", part
+
+
+def _for_vllm(suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+    tensor = spec.format.pack_quantized(suffix, tensor, spec)
+    return packed_zero_points(tensor, spec.scheme.bits) if suffix == spec.format.zero else tensor
 
 
 def _check_idle(
@@ -78,5 +87,5 @@ def _check_idle(
             )
     elif not spec.is_idle(suffix):
         raise AsymMoEError(f"{name} is no tensor of an expert in {spec.scheme}. {REDOWNLOAD}")
-    elif suffix in (SHAPE, GROUP_INDEX, spec.format.zero):
+    elif suffix in (SHAPE, spec.format.group_index, spec.format.zero):
         check_loaded(name, suffix, tensor, spec, claim.source.dtype)

@@ -1,6 +1,6 @@
 """Synthetic layers and inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ import torch
 from vllm_asym_moe.core.bitpack import packed_widths
 from vllm_asym_moe.core.codes import group_count
 from vllm_asym_moe.core.weight import QuantizedWeight
+from vllm_asym_moe.formats.base import Format, WeightScheme
+from vllm_asym_moe.formats.compressed_tensors.tensors import METHOD, PACK_QUANTIZED
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,24 @@ class LayerShape:
     group_size: int | None = 32
     dtype: torch.dtype = torch.bfloat16
     symmetric: bool = False
+    reordered: bool = False
+    # What vLLM's own layer is built from. Ours is the same for all.
+    method: str = METHOD
+    format: Format = PACK_QUANTIZED
+
+    @property
+    def scheme(self) -> WeightScheme:
+        form = self.bits, self.group_size, self.symmetric
+        return WeightScheme(self.format, *form, reordered=self.reordered)
+
+    def in_scheme(self, scheme: WeightScheme) -> "LayerShape":
+        return replace(
+            self,
+            **scheme.grouping._asdict(),
+            symmetric=scheme.symmetric,
+            reordered=scheme.reordered,
+            format=scheme.format or PACK_QUANTIZED,
+        )
 
 
 PRESETS = {
@@ -57,6 +77,8 @@ def random_weight(
     scale = (torch.rand(shape.experts, rows, groups, **where) + 0.5) / (spread * columns**0.5)
     packed = words(shape.experts, rows, packed_widths(columns, shape.bits)[0])
     zero_point = words(shape.experts, packed_widths(rows, shape.bits)[0], groups)
+    if shape.format != PACK_QUANTIZED and shape.bits in (4, 8):
+        zero_point |= 0x11111111  # none is 0, which readers of GPTQ disagree on
     return QuantizedWeight(
         packed=packed,
         scale=scale.to(shape.dtype),
@@ -72,6 +94,12 @@ def random_projections(shape: LayerShape, generator: torch.Generator) -> dict[st
     names = ("gate", "up") if shape.gated else ("up",)
     weights = {n: random_weight(shape, shape.intermediate, shape.hidden, generator) for n in names}
     return weights | {"down": random_weight(shape, shape.hidden, shape.intermediate, generator)}
+
+
+def random_orders(experts: int, columns: int, generator: torch.Generator) -> torch.Tensor:
+    """int32 [experts, columns]"""
+    noise = torch.rand(experts, columns, generator=generator, device=generator.device)
+    return noise.argsort().int()
 
 
 def random_inputs(

@@ -63,9 +63,11 @@ def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
             if scheme.unsupported:
                 notes.append(f"Dense {role} is left out: {scheme.unsupported}.")
                 continue
-            shape = replace(shape, **scheme.grouping._asdict(), symmetric=scheme.symmetric)
+            shape = shape.in_scheme(scheme)
         if size is None:
             notes.append(f"Dense {role} is left out: --tp {tp} does not divide it.")
+        elif shape.reordered and tp > 1 and role in ROLES[1::2]:
+            notes.append(f"Dense {role} is left out: --tp {tp} splits its reordered columns.")
         elif reason := dense_refusal(shape.group_size, size[1]):
             notes.append(f"Dense {role} is left out: {reason}.")
         else:

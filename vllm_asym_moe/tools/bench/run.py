@@ -11,7 +11,6 @@ import triton
 from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
-from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.tools.bench.baselines import STOCK, Baseline, Supplier, one_line
 from vllm_asym_moe.tools.bench.batch import Batch
 from vllm_asym_moe.tools.bench.dense_cases import DenseShard
@@ -103,8 +102,7 @@ def _measure_ours(workload: Workload, options: Options, bandwidth: float) -> _Me
     assert plan is not None  # a workload is on a GPU or in the interpreter
     default = heuristic_plan(current_gpu(), problem)
     tiles = "default" if plan.steps == default.steps else "tuned"
-    scheme = str(WeightScheme(None, shape.bits, shape.group_size, shape.symmetric))
-    report = LayerReport(workload.name, problem.key, scheme, plan.variant, tiles)
+    report = LayerReport(workload.name, problem.key, str(shape.scheme), plan.variant, tiles)
     if plan.variant != default.variant:
         report.notes.append(f"The {default.variant} kernels are not in use: see stderr's warning.")
 

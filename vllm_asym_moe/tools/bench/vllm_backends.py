@@ -6,17 +6,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
-    CompressedTensorsConfig,
-)
-
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.config import AsymMoEConfig
 from vllm_asym_moe.tools.bench.baselines import STOCK, Baseline, Offer, one_line
 from vllm_asym_moe.tools.bench.batch import Layer
-from vllm_asym_moe.tools.bench.cases import LayerShape
+from vllm_asym_moe.tools.bench.stored import section
 from vllm_asym_moe.tools.bench.vllm_layers import build, loaded_copies
-from vllm_asym_moe.tools.bench.workload import ExpertsWorkload, Workload
+from vllm_asym_moe.tools.bench.workload import Site, Workload
 
 _OPTIONS = ("moe_backend", "linear_backend")
 
@@ -28,10 +24,10 @@ class Backends:
 
     def offer(self, workload: Workload) -> Offer:
         """One baseline for each class of kernel, under the first name that gives it."""
-        offer, seen = Offer(), set()
-        for name in (STOCK, *_names(_option(workload))):
+        offer, seen, site = Offer(), set(), workload.site
+        for name in (STOCK, *_names(_option(site))):
             try:
-                kernel = self._kernel(workload, name)
+                kernel = self.kernel(site, name)
                 if _is_ours(kernel):  # which vLLM is given last, once the plugin has built a layer
                     raise ValueError("none of its own kernels takes this layer")
             except Exception as refusal:  # vLLM refuses with many types
@@ -41,40 +37,43 @@ class Backends:
                 seen.add(kernel)
                 copies = partial(self._copies, workload, name)
                 offer.baselines.append(Baseline(name, kernel.__name__, copies))
-        if not isinstance(workload, ExpertsWorkload):
+        if not site.of_experts:
             try:
-                served = self._kernel(workload, STOCK, AsymMoEConfig)
+                served = self.kernel(site, STOCK, AsymMoEConfig)
                 offer.left_to = None if _is_ours(served) else served.__name__
             except Exception as refusal:
                 offer.notes.append(f"The plugin does not build this layer: {one_line(refusal)}")
         return offer
 
-    def _kernel(self, workload: Workload, name: str, quantization: Any = None) -> type:
-        self._choose(workload, name, quantization or CompressedTensorsConfig)
+    def kernel(self, site: Site, name: str = STOCK, quantization: Any = None) -> type:
+        """Raises whatever vLLM refuses the layer with."""
+        self._choose(site, name, quantization)
         with _quiet():
-            layer = build(self._config, workload)
-        if not isinstance(workload, ExpertsWorkload):
-            return type(layer.scheme.kernel)
+            layer = build(self._config, site)
+        if not site.of_experts:
+            return compat.dense_kernel(layer)
         kernel = compat.experts_kernel(layer.quant_method)
-        if layer.quant_method.is_monolithic:
+        if layer.quant_method.is_monolithic and site.device.type != "meta":  # it is to be run
             raise ValueError(f"{kernel.__name__} routes by itself, so it cannot take our routing")
         return kernel
 
     @contextmanager
     def _copies(self, workload: Workload, name: str) -> Iterator[list[Layer]]:
-        self._choose(workload, name, CompressedTensorsConfig)
+        self._choose(workload.site, name)
         with loaded_copies(self._config, workload) as layers:
             yield layers
 
-    def _choose(self, workload: Workload, name: str, quantization: Any) -> None:
-        self._config.quant_config = quantization.from_config(_section(workload.shape))
+    def _choose(self, site: Site, name: str, quantization: Any = None) -> None:
+        stored = section(site.shape)
+        quantization = quantization or compat.own_quant_config(stored["quant_method"])
+        self._config.quant_config = quantization.from_config(stored)
         for option in _OPTIONS:
-            named = option == _option(workload) and name != STOCK
+            named = option == _option(site) and name != STOCK
             setattr(self._config.kernel_config, option, name if named else "auto")
 
 
-def _option(workload: Workload) -> str:
-    return _OPTIONS[0] if isinstance(workload, ExpertsWorkload) else _OPTIONS[1]
+def _option(site: Site) -> str:
+    return _OPTIONS[0] if site.of_experts else _OPTIONS[1]
 
 
 def _names(option: str) -> list[str]:
@@ -83,22 +82,6 @@ def _names(option: str) -> list[str]:
 
 def _is_ours(kernel: type) -> bool:
     return kernel.__module__.startswith("vllm_asym_moe.")
-
-
-def _section(shape: LayerShape) -> dict[str, Any]:
-    """The quantization_config of a checkpoint in this scheme."""
-    weights = {
-        "num_bits": shape.bits,
-        "type": "int",
-        "symmetric": shape.symmetric,
-        "strategy": "group" if shape.group_size else "channel",
-        "group_size": shape.group_size,
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-    }
 
 
 @contextmanager

@@ -20,9 +20,10 @@ from vllm.v1.worker import workspace
 
 from vllm_asym_moe.core.bitpack import pack_codes
 from vllm_asym_moe.core.weight import QuantizedWeight
+from vllm_asym_moe.tools.bench import stored
 from vllm_asym_moe.tools.bench.batch import Layer, copies_needed
 from vllm_asym_moe.tools.bench.timing import measuring_device
-from vllm_asym_moe.tools.bench.workload import DenseWorkload, ExpertsWorkload, Workload
+from vllm_asym_moe.tools.bench.workload import DenseWorkload, ExpertsWorkload, Site, Workload
 
 
 @contextmanager
@@ -45,17 +46,17 @@ def worker(max_tokens: int) -> Iterator[Any]:
         yield config
 
 
-def build(config: Any, workload: Workload) -> Any:
+def build(config: Any, site: Site) -> Any:
     """An empty layer, by `config.quant_config`. Raises whatever vLLM refuses it with."""
-    shape = workload.shape
+    shape = site.shape
     common = {"params_dtype": shape.dtype, "quant_config": config.quant_config}
-    with set_default_torch_dtype(shape.dtype), workload.device:
-        if not isinstance(workload, ExpertsWorkload):
+    with set_default_torch_dtype(shape.dtype), site.device:
+        if not site.of_experts:
             prefix = "model.layers.0.self_attn.o_proj"
             return ColumnParallelLinear(
                 shape.hidden, shape.intermediate, bias=False, prefix=prefix, **common
             )
-        config.parallel_config.enable_expert_parallel = workload.ep_size > 1
+        config.parallel_config.enable_expert_parallel = site.ep_size > 1
         try:
             # A tensor-parallel rank's layer is a narrower one, which `shape` already is.
             return FusedMoEFactory(
@@ -65,8 +66,8 @@ def build(config: Any, workload: Workload) -> Any:
                 intermediate_size=shape.intermediate,
                 activation=shape.activation + ("" if shape.gated else "_no_mul"),
                 ckpt_names=("gate_proj", "down_proj", "up_proj" if shape.gated else None),
-                has_bias=workload.has_bias,
-                tp_size=workload.ep_size,
+                has_bias=site.has_bias,
+                tp_size=site.ep_size,
                 prefix="model.layers.0.mlp.experts",
                 **common,
             ).routed_experts
@@ -94,15 +95,16 @@ def _run_experts(layer: Any, *inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _loaded(config: Any, workload: Workload) -> Any:
-    layer = build(config, workload)
+    layer = build(config, workload.site)
     with set_default_torch_dtype(workload.shape.dtype), torch.no_grad():
         if isinstance(workload, ExpertsWorkload):
             _load_experts(layer, workload)
         else:
             assert isinstance(workload, DenseWorkload)
-            for suffix, tensor in _tensors(workload.weight).items():
-                parameter = getattr(layer, suffix)
-                parameter.weight_loader(parameter, tensor[0])
+            (tensors,) = stored.tensors(workload.weight, workload.shape, workload.order)
+            for suffix, tensor in tensors.items():
+                if (parameter := _parameter(layer, suffix)) is not None:
+                    parameter.weight_loader(parameter, tensor)
         layer.quant_method.process_weights_after_loading(layer)
     return layer
 
@@ -112,22 +114,17 @@ def _load_experts(layer: Any, workload: ExpertsWorkload) -> None:
     if workload.shape.activation == "swigluoai":
         inputs = _interleaved(*inputs)
     for shard_id, weight in [*zip(("w1", "w3"), inputs, strict=False), ("w2", down)]:
-        for suffix, stack in _tensors(weight).items():
-            name = f"{'w2' if shard_id == 'w2' else 'w13'}_{suffix}"
-            parameter = getattr(layer, name)
-            for expert, tensor in enumerate(stack):
-                parameter.weight_loader(parameter, tensor, name, shard_id, expert)
+        matrix, orders = ("w2", None) if shard_id == "w2" else ("w13", workload.order)
+        for expert, tensors in enumerate(stored.tensors(weight, workload.shape, orders)):
+            for suffix, tensor in tensors.items():
+                if (parameter := _parameter(layer, name := f"{matrix}_{suffix}")) is not None:
+                    parameter.weight_loader(parameter, tensor, name, shard_id, expert)
 
 
-def _tensors(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
-    """As a checkpoint names them, each stacked over the experts."""
-    size = weight.packed.new_tensor([weight.rows, weight.columns], dtype=torch.int64)
-    tensors = {
-        "weight_packed": weight.packed,
-        "weight_scale": weight.scale,
-        "weight_shape": size.expand(weight.num_experts, 2),
-    }
-    return tensors | ({} if weight.zero_point is None else {"weight_zero_point": weight.zero_point})
+def _parameter(layer: Any, name: str) -> Any:
+    """None for a tensor that the layer does without, such as `g_idx`."""
+    parameter = getattr(layer, name, None)
+    return parameter if parameter is not None and parameter.numel() else None
 
 
 def _interleaved(gate: QuantizedWeight, up: QuantizedWeight) -> list[QuantizedWeight]:

@@ -22,6 +22,7 @@ from vllm_asym_moe.tools.bench.batch import Batch, copies_needed, sample_of
 from vllm_asym_moe.tools.bench.cases import (
     LayerShape,
     random_inputs,
+    random_orders,
     random_projections,
     random_weight,
 )
@@ -69,11 +70,28 @@ def shards(shape: LayerShape, tp: int, expert_parallel: bool = False) -> list[Sh
     return [Shard(*part, shape.experts) for part in dict.fromkeys(parts)]
 
 
+@dataclass(frozen=True)
+class Site:
+    """All that vLLM needs to build a layer."""
+
+    shape: LayerShape
+    device: torch.device
+    of_experts: bool
+    ep_size: int = 1
+    has_bias: bool = False
+
+
 class Workload(ABC):
+    order: torch.Tensor | None = None  # int32 [experts, columns], if its inputs are gathered
+
     def __init__(self, name: str, shape: LayerShape, packed: Any, problem: Problem) -> None:
         self.name, self.shape, self.packed, self.problem = name, shape, packed, problem
         self.device = measuring_device()
         self._copies: list[Any] = []
+
+    @property
+    def site(self) -> Site:
+        return Site(self.shape, self.device, of_experts=False)
 
     @abstractmethod
     def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
@@ -122,8 +140,15 @@ class ExpertsWorkload(Workload):
             ids = torch.arange(shape.experts, dtype=torch.int32, device=generator.device)
             self.expert_map = ids.masked_fill(ids >= local.experts, -1)
         experts = pack_experts(gate=weights.get("gate"), up=weights["up"], down=weights["down"])
+        if shape.reordered:
+            self.order = random_orders(local.experts, shape.hidden, generator)
+            experts = replace(experts, order=self.order[:, None])
         problem = Problem.of_experts(experts, shape.dtype, shape.top_k, self.expert_map)
         super().__init__("experts", shape, experts, problem)
+
+    @property
+    def site(self) -> Site:
+        return Site(self.shape, self.device, True, self.ep_size, self.has_bias)
 
     def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
         generator = torch.Generator(self.device).manual_seed(tokens)
@@ -165,6 +190,7 @@ class DenseWorkload(Workload):
         shape, generator = shard.shape, torch.Generator(measuring_device()).manual_seed(0)
         self.weight = random_weight(shape, shape.intermediate, shape.hidden, generator)
         matrix = pack_linear(self.weight)
+        self.order = random_orders(1, shape.hidden, generator) if shape.reordered else None
         super().__init__(shard.name, shape, matrix, Problem.of_linear(matrix, shape.dtype))
 
     def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
@@ -177,4 +203,5 @@ class DenseWorkload(Workload):
         return check_linear(self.packed, dtype=self.shape.dtype)
 
     def _ours(self, packed: Any, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
-        return linear(inputs[0], packed, **options)
+        x = inputs[0] if self.order is None else inputs[0].index_select(1, self.order[0])
+        return linear(x, packed, **options)

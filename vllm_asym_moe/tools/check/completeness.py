@@ -96,7 +96,10 @@ def _as_unquantized(checkpoint: Checkpoint) -> Iterator[tuple[str, Shape]]:
         if module.scheme:
             yield f"{name}.{WEIGHT}", _weight_shape(module)
         for suffix, entry in module.tensors.items():
-            if not (module.scheme and suffix.startswith((WEIGHT, "input_", "output_"))):
+            is_weights = module.spec is not None and module.spec.scheme.holds(suffix)
+            if not (
+                is_weights or (module.scheme and suffix.startswith((WEIGHT, "input_", "output_")))
+            ):
                 yield entry.name, entry.shape
 
 

@@ -10,6 +10,7 @@ from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.model_config import declared_size, model_type, ties_embeddings
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
 from vllm_asym_moe.checkpoint.names import ENCODER, LANGUAGE, is_host_table
+from vllm_asym_moe.formats.base import WeightSpec
 from vllm_asym_moe.plugin import support
 from vllm_asym_moe.tools.check.report import ExpertGroup, Memory, Report
 
@@ -49,7 +50,8 @@ def add_layers(checkpoint: Checkpoint, report: Report) -> None:
     heads = declared_size(checkpoint.model_config, "key_value_heads")
     for module in modules:
         unpacked = _is_unpacked(checkpoint, module, report)
-        memory.other_bytes += _dense_bytes(module, unpacked, report.tp, heads)
+        nbytes = _held_bytes(checkpoint, module, unpacked, report)
+        memory.other_bytes += _share(module, nbytes, report.tp, heads)
         checkpoint.record(
             module.name, list(_dense_problems(checkpoint, module, unpacked, report.tp))
         )
@@ -83,9 +85,10 @@ def _packed_bytes(checkpoint: Checkpoint, layer: ExpertLayer, tp: int) -> int:
     scale_dtype = torch.float16 if dtypes in ({"F16"}, {"BF16"}) else torch.float32
     shape = layer.schemes.shape(layer.hidden, layer.intermediate)
     ranks = min(tp, layer.intermediate)
-    return layer.experts * max(
-        shape.layout(rank, ranks).nbytes(scale_dtype) for rank in range(ranks)
-    )
+    fullest = max(shape.layout(rank, ranks).nbytes(scale_dtype) for rank in range(ranks))
+    *inputs, down = (any(s.reordered for s in row) for row in layer.schemes.by_role.values())
+    orders = any(inputs) * len(inputs) * layer.hidden + down * layer.intermediate
+    return layer.experts * (fullest + 4 * orders)
 
 
 def _is_unpacked(checkpoint: Checkpoint, module: Module, report: Report) -> bool:
@@ -97,17 +100,36 @@ def _is_unpacked(checkpoint: Checkpoint, module: Module, report: Report) -> bool
         return bool(
             support.embedding_unpack_reason(spec.scheme) or ties_embeddings(checkpoint.model_config)
         )
-    words = module.shape(spec.format.codes)[1]
-    return support.unpack_reason(spec, words, report.machine.release) is not None
+    codes, ranks = module.shape(spec.format.codes), _input_ranks(checkpoint, module, report.tp)
+    return support.unpack_reason(spec, codes, ranks, report.machine.release) is not None
 
 
-def _dense_bytes(module: Module, unpacked: bool, tp: int, key_value_heads: int | None) -> int:
-    """An estimate, in the checkpoint's own dtype."""
+def _input_ranks(checkpoint: Checkpoint, module: Module, tp: int) -> int:
+    in_language_model = checkpoint.towers.place_of(module.name).tower == LANGUAGE
+    return tp if module.leaf in _SPLIT_BY_COLUMN and in_language_model else 1
+
+
+def _held_bytes(checkpoint: Checkpoint, module: Module, unpacked: bool, report: Report) -> int:
+    """An estimate for all ranks together, in the checkpoint's own dtype."""
     if is_host_table(module.name):
         return 0
-    nbytes = (
-        2 * module.spec.rows * module.spec.columns if unpacked and module.spec else module.nbytes
-    )
+    if (spec := module.spec) is None or spec.scheme.unsupported:
+        return module.nbytes
+    if unpacked:
+        return 2 * spec.rows * spec.columns
+    ranks = _input_ranks(checkpoint, module, report.tp)
+    built = support.dense_scheme(spec.scheme, ranks, report.machine.release)
+    columns = support.built_columns(spec.scheme, spec.columns, ranks)
+    return module.nbytes + _nbytes(WeightSpec(built, spec.rows, columns)) - _nbytes(spec)
+
+
+def _nbytes(spec: WeightSpec) -> int:
+    bits = spec.scheme.bits
+    per_group = 16 + (0 if spec.scheme.symmetric else bits)
+    return spec.rows * (spec.columns * bits + spec.groups * per_group) // 8
+
+
+def _share(module: Module, nbytes: int, tp: int, key_value_heads: int | None) -> int:
     if not module.is_matrix or module.is_router or _REPLICATED.fullmatch(module.leaf):
         return nbytes
     return nbytes // (min(tp, key_value_heads or tp) if module.leaf in ("k_proj", "v_proj") else tp)
@@ -116,12 +138,10 @@ def _dense_bytes(module: Module, unpacked: bool, tp: int, key_value_heads: int |
 def _dense_problems(
     checkpoint: Checkpoint, module: Module, unpacked: bool, tp: int
 ) -> Iterator[str]:
-    if module.spec and not unpacked and not checkpoint.problems:
-        is_split = (
-            module.leaf in _SPLIT_BY_COLUMN
-            and checkpoint.towers.place_of(module.name).tower == LANGUAGE
-        )
-        columns = module.spec.columns // (tp if is_split else 1)
+    if module.spec and not (unpacked or checkpoint.problems):
+        # Reordered columns are padded to whole groups on each rank.
+        ranks = 1 if module.spec.scheme.reordered else _input_ranks(checkpoint, module, tp)
+        columns = module.spec.columns // ranks
         if reason := support.dense_refusal(module.spec.scheme.group_size, columns):
             yield f"No kernel serves {module.name}: {reason}."
     first = checkpoint.dense.get(f"{module.name.rpartition('.')[0]}.{_FUSED_WITH.get(module.leaf)}")

@@ -22,7 +22,8 @@ from vllm_asym_moe.checkpoint.names import (
     split_name,
     within_layer,
 )
-from vllm_asym_moe.formats.base import WEIGHT, Shape
+from vllm_asym_moe.formats.base import BIAS, WEIGHT, Shape
+from vllm_asym_moe.formats.gptq import Gptq
 
 # vLLM passes over these where the model has no use for them.
 _IGNORED = r"\.(bias|inv_freq|(cos|sin)_cached|([qkv]|kv|prob)_(scale|zero_point))$"
@@ -105,6 +106,7 @@ class Pairing:
         self._discard(
             self._stored, [_IGNORED, *(self._model._keys_to_ignore_on_load_unexpected or ())]
         )
+        self._discard_spare_biases()
         needed = {name: shape for name, shape in self._needed.items() if name not in self._tied}
         excess = Counter[int | None]()
         for sign, tensors in ((1, self._stored), (-1, needed)):
@@ -118,6 +120,14 @@ class Pairing:
             for name in self._stored
             if excess[self._layer(name)] > 0 and self._place_of(name).tower == LANGUAGE
         ]
+
+    def _discard_spare_biases(self) -> None:
+        """AutoGPTQ gives every weight a bias of zeros."""
+        wanting = {self._layer(name) for name in self._needed if name.endswith(BIAS)}
+        for name in [name for name in self._stored if name.endswith(BIAS)]:
+            spec = self._checkpoint.dense[split_name(name)[0]].spec
+            if spec and isinstance(spec.format, Gptq) and self._layer(name) not in wanting:
+                del self._stored[name]
 
     def _pairs(self, key: Callable[[str, Shape], Hashable]) -> Iterator[tuple[Shape, str, Shape]]:
         """The needed shape, and the stored name and shape, of the tensors whose keys agree."""

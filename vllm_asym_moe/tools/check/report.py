@@ -13,6 +13,13 @@ NOT_SHOWN_BY_HEADERS = (
 
 
 @dataclass
+class VllmKernel:
+    name: str | None  # None: vLLM refuses the layer
+    is_hip: bool = False
+    refusal: str | None = None
+
+
+@dataclass
 class ExpertGroup:
     """MoE layers that are alike."""
 
@@ -23,6 +30,7 @@ class ExpertGroup:
     formats: list[str]  # empty for unquantized experts
     served_by: str  # "asym_moe", "vllm" or "nobody"
     layers: list[str] = field(default_factory=list)
+    without_plugin: VllmKernel | None = None  # None: vLLM was not asked
 
 
 @dataclass
@@ -42,6 +50,7 @@ class Report:
     model: str
     tp: int
     machine: Machine
+    method: str | None = None
     formats: list[str] = field(default_factory=list)
     tensors: int = 0
     shards: int = 0
@@ -49,6 +58,7 @@ class Report:
     dense_layers: dict[str, int] = field(default_factory=dict)  # counted by format
     memory_per_rank: Memory | None = None
     serve_command: str | None = None
+    bench_command: str | None = None  # where vLLM's own kernel may be the faster
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     not_checked: tuple[str, ...] = NOT_SHOWN_BY_HEADERS

@@ -22,6 +22,7 @@ from vllm_asym_moe.tools.check import completeness
 from vllm_asym_moe.tools.check.layers import add_layers
 from vllm_asym_moe.tools.check.machine import this_machine
 from vllm_asym_moe.tools.check.report import Report
+from vllm_asym_moe.tools.check.without_us import add_vllm_kernels
 
 
 def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
@@ -30,7 +31,7 @@ def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
     report = Report(model, tp, this_machine())
     try:
         with _without_cycle_collection():
-            _examine(read_checkpoint(location), report)
+            _examine(checkpoint := read_checkpoint(location), report)
     except (FileFault, CheckpointError) as error:
         report.problems.append(str(error))
     report.warnings += _machine_warnings(report)
@@ -39,6 +40,10 @@ def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
         words += ["--tensor-parallel-size", str(tp)] if tp > 1 else []
         words += ["--revision", revision] if revision else []
         report.serve_command = shlex.join(words)
+        add_vllm_kernels(checkpoint, report)
+        if any(each.without_plugin and each.without_plugin.is_hip for each in report.expert_groups):
+            words = ["vllm-asym-moe", "bench", model, *(["--tp", str(tp)] if tp > 1 else [])]
+            report.bench_command = shlex.join(words)
     return report
 
 
@@ -55,6 +60,7 @@ def _without_cycle_collection() -> Iterator[None]:
 
 
 def _examine(checkpoint: Checkpoint, report: Report) -> None:
+    report.method = checkpoint.quant_config.method
     report.formats = list(dict.fromkeys(map(str, checkpoint.quant_config.schemes)))
     report.tensors, report.shards = len(checkpoint.shards.tensors), len(checkpoint.shards.files)
     report.problems += _file_problems(checkpoint)

@@ -116,9 +116,7 @@ def _lay_out_shards(checkpoint: Checkpoint, plan: ExportPlan) -> dict[str, _Shar
         for suffix in target.required:
             if (name := f"{conversion.name}.{suffix}") in checkpoint.shards.tensors:
                 raise CheckpointError(f"{name} is in the source already, beside {codes.name}.")
-            shards[codes.file].entries.append(
-                new_entry(name, codes.file, *_AWQ.forms(suffix, target))
-            )
+            shards[codes.file].entries.append(new_entry(name, codes.file, target.forms(suffix)[0]))
     return dict(sorted(shards.items()))
 
 

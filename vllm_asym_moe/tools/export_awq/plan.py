@@ -91,7 +91,7 @@ def plan_export(checkpoint: Checkpoint) -> ExportPlan:
         entry
         for module in checkpoint.modules()
         for suffix, entry in module.tensors.items()
-        if not (module.spec and (suffix in module.spec.required or module.spec.is_idle(suffix)))
+        if not (module.spec and module.spec.scheme.holds(suffix))
     ]
     notes = list(_notes(conversions, group_size, LM_HEAD in awq))
     if _transforms(section):
@@ -126,6 +126,8 @@ def _conversions(checkpoint: Checkpoint, module: Module) -> list[Conversion]:
     if scheme.unsupported or scheme.bits != 4 or module.spec is None:
         reason = scheme.unsupported or f"it has {scheme.bits} bits, and AutoAWQ has 4"
         raise CheckpointError(f"{name} cannot be converted: {reason}.")
+    if scheme.reordered:
+        raise CheckpointError(f"{name} has actorder: group, which AutoAWQ has no form for.")
     spec = checkpoint.exact_spec(module)
     conversions = [Conversion(module.name, module, spec, range(spec.rows))]
     if module.stacked:

@@ -18,6 +18,7 @@ from vllm_asym_moe.checkpoint.headers import read_header
 from vllm_asym_moe.checkpoint.leftovers import check_leftovers
 from vllm_asym_moe.checkpoint.locations import FileFault, Folder
 from vllm_asym_moe.formats.base import CheckpointError
+from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
 from vllm_asym_moe.formats.detect import find_section, parse_section
 from vllm_asym_moe.tools.check import completeness
 
@@ -35,6 +36,11 @@ def open_source(folder: Path, follow_links: bool = False) -> tuple[Checkpoint, l
         )
     config = read_config(location)
     quant_config, shards = parse_section(find_section(config)), read_shards(location)
+    if quant_config.format != PACK_QUANTIZED:
+        raise CheckpointError(
+            f"The checkpoint is in {quant_config.method} format, and export-awq reads "
+            "compressed-tensors. The plugin serves it as it is."
+        )
     if hidden := not shards.faults and set(shards.files) - set(files):
         raise FileFault(
             f"{shards.index_file} names {min(hidden)}, which is no part of the checkpoint."

@@ -1,0 +1,67 @@
+"""Activation reordering: a weight whose groups are scattered over its columns, as `g_idx` says.
+
+Sorted by group, its columns are those of an ordinary weight, whose inputs then take the same order.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from vllm_asym_moe.core.bitpack import pack_codes, round_up, unpack_codes
+from vllm_asym_moe.core.codes import group_count
+from vllm_asym_moe.core.layout import COLUMN_MULTIPLE
+from vllm_asym_moe.core.weight import GROUP_MULTIPLE
+
+
+def column_order(group_index: torch.Tensor) -> torch.Tensor:
+    """[K] -> the columns, group by group."""
+    return group_index.argsort(stable=True)
+
+
+def take_codes(
+    words: torch.Tensor, bits: int, count: int, index: torch.Tensor, held_bits: int
+) -> torch.Tensor:
+    """int32 [rows, words] of `count` codes -> those at `index`, packed at `held_bits`."""
+    per_word = 32 // held_bits
+    if bits != held_bits or len(index) % per_word:
+        return pack_codes(unpack_codes(words, bits, count)[:, index], held_bits)
+    # With the rows innermost, each step moves whole runs of memory.
+    by_word, places = words.T.contiguous(), index.view(-1, per_word).T
+    sources, shifts = places // per_word, (places % per_word * bits).int()[..., None]
+    taken = by_word.new_zeros(places.shape[1], len(words))
+    for place, (source, shift) in enumerate(zip(sources, shifts, strict=True)):
+        codes = by_word.index_select(0, source).bitwise_right_shift_(shift)
+        taken.add_(codes.bitwise_and_(2**bits - 1), alpha=1 << place * bits)
+    return taken.T
+
+
+class Spread(NamedTuple):
+    """A dense weight's columns, sorted within the share of each tensor-parallel rank.
+
+    A rank has only its own inputs, and so any number of each group's columns. Each such run is
+    padded to whole groups of the smallest size.
+    """
+
+    columns: torch.Tensor  # [ranks * width]: of the stored weight, or -1 for a zero
+    groups: torch.Tensor  # [ranks * width / 16]: the stored group that each new one lies in
+
+
+def spread_width(columns: int, group_size: int, ranks: int) -> int:
+    """The most columns that a rank can need, so that no size depends on the values of `g_idx`."""
+    share = columns // ranks
+    runs = min(share, group_count(columns, group_size))
+    return round_up(share + runs * (GROUP_MULTIPLE - 1), COLUMN_MULTIPLE)
+
+
+def spread(whole_order: torch.Tensor, group_size: int, ranks: int) -> Spread:
+    group_index = whole_order.argsort() // group_size
+    width, device = spread_width(len(group_index), group_size, ranks), group_index.device
+    columns = torch.full((ranks, width), -1, device=device)
+    groups = columns.new_zeros(ranks, width // GROUP_MULTIPLE)
+    for rank, own in enumerate(group_index.chunk(ranks)):
+        order, counts = column_order(own), own.bincount()
+        padding = -counts % GROUP_MULTIPLE
+        places = torch.arange(len(own), device=device) + (padding.cumsum(0) - padding)[own[order]]
+        columns[rank, places] = rank * len(own) + order
+        groups[rank, places // GROUP_MULTIPLE] = own[order]
+    return Spread(columns.flatten(), groups.flatten())

@@ -1,0 +1,62 @@
+"""Which kernel the installed vLLM would give the experts without the plugin, asked of vLLM."""
+
+import re
+from collections.abc import Iterator
+
+import torch
+
+from vllm_asym_moe.checkpoint.description import Checkpoint
+from vllm_asym_moe.checkpoint.model_config import declared_activation, declared_dtype, declared_size
+from vllm_asym_moe.checkpoint.modules import ExpertLayer
+from vllm_asym_moe.tools.bench.baselines import one_line
+from vllm_asym_moe.tools.bench.cases import LayerShape
+from vllm_asym_moe.tools.bench.vllm_import import import_vllm
+from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, Site
+from vllm_asym_moe.tools.check.report import Report, VllmKernel
+
+_HIP = re.compile(r"rdna|aiter|flydsl", re.IGNORECASE)  # compiled for AMD's cards, not by Triton
+
+
+def add_vllm_kernels(checkpoint: Checkpoint, report: Report) -> None:
+    """vLLM chooses by the card, so without one there is no answer."""
+    groups = [group for group in report.expert_groups if group.served_by == "asym_moe"]
+    if not (groups and report.machine.vllm and report.machine.gpus):
+        return
+    sites = [_site(checkpoint, checkpoint.expert_layers[g.layers[0]], report.tp) for g in groups]
+    try:
+        for group, kernel in zip(groups, _kernels(sites), strict=True):
+            group.without_plugin = kernel
+    except Exception as error:  # such as a vLLM that was built for another kind of GPU
+        report.warnings.append(f"vLLM could not be asked for its own kernel: {one_line(error)}.")
+
+
+def _kernels(sites: list[Site]) -> Iterator[VllmKernel]:
+    import_vllm(None)
+    from vllm_asym_moe.tools.bench import vllm_backends, vllm_layers
+
+    with vllm_layers.worker(MAX_TOKENS) as config:
+        backends = vllm_backends.Backends(config)
+        for site in sites:
+            try:
+                name = backends.kernel(site).__name__
+            except Exception as refusal:  # vLLM refuses with many types
+                yield VllmKernel(None, refusal=one_line(refusal))
+            else:
+                yield VllmKernel(name, is_hip=_HIP.search(name) is not None)
+
+
+def _site(checkpoint: Checkpoint, layer: ExpertLayer, tp: int) -> Site:
+    assert layer.schemes is not None
+    config = checkpoint.model_config
+    shape = LayerShape(
+        layer.experts,
+        declared_size(config, "top_k") or 1,
+        layer.hidden,
+        layer.intermediate // tp,
+        layer.gated,
+        declared_activation(config),
+        dtype=getattr(torch, declared_dtype(config)),
+        method=checkpoint.quant_config.method,
+    ).in_scheme(layer.schemes.distinct[0])
+    has_bias = shape.activation == "swigluoai"  # gpt-oss
+    return Site(shape, torch.device("meta"), of_experts=True, has_bias=has_bias)
