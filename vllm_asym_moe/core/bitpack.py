@@ -89,3 +89,17 @@ def swap_bits(words: torch.Tensor, swaps: Iterable[tuple[int, int]]) -> torch.Te
         words ^= moved.bitwise_xor_(words).bitwise_and_(mask)
         words ^= moved.bitwise_left_shift_(shift)
     return words
+
+
+def transpose_squares(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """In place, on contiguous int32 [any, 32 / bits, n]: code i of word j becomes code j of word i.
+
+    Each round exchanges halves of the square, so that it moves whole runs of memory.
+    """
+    for shift, mask in ((16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F)):
+        if shift >= bits:
+            first, second = words.view(-1, 2, shift // bits * words.shape[2]).unbind(1)
+            moved = (first >> shift).bitwise_xor_(second).bitwise_and_(mask)
+            second ^= moved
+            first ^= moved.bitwise_left_shift_(shift)
+    return words

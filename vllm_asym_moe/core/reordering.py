@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_asym_moe.core.bitpack import pack_codes, round_up, unpack_codes
+from vllm_asym_moe.core.bitpack import pack_codes, round_up, transpose_squares, unpack_codes
 from vllm_asym_moe.core.codes import group_count
 from vllm_asym_moe.core.layout import COLUMN_MULTIPLE
 from vllm_asym_moe.core.weight import GROUP_MULTIPLE
@@ -23,16 +23,13 @@ def take_codes(
 ) -> torch.Tensor:
     """int32 [rows, words] of `count` codes -> those at `index`, packed at `held_bits`."""
     per_word = 32 // held_bits
-    if bits != held_bits or len(index) % per_word:
+    if bits != held_bits or len(index) % per_word or len(words) % per_word:
         return pack_codes(unpack_codes(words, bits, count)[:, index], held_bits)
-    # With the rows innermost, each step moves whole runs of memory.
-    by_word, places = words.T.contiguous(), index.view(-1, per_word).T
-    sources, shifts = places // per_word, (places % per_word * bits).int()[..., None]
-    taken = by_word.new_zeros(places.shape[1], len(words))
-    for place, (source, shift) in enumerate(zip(sources, shifts, strict=True)):
-        codes = by_word.index_select(0, source).bitwise_right_shift_(shift)
-        taken.add_(codes.bitwise_and_(2**bits - 1), alpha=1 << place * bits)
-    return taken.T
+    # Packed along the rows instead, a column is a run of memory.
+    width = len(words) // per_word
+    squares = words.T.clone(memory_format=torch.contiguous_format).view(-1, per_word, width)
+    taken = transpose_squares(squares, bits).view(-1, width).index_select(0, index)
+    return transpose_squares(taken.view(-1, per_word, width), bits).view(-1, len(words)).T
 
 
 class Spread(NamedTuple):

@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 
-from vllm_asym_moe.core.bitpack import ceil_div, pack_codes, swap_bits, unpack_codes
+from vllm_asym_moe.core.bitpack import (
+    ceil_div,
+    pack_codes,
+    swap_bits,
+    transpose_squares,
+    unpack_codes,
+)
 from vllm_asym_moe.core.codes import Codes
 from vllm_asym_moe.formats.base import Shape, WeightScheme, WeightSpec
 from vllm_asym_moe.formats.config import QuantConfig
@@ -72,11 +78,7 @@ def _along_columns(words: torch.Tensor) -> torch.Tensor:
     columns, width = words.shape
     squares = words.new_zeros(ceil_div(columns, 8), 8, width)
     squares.view(-1, width)[:columns] = words
-    for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-        first, second = squares.view(-1, 2, distance * width).unbind(1)
-        moved = (first >> 4 * distance).bitwise_xor_(second).bitwise_and_(mask)
-        second ^= moved
-        first ^= moved.bitwise_left_shift_(4 * distance)
+    transpose_squares(squares, 4)
     # [K / 8, odd, row // 2, N / 8] -> [N / 8, row // 2, odd, K / 8]
     return squares.view(-1, 2, 4, width).permute(3, 2, 1, 0).reshape(8 * width, -1)
 

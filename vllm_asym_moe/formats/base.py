@@ -82,7 +82,7 @@ class Format(ABC):
         if suffix == self.group_index and (tensor != -1).any():  # -1: it was never set
             size = spec.scheme.group_size or spec.columns
             in_order = torch.arange(spec.columns, device=tensor.device) // size
-            if spec.scheme.reordered and (tensor.sort().values != in_order).any():
+            if spec.scheme.reordered and not _same_counts(tensor, in_order):
                 return f"does not put {size} columns in each group"
             if not spec.scheme.reordered and (tensor != in_order).any():
                 return "reorders the columns into other groups than the config's"
@@ -187,6 +187,11 @@ class WeightSpec:
             problem = self.format.value_problem(suffix, tensor, self)
         if problem:
             raise CheckpointError(f"{name} {problem}. {REDOWNLOAD}.")
+
+
+def _same_counts(groups: torch.Tensor, wanted: torch.Tensor) -> bool:
+    in_range = groups.min() >= 0 and groups.max() <= wanted[-1]
+    return bool(in_range) and groups.bincount().equal(wanted.bincount())
 
 
 def _describe(forms: Sequence[Form]) -> str:

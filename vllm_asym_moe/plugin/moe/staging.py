@@ -90,7 +90,10 @@ class Projection:
         rows = _slice(self.rows) if row_order is None else row_order[_slice(self.rows)]
         if suffix == PACKED and column_order is not None:
             columns = column_order[_slice(self.columns)]
-            return take_codes(tensor, scheme.bits, width, columns, self.layout.bits)[rows]
+            words = take_codes(tensor, scheme.bits, width, columns, self.layout.bits)
+            return (
+                words[rows] if isinstance(rows, slice) else words.contiguous().index_select(0, rows)
+            )
         if suffix == PACKED:
             return self._codes(tensor[rows], scheme.bits, width, self.columns, device)
         if suffix == ZERO_POINT and row_order is not None:

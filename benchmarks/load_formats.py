@@ -1,0 +1,127 @@
+"""Time and memory to load a model in each format, beside compressed-tensors in the same scheme.
+
+    python -m benchmarks.load_formats
+
+vLLM's loader reads two layers of Qwen3-30B-A3B's shape from a safetensors file in the page cache,
+on one CPU thread. Experts and attention are quantized in groups of 32, and the vocabulary is tiny.
+Fails if a format takes over 1.5 times the time or the memory.
+"""
+
+import logging
+import multiprocessing
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import vllm
+
+from benchmarks.allocator import return_freed_memory
+from tests.plugin.checkpoints import GATED, Experts, Weight
+from tests.plugin.models import Model, save, under
+from tests.plugin.platforms import pretend
+from tests.plugin.writers import WRITERS, fit
+
+LAYERS, EXPERTS, HIDDEN, INTERMEDIATE = 2, 128, 2048, 768
+SIZES = {
+    "num_hidden_layers": LAYERS,
+    "hidden_size": HIDDEN,
+    "moe_intermediate_size": INTERMEDIATE,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    **dict.fromkeys(("num_experts", "num_local_experts"), EXPERTS),
+}
+ATTENTION = {"q": (4096, HIDDEN), "k": (512, HIDDEN), "v": (512, HIDDEN), "o": (HIDDEN, 4096)}
+PLAIN, RUNS, MOST_RATIO = "compressed-tensors", 3, 1.5
+# The writer, its scheme, and whether the columns are reordered.
+FORMATS = [
+    *((name, {}, False) for name in ("AWQ", "GPTQModel", "AutoGPTQ", "AutoRound")),
+    ("AutoRound as GPTQ", {"symmetric": True}, False),
+    ("AutoRound as AWQ", {}, False),
+    *(("GPTQModel", {"bits": bits}, False) for bits in (2, 3, 8)),
+    *((name, {}, True) for name in (PLAIN, "GPTQModel")),
+]
+
+
+def write(folder, name, scheme, reordered):
+    writer, form = WRITERS[name], scheme | {"order": 1 if reordered else None}
+    weights = {f"self_attn.{n}_proj": Weight(*shape, **form) for n, shape in ATTENTION.items()}
+    expert = Experts(1, HIDDEN, INTERMEDIATE, **form).weights
+    fit(writer, *weights.values(), *expert.values())
+    stored = {module: writer.tensors(weight) for module, weight in weights.items()}
+    for leaf in GATED:
+        one = writer.tensors(expert[0, leaf])
+        stored |= {f"mlp.experts.{number}.{leaf}": one for number in range(EXPERTS)}
+    tensors = {}
+    for layer in range(LAYERS):
+        for module, own in stored.items():
+            copies = {suffix: tensor.clone() for suffix, tensor in own.items()}
+            tensors |= under(f"model.layers.{layer}.{module}", copies)
+    section = writer.section(**scheme, reordered=reordered)
+    save(folder, tensors, quantization_config=section, **SIZES)
+
+
+def seconds(folder):
+    start = time.process_time()
+    Model(folder, "asym_moe", dtype="float16")
+    return time.process_time() - start
+
+
+def peak_mib(folder):
+    """Sampled, because the kernel's own peak also counts the pages of the file."""
+    return_freed_memory()
+    process, loaded, samples = psutil.Process(), threading.Event(), []
+
+    def sample():
+        while not loaded.wait(0.002):
+            memory = process.memory_info()
+            samples.append(memory.rss - memory.shared)
+
+    (sampler := threading.Thread(target=sample)).start()
+    seconds(folder)
+    loaded.set()
+    sampler.join()
+    return (max(samples) - samples[0]) / 2**20
+
+
+def apart(function, *arguments):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def compare(scratch, name, scheme, reordered):
+    """Seconds and MiB, each for this format and then compressed-tensors: the best of RUNS."""
+    own, plain = scratch / "own", scratch / str(scheme)
+    own.mkdir(exist_ok=True)
+    apart(write, own, name, scheme, reordered)
+    if not plain.exists():
+        plain.mkdir()
+        apart(write, plain, PLAIN, scheme, False)
+    runs = [[apart(seconds, folder) for folder in (own, plain)] for _ in range(RUNS)]
+    return list(map(min, zip(*runs, strict=True))), [apart(peak_mib, f) for f in (own, plain)]
+
+
+def main():
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    print(f"vLLM {vllm.__version__}, torch {torch.__version__}, one thread\n")
+    print(f"| Format | CPU s | Peak MiB | Time, against {PLAIN} | Memory |\n|---|---|---|---|---|")
+    failures = []
+    with tempfile.TemporaryDirectory() as scratch, pretend("rocm"):
+        seconds(save(Path(scratch), under("model.layers.0.mlp.experts", Experts().tensors())))
+        for name, scheme, reordered in FORMATS:
+            times, peaks = compare(Path(scratch), name, scheme, reordered)
+            ratios = times[0] / times[1], peaks[0] / peaks[1]
+            label = f"{name}, int{scheme.get('bits', 4)}{', reordered' * reordered}"
+            figures = f"{times[0]:.2f} | {peaks[0]:.0f} | {ratios[0]:.2f} | {ratios[1]:.2f}"
+            print(f"| {label} | {figures} |", flush=True)
+            failures += [f"{label} takes too much."] * (max(ratios) > MOST_RATIO)
+    sys.exit("\n".join(failures) or None)
+
+
+if __name__ == "__main__":
+    main()
