@@ -4,7 +4,8 @@
 
 vLLM's loader reads two layers of Qwen3-30B-A3B's shape from a safetensors file in the page cache,
 on one CPU thread. Experts and attention are quantized in groups of 32, and the vocabulary is tiny.
-Fails if a format takes over 1.5 times the time or the memory.
+Fails if a format takes over 1.5 times the time or the memory. The last row is the price of
+reordering itself, within compressed-tensors.
 """
 
 import logging
@@ -37,18 +38,17 @@ SIZES = {
 }
 ATTENTION = {"q": (4096, HIDDEN), "k": (512, HIDDEN), "v": (512, HIDDEN), "o": (HIDDEN, 4096)}
 PLAIN, RUNS, MOST_RATIO = "compressed-tensors", 3, 1.5
-# The writer, its scheme, and whether the columns are reordered.
+REORDERED = {"order": 1}
+# The writer, and Weight's keywords.
 FORMATS = [
-    *((name, {}, False) for name in ("AWQ", "GPTQModel", "AutoGPTQ", "AutoRound")),
-    ("AutoRound as GPTQ", {"symmetric": True}, False),
-    ("AutoRound as AWQ", {}, False),
-    *(("GPTQModel", {"bits": bits}, False) for bits in (2, 3, 8)),
-    *((name, {}, True) for name in (PLAIN, "GPTQModel")),
+    *((name, {}) for name in ("AWQ", "GPTQModel", "AutoGPTQ", "AutoRound", "AutoRound as AWQ")),
+    ("AutoRound as GPTQ", {"symmetric": True}),
+    *(("GPTQModel", form) for form in ({"bits": 2}, {"bits": 3}, {"bits": 8}, REORDERED)),
 ]
 
 
-def write(folder, name, scheme, reordered):
-    writer, form = WRITERS[name], scheme | {"order": 1 if reordered else None}
+def write(folder, name, form):
+    writer, scheme = WRITERS[name], {key: form[key] for key in form.keys() - REORDERED.keys()}
     weights = {f"self_attn.{n}_proj": Weight(*shape, **form) for n, shape in ATTENTION.items()}
     expert = Experts(1, HIDDEN, INTERMEDIATE, **form).weights
     fit(writer, *weights.values(), *expert.values())
@@ -61,7 +61,7 @@ def write(folder, name, scheme, reordered):
         for module, own in stored.items():
             copies = {suffix: tensor.clone() for suffix, tensor in own.items()}
             tensors |= under(f"model.layers.{layer}.{module}", copies)
-    section = writer.section(**scheme, reordered=reordered)
+    section = writer.section(**scheme, reordered=scheme != form)
     save(folder, tensors, quantization_config=section, **SIZES)
 
 
@@ -93,16 +93,18 @@ def apart(function, *arguments):
         return pool.apply(function, arguments)
 
 
-def compare(scratch, name, scheme, reordered):
-    """Seconds and MiB, each for this format and then compressed-tensors: the best of RUNS."""
-    own, plain = scratch / "own", scratch / str(scheme)
-    own.mkdir(exist_ok=True)
-    apart(write, own, name, scheme, reordered)
-    if not plain.exists():
-        plain.mkdir()
-        apart(write, plain, PLAIN, scheme, False)
-    runs = [[apart(seconds, folder) for folder in (own, plain)] for _ in range(RUNS)]
-    return list(map(min, zip(*runs, strict=True))), [apart(peak_mib, f) for f in (own, plain)]
+def compare(scratch, label, *pair):
+    """Print a row for the first of two (writer, form), and return its larger ratio."""
+    folders = [scratch / "first", scratch / "second"]
+    for folder, stored in zip(folders, pair, strict=True):
+        folder.mkdir(exist_ok=True)
+        apart(write, folder, *stored)
+    runs = [[apart(seconds, folder) for folder in folders] for _ in range(RUNS)]
+    times, peaks = list(map(min, zip(*runs, strict=True))), [apart(peak_mib, f) for f in folders]
+    ratios = times[0] / times[1], peaks[0] / peaks[1]
+    figures = f"{times[0]:.2f} | {peaks[0]:.0f} | {ratios[0]:.2f} | {ratios[1]:.2f}"
+    print(f"| {label} | {figures} |", flush=True)
+    return max(ratios)
 
 
 def main():
@@ -113,13 +115,11 @@ def main():
     failures = []
     with tempfile.TemporaryDirectory() as scratch, pretend("rocm"):
         seconds(save(Path(scratch), under("model.layers.0.mlp.experts", Experts().tensors())))
-        for name, scheme, reordered in FORMATS:
-            times, peaks = compare(Path(scratch), name, scheme, reordered)
-            ratios = times[0] / times[1], peaks[0] / peaks[1]
-            label = f"{name}, int{scheme.get('bits', 4)}{', reordered' * reordered}"
-            figures = f"{times[0]:.2f} | {peaks[0]:.0f} | {ratios[0]:.2f} | {ratios[1]:.2f}"
-            print(f"| {label} | {figures} |", flush=True)
-            failures += [f"{label} takes too much."] * (max(ratios) > MOST_RATIO)
+        for name, form in FORMATS:
+            label = f"{name}, int{form.get('bits', 4)}{', reordered' * (form == REORDERED)}"
+            if compare(Path(scratch), label, (name, form), (PLAIN, form)) > MOST_RATIO:
+                failures.append(f"{label} takes over {MOST_RATIO} times as much as {PLAIN}.")
+        compare(Path(scratch), "Reordered, against in order", (PLAIN, REORDERED), (PLAIN, {}))
     sys.exit("\n".join(failures) or None)
 
 

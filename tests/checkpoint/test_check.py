@@ -262,10 +262,15 @@ def test_only_experts_may_have_a_group_split_between_ranks(tmp_path):
     assert "smaller tensor-parallel size" in problem
 
 
-@pytest.mark.parametrize(("version", "words"), [("0.26.0", "is 0.26.0"), (None, "not installed")])
+@pytest.mark.parametrize(("version", "words"), [("0.37.0", "is 0.37.0"), (None, "not installed")])
 def test_an_untested_or_absent_vllm_is_warned_of(tmp_path, monkeypatch, version, words):
     monkeypatch.setattr(checking, "this_machine", lambda: Machine(version, None, False, []))
     assert words in passing_report(moe_checkpoint(), tmp_path)["warnings"][0]
+
+
+def test_a_vllm_in_which_the_plugin_stays_off_is_a_problem(tmp_path, monkeypatch):
+    monkeypatch.setattr(checking, "this_machine", lambda: Machine("0.24.0", None, False, []))
+    assert "needs vLLM 0.25 or later" in only_problem(moe_checkpoint(), tmp_path)
 
 
 def test_zero_points_that_a_familys_loader_would_skip_are_refused(tmp_path):

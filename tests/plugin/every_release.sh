@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Run the layer-level tests on each vLLM release, in an environment that is deleted afterwards.
-#   tests/plugin/every_release.sh [RELEASE ...]    default: all from 0.27 to the newest
+#   tests/plugin/every_release.sh [RELEASE ...]    default: all from 0.25 to the newest
 # Needs uv. Each release downloads a few GB into uv's cache.
 set -uo pipefail
 cd "$(dirname "$0")/../.."
@@ -12,7 +12,7 @@ trap 'rm -rf "$scratch"' EXIT
 export PYTHONPYCACHEPREFIX=$scratch/bytecode # outlives each environment, so torch compiles once
 
 newest_release() {
-    echo "vllm>=0.27$1" | "$uv" pip compile - --no-deps --no-header --no-annotate 2>/dev/null |
+    echo "vllm>=0.25$1" | "$uv" pip compile - --no-deps --no-header --no-annotate 2>/dev/null |
         sed -n 's/^vllm==//p'
 }
 

@@ -11,13 +11,13 @@ import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedExperts
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.plugin.checkpoints import PREFIX, section
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
-from vllm_asym_moe.plugin import register
+from vllm_asym_moe.plugin import compat, register
 from vllm_asym_moe.plugin.claims import CLAIMS
 from vllm_asym_moe.plugin.stream import WeightStream
 
@@ -80,7 +80,7 @@ class Rank:
         defaults = dict(top_k=2, params_dtype=torch.float32, prefix=PREFIX)
         dtype = set_default_torch_dtype(layer.get("params_dtype", torch.float32))
         with dtype, job(rank, size, **options or {}) as self.vllm_config:
-            self.runner = FusedMoEFactory(
+            self.runner = compat.moe_factory()(
                 num_experts=experts.count,
                 hidden_size=experts.hidden,
                 intermediate_size=experts.intermediate,

@@ -74,6 +74,8 @@ def test_the_cases_cover_this_release():
 
 @pytest.mark.parametrize(("name", "parameters", "formula"), CASES)
 def test_each_activation_with_bias_on_two_ranks(name, parameters, formula):
+    if name not in [each.value for each in MoEActivation]:
+        pytest.skip("this release has no such activation")
     assert_serves(loud(name, bias=True), size=2, formula=formula, activation=name, **parameters)
 
 

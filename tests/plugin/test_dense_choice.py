@@ -47,6 +47,7 @@ def test_symmetric_int8_in_fp16_keeps_exllama_where_vllm_would_take_it():
     assert chosen(8, 32, True) == {GENERIC: OURS, "Exllama": "Exllama"}[stock]
 
 
+@pytest.mark.skipif(compat.release() < (0, 26), reason="this release has no hybrid kernel")
 @pytest.mark.parametrize("arch", ["gfx1100", "gfx1151", "gfx1201"])
 def test_rdna_keeps_its_hip_kernels(arch):
     with rocm_card(arch):

@@ -28,6 +28,8 @@ EMBEDDING = group(8, targets=[r"re:.*(embed_tokens|tok_embeddings|backbone\.embe
 def assert_served_and_passed(twins, folder, family=None, ranks=1, **options):
     if family is families.minimax_m3 and (0, 31) <= compat.release() < (0, 34):
         pytest.skip("this release cannot load the vision tower, even without the plugin")
+    if family is families.minimax_m3 and compat.release() < (0, 27):
+        pytest.skip("this release imports the model only with its compiled operators")
     model = twins.assert_served(folder, ACTIVATIONS.get(family), ranks, **options)
     assert check(folder / "model", "--tp", ranks)[1]["problems"] == []
     return model

@@ -16,11 +16,11 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.platforms import current_platform
 
 from tests.plugin.checkpoints import GATED, PREFIX, Experts, clamped_swiglu, group, section
-from tests.plugin.dense import assert_serves_dense, dense_layer
 from tests.plugin.models import Model, completed, config_of, model_config, save, under
 from tests.plugin.operators import by_token, install_operators
 from tests.plugin.ranks import Rank, assert_close, assert_serves, quant_config
 from tests.plugin.test_activations import UNGATED, gated
+from tests.plugin.writers import WRITERS
 from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
@@ -28,6 +28,8 @@ from vllm_asym_moe.plugin.errors import AsymMoEError
 BY_NAME = {"kernel_config__moe_backend": "triton"}
 SYMMETRIC = section(group(symmetric=True))
 PER_TOKEN = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
+HANDS_OVER = compat.release() >= (0, 27)  # older releases have kernels that these tests do not run
+hands_over = pytest.mark.skipif(not HANDS_OVER, reason="the load stops on this release")
 
 
 def build(config=None, options=None, experts=None, **layer):
@@ -54,6 +56,7 @@ def test_lora_is_refused_since_no_kernel_would_apply_the_adapter(symmetric, opti
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
+@hands_over
 def test_options_that_need_vllms_kernels(log, symmetric):
     options, reason = BY_NAME, "--moe-backend triton"
     config = quant_config(section(group(symmetric=symmetric)))
@@ -73,6 +76,7 @@ def test_batch_invariance_is_not_promised_by_our_kernels(monkeypatch):
         build(section(group(8)), experts=Experts(bits=8))
 
 
+@hands_over
 def test_quantized_activations_that_vllm_serves(log):
     weights = group(8, None, symmetric=True) | {"input_activations": PER_TOKEN}
     assert "W8A8Int8" in type(build(section(weights, format="int-quantized")).method).__name__
@@ -119,6 +123,8 @@ def test_scattered_groups(symmetric, spelling):
     ],
 )
 def test_what_vllm_would_get_wrong_or_refuse(config, layer, cause):
+    if config is SYMMETRIC and not HANDS_OVER:
+        cause = "not tested vLLM's CompressedTensorsWNA16MoEMethod"
     with pytest.raises(AsymMoEError, match=cause):
         build(config, **layer)
 
@@ -147,20 +153,13 @@ def test_an_all_to_all_back_end_that_batches_by_expert():
         build(section(group(8)), options, size=2)
 
 
+@hands_over
 def test_a_layer_that_vllm_serves_is_still_checked():
     experts, name = Experts(symmetric=True), "1.up_proj.weight_scale"
     tensors = experts.tensors()
     build(SYMMETRIC, BY_NAME).load(tensors)
     with pytest.raises(AsymMoEError, match=f"{PREFIX}.{name} is float16"):
         build(SYMMETRIC, BY_NAME).load(tensors | {name: tensors[name][:64]})
-
-
-def test_dense_layers_of_odd_widths_with_zero_points():
-    if compat.release() >= (0, 31):
-        assert_serves_dense(section(group(2)), "cpu", bits=2)
-    else:
-        with pytest.raises(AsymMoEError, match="num_bits = 2"):
-            dense_layer(section(group(2)), None)
 
 
 @pytest.fixture
@@ -175,6 +174,8 @@ HANDED_OVER = {
     "groups of 128": dict(form={"size": 128}),
     "int8": dict(form={"bits": 8}),
     "tensor parallel": dict(size=2),
+    "GPTQ": dict(writer=WRITERS["GPTQModel"]),
+    "AWQ": dict(writer=WRITERS["AWQ"]),
     "expert parallel": dict(size=2, options=EXPERT_PARALLEL),
     "plain zero points": dict(tensors=partial(Experts.tensors, packed_zeros=False)),
     "stacked tensors": dict(tensors=partial(Experts.stacked, separator="_")),
@@ -187,6 +188,7 @@ HANDED_OVER = {
 @pytest.mark.interpreter
 @pytest.mark.usefixtures("operators")
 @pytest.mark.parametrize("case", HANDED_OVER)
+@hands_over
 def test_a_layer_that_we_hand_over_is_computed_rightly(case):
     layer = dict(HANDED_OVER[case])
     form = layer.pop("form", {})
@@ -196,15 +198,19 @@ def test_a_layer_that_we_hand_over_is_computed_rightly(case):
     if "size" in form and (0, 29) <= compat.release() < (0, 31):
         pytest.skip("this release stops on the zero points of rows that are one group wide")
     experts = Experts(2, names=layer.pop("names", GATED), **form)
-    layer["tensors"] = layer.get("tensors", Experts.tensors)(experts)
+    writer = layer.pop("writer", None)
+    if writer is WRITERS["AWQ"] and not vllm_takes_zero_points():
+        pytest.skip("AWQ always has zero points")
+    layer["tensors"] = layer.get("tensors", partial(Experts.tensors, writer=writer))(experts)
     layer["options"] = BY_NAME | layer.get("options", {})
-    config = section(group(**form))
+    config = writer.section(**form) if writer else section(group(**form))
     ranks = assert_serves(experts, config, tokens=2, params_dtype=torch.float16, **layer)
     assert is_vllms(ranks[0])
 
 
 @pytest.mark.interpreter
 @pytest.mark.usefixtures("operators")
+@hands_over
 def test_handed_over_with_the_router_weight_on_the_input():
     experts = Experts(2, symmetric=True)
     x, weights, ids = experts.inputs(2, top_k=1, dtype=torch.float16)
@@ -215,6 +221,7 @@ def test_handed_over_with_the_router_weight_on_the_input():
 
 @pytest.mark.interpreter
 @pytest.mark.usefixtures("operators")
+@hands_over
 def test_handed_over_for_batch_invariance_a_token_does_not_depend_on_its_batch(monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     experts = Experts(2, symmetric=True)
@@ -229,6 +236,8 @@ def test_handed_over_for_batch_invariance_a_token_does_not_depend_on_its_batch(m
 @pytest.mark.usefixtures("operators")
 @pytest.mark.parametrize(("kind", "dtype"), [("int", torch.int8), ("float", torch.float8_e4m3fn)])
 def test_handed_over_w8a8(monkeypatch, kind, dtype):
+    if kind == "int" and not HANDS_OVER:
+        pytest.skip("this release has no kernel for int8 on ROCm")
     # The interpreter lacks the FP8 of gfx942, which is pretended.
     monkeypatch.setattr(type(current_platform), "is_fp8_fnuz", lambda *_: False)
     monkeypatch.setattr(type(current_platform), "fp8_dtype", lambda *_: torch.float8_e4m3fn)
@@ -251,7 +260,7 @@ def test_handed_over_w8a8(monkeypatch, kind, dtype):
     exact = experts.answer(x, *routing)
     rounded = experts.answer(quantized(x.double()), *routing, lambda g, u: quantized(F.silu(g) * u))
     assert relative_error(rounded, exact) > 1e-3
-    as_w8a16 = kind == "int" and compat.release() == compat.OLDEST_VLLM
+    as_w8a16 = kind == "int" and compat.release() == (0, 27)
     assert_close(rank(x, *routing), exact if as_w8a16 else rounded)
 
 
@@ -271,6 +280,7 @@ def test_activations_that_an_option_quantizes_are_not_left_as_they_are(tmp_path)
         build(options={"model_config": config})
 
 
+@hands_over
 def test_a_missing_tensor_stops_a_layer_that_vllm_serves_without_headers(tmp_path):
     tensors = under(PREFIX, Experts(symmetric=True).tensors())
     del tensors[name := f"{PREFIX}.1.up_proj.weight_scale"]

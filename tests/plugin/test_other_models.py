@@ -8,6 +8,7 @@ import torch
 from tests.checkpoint.builder import check, run
 from tests.plugin.checkpoints import PREFIX, Experts, Weight
 from tests.plugin.models import Model, completed, config_of, model_config, save, under
+from tests.plugin.platforms import pretend
 from tests.plugin.ranks import assert_close, run_layer
 from tests.plugin.writers import WRITERS, fit
 from vllm_asym_moe.plugin.errors import AsymMoEError
@@ -230,7 +231,9 @@ def test_check_finds_an_ambiguous_zero_point(tmp_path):
 @pytest.mark.parametrize("name", ["AWQ", "GPTQModel", "AutoRound as GPTQ"])
 def test_only_the_flag_gives_us_these_formats(tmp_path, name):
     Stored(name, size=32, symmetric=True).save(tmp_path)
-    assert model_config(tmp_path, dtype="float16").quantization in ("auto_awq", "auto_gptq", "inc")
+    with pretend("cuda"):  # older releases take no AutoRound on ROCm
+        own = model_config(tmp_path, dtype="float16").quantization
+    assert own in ("auto_awq", "auto_gptq", "inc")
     assert model_config(tmp_path, OURS).quantization == OURS
 
 

@@ -3,6 +3,7 @@
 import logging.handlers
 import re
 from importlib.metadata import entry_points
+from unittest import mock
 
 import pytest
 import vllm
@@ -16,9 +17,10 @@ from tests.plugin.models import Model, model_config, save, under
 from tests.plugin.platforms import pretend
 from tests.plugin.ranks import Rank, quant_config
 from vllm_asym_moe.core.log import logger
-from vllm_asym_moe.plugin import compat, register
+from vllm_asym_moe.plugin import register
 
 OURS, STOCK = "asym_moe", "compressed-tensors"
+REGISTRY = "vllm.model_executor.layers.quantization"
 
 
 def test_the_entry_point_registers_and_can_run_twice():
@@ -111,17 +113,26 @@ def test_the_packages_logger_reaches_vllms_own(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    ("version", "warnings"), [("0.26.0", 1), ("0.27.0", 0), ("0.36.2+rocm7", 0), ("0.37.0", 1)]
+    ("version", "warnings"), [("0.1.dev1", 1), ("0.25.0", 0), ("0.36.2+rocm7", 0), ("0.37.0", 1)]
 )
 def test_one_warning_outside_the_tested_releases(monkeypatch, log, version, warnings):
     monkeypatch.setattr(vllm, "__version__", version)
     register.cache_clear()
     register()
     register()
-    assert log() == [f"asym_moe is tested on vLLM 0.27 to 0.36, and this is {version}"] * warnings
+    assert log() == [f"asym_moe is tested on vLLM 0.25 to 0.36, and this is {version}"] * warnings
+
+
+def test_below_the_range_it_stays_off(monkeypatch, log):
+    monkeypatch.setattr(vllm, "__version__", "0.24.0")
+    registry = mock.Mock()
+    monkeypatch.setattr(f"{REGISTRY}.register_quantization_config", registry)
+    register.__wrapped__()
+    assert log() == ["asym_moe needs vLLM 0.25 or later, and this is 0.24.0, so the plugin is off"]
+    registry.assert_not_called()
 
 
 def test_a_vllm_that_we_cannot_load_into_still_starts(monkeypatch, log):
-    monkeypatch.delattr(compat, "warn_if_untested")
+    monkeypatch.delattr(f"{REGISTRY}.register_quantization_config")
     register.__wrapped__()
     assert log() == ["asym_moe is off: it cannot be loaded into this vLLM"]

@@ -96,10 +96,11 @@ def transpose_squares(words: torch.Tensor, bits: int) -> torch.Tensor:
 
     Each round exchanges halves of the square, so that it moves whole runs of memory.
     """
+    spare = words.new_empty(words.numel() // 2)
     for shift, mask in ((16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F)):
         if shift >= bits:
             first, second = words.view(-1, 2, shift // bits * words.shape[2]).unbind(1)
-            moved = (first >> shift).bitwise_xor_(second).bitwise_and_(mask)
-            second ^= moved
+            moved = torch.bitwise_right_shift(first, shift, out=spare.view(first.shape))
+            second ^= moved.bitwise_xor_(second).bitwise_and_(mask)
             first ^= moved.bitwise_left_shift_(shift)
     return words

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from vllm_asym_moe.core.bitpack import (
     ceil_div,
@@ -76,11 +77,10 @@ def parse(section: Mapping[str, Any]) -> QuantConfig:
 def _along_columns(words: torch.Tensor) -> torch.Tensor:
     """int32 [K, N / 8] -> [N, K / 8], by transposing each square of 8 x 8 nibbles."""
     columns, width = words.shape
-    squares = words.new_zeros(ceil_div(columns, 8), 8, width)
-    squares.view(-1, width)[:columns] = words
-    transpose_squares(squares, 4)
-    # [K / 8, odd, row // 2, N / 8] -> [N / 8, row // 2, odd, K / 8]
-    return squares.view(-1, 2, 4, width).permute(3, 2, 1, 0).reshape(8 * width, -1)
+    squares = F.pad(words, (0, 0, 0, -columns % 8)).view(-1, 8, width)
+    # [K / 8, nibble, N / 8]. torch transposes a plain matrix fastest, so the rows move afterwards.
+    by_nibble = transpose_squares(squares, 4).flatten(1).T.contiguous()
+    return by_nibble.view(2, 4, width, -1).permute(2, 1, 0, 3).flatten(0, 2)
 
 
 def _pack(codes: torch.Tensor, bits: int) -> torch.Tensor:

@@ -11,11 +11,17 @@ def register() -> None:
     from vllm_asym_moe.core.log import logger
 
     try:
+        from vllm import __version__
+
+        from vllm_asym_moe.plugin import compat
+
+        if reason := compat.too_old(__version__):
+            logger.warning("%s, so the plugin is off", reason)
+            return
+        if warning := compat.untested(__version__):
+            logger.warning("%s", warning)
         from vllm.model_executor.layers.quantization import register_quantization_config
 
-        from vllm_asym_moe.plugin.compat import warn_if_untested
-
-        warn_if_untested()
         from vllm_asym_moe.plugin.config import AsymMoEConfig
 
         register_quantization_config(NAME)(AsymMoEConfig)

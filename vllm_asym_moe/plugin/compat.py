@@ -7,11 +7,10 @@ import re
 from importlib.util import find_spec
 from typing import Any
 
-from vllm_asym_moe.core.log import logger
-
 Release = tuple[int, ...]
 
-OLDEST_VLLM, NEWEST_VLLM = (0, 27), (0, 36)
+# Before these, a layer of experts neither knows its tensors' names nor calls our weight loaders.
+OLDEST_VLLM, NEWEST_VLLM = (0, 25), (0, 36)
 # The first release in which:
 EXPERT_ZERO_POINTS_ON_ROCM = (0, 29)  # the Triton MoE kernel is given zero points
 SQUARE_ZERO_POINTS = (0, 29)  # the dense Triton kernel no longer guesses their orientation
@@ -36,11 +35,11 @@ def untested(version: str) -> str | None:
     return f"asym_moe is tested on vLLM {oldest} to {newest}, and this is {version}"
 
 
-def warn_if_untested() -> None:
-    import vllm
-
-    if warning := untested(vllm.__version__):
-        logger.warning("%s", warning)
+def too_old(version: str) -> str | None:
+    """A build from a checkout without tags calls itself 0.1, and may be of any age."""
+    if not (0, 1) < parse_release(version) < OLDEST_VLLM:
+        return None
+    return f"asym_moe needs vLLM {'.'.join(map(str, OLDEST_VLLM))} or later, and this is {version}"
 
 
 def download(model: str, revision: str | None, load_config: Any) -> str:
@@ -146,3 +145,16 @@ def own_quant_config(quant_method: str) -> Any:
 
     names = {"awq": "auto_awq", "gptq": "auto_gptq", "auto-round": "inc"}
     return get_quantization_config(names.get(quant_method, quant_method))
+
+
+def situ_caps(moe: Any) -> tuple[float | None, float | None]:
+    """Of gate and up. Releases before 0.27 have no such activation."""
+    return getattr(moe, "activation_situ_beta", None), getattr(
+        moe, "activation_situ_linear_beta", None
+    )
+
+
+def moe_factory() -> Any:
+    from vllm.model_executor.layers import fused_moe
+
+    return getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE

@@ -24,6 +24,7 @@ from vllm_asym_moe.plugin.source import Source
 _OWN_INPUTS = "input_size_per_partition"
 # For models that declare no mapping of their own.
 _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+_MISTRAL = {"qkv_proj": ["wq", "wk", "wv"]}  # in its own format
 
 
 def claim_dense(
@@ -74,7 +75,7 @@ def _find(
     is_table = isinstance(layer, VocabParallelEmbedding)
     columns = layer.embedding_dim if is_table else layer.input_size
     parent, dot, leaf = prefix.rpartition(".")
-    for leaves in ([leaf], fused.get(leaf, [])):
+    for leaves in ([leaf], fused.get(leaf, []), _MISTRAL.get(leaf, [])):
         found = (matcher.by_name(parent + dot + each, columns) for each in leaves)
         if modules := [module for module in found if module is not None]:
             return modules

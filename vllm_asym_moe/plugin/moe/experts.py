@@ -12,19 +12,20 @@ from vllm_asym_moe.core.activation import Activation
 from vllm_asym_moe.core.layout import PackedExperts
 from vllm_asym_moe.core.moe import fused_moe
 from vllm_asym_moe.core.tiling.plan import Plan
+from vllm_asym_moe.plugin import compat
 
 
 def activation_of(moe: Any) -> Activation:
     """Raises ValueError for an activation, or a parameter of one, that we would not apply."""
     name = moe.activation.value.removesuffix("_no_mul")
-    up_cap = moe.activation_situ_linear_beta
+    gate_cap, up_cap = compat.situ_caps(moe)
     return Activation(
         # The same formula as swigluoai, but with SiLU's defaults.
         "silu" if name == "swigluoai_uninterleave" else name,
         limit=moe.swiglu_limit,
         alpha=moe.swiglu_alpha,
         beta=moe.swiglu_beta,
-        gate_cap=moe.activation_situ_beta,
+        gate_cap=gate_cap,
         up_cap=up_cap if up_cap is not None and up_cap > 0 else None,
     )
 

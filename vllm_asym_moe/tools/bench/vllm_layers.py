@@ -13,13 +13,13 @@ import torch
 from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker import workspace
 
 from vllm_asym_moe.core.bitpack import pack_codes
 from vllm_asym_moe.core.weight import QuantizedWeight
+from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools.bench import stored
 from vllm_asym_moe.tools.bench.batch import Layer, copies_needed
 from vllm_asym_moe.tools.bench.timing import measuring_device
@@ -59,7 +59,7 @@ def build(config: Any, site: Site) -> Any:
         config.parallel_config.enable_expert_parallel = site.ep_size > 1
         try:
             # A tensor-parallel rank's layer is a narrower one, which `shape` already is.
-            return FusedMoEFactory(
+            return compat.moe_factory()(
                 num_experts=shape.experts,
                 top_k=shape.top_k,
                 hidden_size=shape.hidden,

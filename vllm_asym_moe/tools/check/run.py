@@ -29,6 +29,9 @@ def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
     """Raises NoSuchModel. Whatever is wrong with a model that exists is in the report."""
     location = locate(model, revision)
     report = Report(model, tp, this_machine())
+    if reason := compat.too_old(report.machine.vllm or ""):
+        report.problems.append(f"{reason}. Upgrade it, or convert the model with export-awq.")
+        return report
     try:
         with _without_cycle_collection():
             _examine(checkpoint := read_checkpoint(location), report)
