@@ -35,10 +35,13 @@ SOME_TRITON_TESTS := $(TRITON_TESTS) -k "gfx1201 or self_check or jit_hook"
 TORCH := torch==2.14.0
 TRANSFORMERS := transformers==5.27.1
 LLM_COMPRESSOR := llmcompressor==0.15.0
+GPTQ_WRITERS := gptqmodel==7.7.0 auto-round==0.16.1 $(TRANSFORMERS) compressed-tensors==0.21.0
+AWQ_WRITER := autoawq==0.2.9 transformers==4.51.3 compressed-tensors==0.10.2
+WRITE_WITH = OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(UV) run --no-project --python 3.11 --with torch==2.14.1
 
-.PHONY: demo demo-installed demo-cpu demo-machine-code test test-oldest-vllm release-check \
+.PHONY: demo demo-installed demo-cpu demo-machine-code demo-awq test test-oldest-vllm release-check \
 	test-marked-release test-all-on-oldest-vllm test-oldest-triton test-newest-triton \
-	test-llm-compressor fixture lint format env oldest-env
+	test-llm-compressor fixture other-fixtures lint format env oldest-env
 .PRECIOUS: .venvs/vllm-%/.ready .venvs/triton-%/.ready
 
 demo:
@@ -60,6 +63,9 @@ demo-cpu: $(ENV)/.ready
 demo-machine-code: $(ENV)/.ready
 	$(ENV)/bin/python -m benchmarks.granite_as_machine_code
 
+demo-awq: $(ENV)/.ready
+	$(ENV)/bin/python -m benchmarks.granite_as_awq
+
 test: $(ENV)/.ready
 	$(PYTEST) -m "not release and not interpreter"
 	$(INTERPRET) $(PYTEST) -m "not release and interpreter"
@@ -71,8 +77,8 @@ test-oldest-vllm: $(OLDEST_ENV)/.ready
 
 release-check:
 	$(MAKE) --keep-going test-marked-release test-all-on-oldest-vllm test-oldest-triton \
-		test-newest-triton test-llm-compressor demo-machine-code VLLM=$(NEWEST_VLLM)
-	$(MAKE) demo-machine-code VLLM=$(OLDEST_VLLM)
+		test-newest-triton test-llm-compressor demo-machine-code demo-awq VLLM=$(NEWEST_VLLM)
+	$(MAKE) demo-machine-code demo-awq VLLM=$(OLDEST_VLLM)
 
 # pytest's status 5 says that no test has both marks.
 test-marked-release: $(ENV)/.ready
@@ -94,6 +100,12 @@ test-llm-compressor: $(LLM_COMPRESSOR_ENV)/.ready
 
 fixture: $(LLM_COMPRESSOR_ENV)/.ready
 	$(LLM_COMPRESSOR_ENV)/bin/python -m tests.fixtures.make_tiny_qwen3_moe tests/fixtures/tiny-qwen3-moe
+
+# AutoAWQ needs an older transformers than the other two.
+other-fixtures: | $(UV)
+	$(WRITE_WITH) $(addprefix --with ,$(GPTQ_WRITERS)) python -m tests.fixtures.make_tiny_gptq tests/fixtures
+	$(WRITE_WITH) $(addprefix --with ,$(GPTQ_WRITERS)) python -m tests.fixtures.make_tiny_autoround tests/fixtures
+	$(WRITE_WITH) $(addprefix --with ,$(AWQ_WRITER)) python -m tests.fixtures.make_tiny_awq tests/fixtures
 
 lint: $(ENV)/.ready
 	$(ENV)/bin/ruff check .

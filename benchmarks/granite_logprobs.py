@@ -54,15 +54,19 @@ def in_bfloat16(model, sequences) -> list[Completion]:
     return completions
 
 
-def main(dtypes: list[str]) -> None:
-    checkpoint = granite_checkpoint()
+def prompts_for(checkpoint) -> list[list[int]]:
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
-    prompts = [
+    return [
         tokenizer.apply_chat_template(
             [{"role": "user", "content": question}], add_generation_prompt=True, return_dict=False
         )
         for question in QUESTIONS
     ]
+
+
+def main(dtypes: list[str]) -> None:
+    checkpoint = granite_checkpoint()
+    prompts = prompts_for(checkpoint)
     served = {
         f"vLLM, {dtype}": serve(checkpoint, prompts, ["--dtype", dtype], new_tokens=NEW_TOKENS)[0]
         for dtype in dtypes

@@ -8,11 +8,13 @@ import torch
 from vllm.model_executor.layers.linear import LinearBase
 
 from tests.checkpoint.builder import check
+from tests.machine_code.cases import combinations
 from tests.plugin import families
 from tests.plugin.checkpoints import group
 from tests.plugin.families import ACTIVATIONS, FAMILIES
 from tests.plugin.models import Model
-from tests.plugin.twins import compress
+from tests.plugin.twins import compress, rewritten
+from tests.plugin.writers import WRITERS
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
@@ -56,6 +58,27 @@ def test_as_usually_quantized(tmp_path, family, ranks):
     assert all(our_layers(model))
     outputs = [layer for name, layer in model.module.named_modules() if name.endswith(".o_proj")]
     assert any(hasattr(layer, "weight_packed") for layer in outputs)
+
+
+@combinations(
+    lambda name, family: name == "GPTQModel" or family in (families.llama4, families.minimax_m2),
+    name=["GPTQModel", "AWQ"],
+    family=[family for family in FAMILIES if family is not families.mistral_large],
+)
+def test_in_other_formats(tmp_path, family, name):
+    twins = rewritten(compress(family(), skip=USUAL), WRITERS[name])
+    model = assert_served_and_passed(twins, tmp_path, family)
+    assert all(our_layers(model))
+    outputs = [layer for name, layer in model.module.named_modules() if name.endswith(".o_proj")]
+    assert any(hasattr(layer, "weight_packed") for layer in outputs)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("family", [families.qwen3_5, families.glm4])
+def test_draft_layers_in_gptq(tmp_path, family, quantized):
+    skip = USUAL if quantized else [*USUAL, r"^mtp|layers\.2\."]
+    twins = rewritten(compress(family(), skip=skip), WRITERS["GPTQModel"])
+    assert our_layers(assert_served_and_passed(twins, tmp_path, draft=True)) == [quantized]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

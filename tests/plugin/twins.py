@@ -6,10 +6,11 @@ Dense layers are compared with the twin as vLLM loads it without the plugin, exp
 import json
 import re
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
 from compressed_tensors.quantization.utils import calculate_qparams
@@ -54,7 +55,7 @@ class Twins:
         if ranks > 1:
             options |= dict(rank=ranks - 1, size=ranks, parallel_config__tensor_parallel_size=ranks)
         twin = Model(self.save(folder / "twin", quantized=False), **options)
-        model = Model(self.save(folder / "model"), **options)
+        model = Model(self.save(folder / "model"), "asym_moe", **options)
         twins, errors = dict(twin.module.named_modules()), {}
         for name, layer in model.module.named_modules():
             if isinstance(layer, RoutedExperts) and isinstance(layer.quant_method, AsymMoEMethod):
@@ -132,6 +133,25 @@ def compress(model, groups=None, skip=(), ignore=None):
             packed |= {f"{module}.weight_{suffix}": each for suffix, each in stored.items()}
     quantization = section(*groups, ignore=skipped if ignore is None else ignore)
     return Twins(config, quantization, packed, plain)
+
+
+def rewritten(twins, writer):
+    """Twins of int4 with zero points, in another format, and reordered if that can be."""
+    packed, plain = dict(twins.packed), dict(twins.plain)
+    for module in [n.removesuffix(".weight_packed") for n in packed if "weight_packed" in n]:
+        suffixes = ("packed", "scale", "shape", "zero_point")
+        words, scale, shape, zero = (packed.pop(f"{module}.weight_{each}") for each in suffixes)
+        columns = torch.arange(shape[1])
+        if writer.reorders:
+            columns = torch.randperm(shape[1], generator=torch.Generator().manual_seed(0))
+        codes = unpack_from_int32(words, 4, torch.Size(shape))[:, columns]
+        zero = unpack_from_int32(zero.T.flatten().view(zero.T.shape), 4, scale.T.shape).T
+        weight = SimpleNamespace(
+            codes=codes, zero=zero, scale=scale, bits=4, group_index=columns // 32
+        )
+        plain[f"{module}.weight"] = plain[f"{module}.weight"][:, columns]
+        packed |= {f"{module}.{suffix}": each for suffix, each in writer.tensors(weight).items()}
+    return Twins(twins.config, writer.section(reordered=writer.reorders), packed, plain)
 
 
 def _quantize(weight, args):
