@@ -104,3 +104,17 @@ def test_a_dense_layer_that_the_ranks_cannot_share_is_named():
     layers, notes = dense_layers(family_config("glm4_moe") | {"head_dim": 128}, tp=8)
     assert list(layers) == ["qkv", "o", "shared gate_up"]
     assert "shared down is left out: the 176 inputs of each rank end inside a group" in notes[0]
+
+
+def test_a_rule_for_a_few_layers_does_not_decide():
+    rules = {r"+:model\.layers\.[01]\.mlp": {"bits": 8}}
+    section = {"quant_method": "gptq", "bits": 4, "group_size": 128, "dynamic": rules}
+    sizes = {
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "hidden_size": 128,
+        "intermediate_size": 128,
+    }
+    config = sizes | {"quantization_config": section}
+    assert layer_shape(config | {"num_hidden_layers": 48}).bits == 4
+    assert layer_shape(config | {"num_hidden_layers": 3}).bits == 8

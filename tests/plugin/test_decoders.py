@@ -166,6 +166,29 @@ def test_older_gptqmodel_shifts_zero_points_by_the_configs_width():
     assert_serves(experts, writer.section(dynamic={"+:.*experts": {"bits": 8}}), 1, tensors)
 
 
+@pytest.mark.parametrize(("stored", "declared"), [("GPTQ v2", "AutoGPTQ"), ("AutoGPTQ", "GPTQ v2")])
+def test_symmetric_weights_that_declare_the_other_version(stored, declared):
+    experts, elsewhere = Experts(symmetric=True), {"+:lm_head": {"sym": False}}
+    config = WRITERS[declared].section(symmetric=True, dynamic=elsewhere)
+    assert_serves(experts, config, 1, experts.tensors(writer=WRITERS[stored]))
+
+
+@pytest.mark.parametrize(("version", "stored"), [("0.5.1", "AutoGPTQ"), ("0.6.0", "GPTQ v2")])
+def test_autorounds_packing_for_gptqmodel_changed(version, stored):
+    experts, writer = Experts(), WRITERS[stored]
+    fit(writer, *experts.weights.values())
+    settings = {"packing_format": "auto_round:gptqmodel", "autoround_version": version}
+    assert_serves(
+        experts, WRITERS["AutoRound"].section(**settings), 1, experts.tensors(writer=writer)
+    )
+
+
+@pytest.mark.parametrize(("name", "method"), [("AWQ", "awq_marlin"), ("GPTQ v2", "gptq_marlin")])
+def test_vllms_names_for_the_methods(name, method):
+    experts, writer = Experts(), WRITERS[name]
+    assert_serves(experts, writer.section(quant_method=method), 1, experts.tensors(writer=writer))
+
+
 def test_static_groups_are_not_gathered():
     experts, writer = Experts(), WRITERS["GPTQ v2"]
     config = writer.section(reordered=True, static_groups=True)

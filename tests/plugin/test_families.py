@@ -66,7 +66,8 @@ def test_as_usually_quantized(tmp_path, family, ranks):
     family=[family for family in FAMILIES if family is not families.mistral_large],
 )
 def test_in_other_formats(tmp_path, family, name):
-    twins = rewritten(compress(family(), skip=USUAL), WRITERS[name])
+    skip = [*USUAL, r"\.g_proj"]  # Step-3.5's has fewer rows than AWQ packs into a word
+    twins = rewritten(compress(family(), skip=skip), WRITERS[name])
     model = assert_served_and_passed(twins, tmp_path, family)
     assert all(our_layers(model))
     outputs = [layer for name, layer in model.module.named_modules() if name.endswith(".o_proj")]

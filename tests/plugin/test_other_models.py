@@ -128,6 +128,17 @@ def test_autogptqs_biases_of_zero(tmp_path):
         stored.tensors[name.replace("scales", "bias")] = torch.zeros(128).half()
     assert check(stored.save(tmp_path))[1]["problems"] == []
     stored.assert_served_by(*load(tmp_path))
+    name = f"{ATTENTION}.o_proj.bias"
+    stored.tensors[name] += 1
+    with pytest.raises(AsymMoEError, match=f"{name} is not zero"):
+        load(stored.save(tmp_path))
+
+
+def test_symmetric_weights_beside_a_rule_for_others(tmp_path):
+    """Their zero points, here of the other version, are not taken for that rule's."""
+    stored = Stored("GPTQ v2", symmetric=True)
+    stored.section |= {"checkpoint_format": "gptq", "dynamic": {"+:lm_head": {"sym": False}}}
+    stored.assert_served_by(*load(stored.save(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +157,6 @@ def test_a_config_in_a_file_of_its_own(tmp_path, name, file):
 @pytest.mark.parametrize(("name", "orders"), [("AWQ", (None,) * 7), ("AutoGPTQ", REORDERED)])
 def test_without_headers(tmp_path, name, orders):
     stored = Stored(name, orders)
-    stored.section |= {"modules_to_not_convert": ["mlp.gate"], "dynamic": {"-:.*gate$": {}}}
     (stored.save(tmp_path) / "model.safetensors").unlink()
     torch.save(completed(config_of(), stored.tensors), tmp_path / "model.pt")
     stored.assert_served_by(*load(tmp_path, load_format="pt"))

@@ -72,7 +72,9 @@ class SchemeFinder:
     ) -> tuple[_Fit, list[str]]:
         # A symmetric scheme gives way to its twin where there are zero points. Without them it
         # does not win by that alone, since they may have been lost.
-        has_zero_points = self._format.zero in module.tensors
+        has_zero_points = (
+            self._format.zero in module.tensors and not self._format.always_stores_zero
+        )
         by_scheme = {fit.scheme: fit for fit in possible}
         if has_zero_points:
             twins = {s: replace(s, symmetric=False) for s in by_scheme if s.symmetric}

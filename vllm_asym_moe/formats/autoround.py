@@ -42,7 +42,9 @@ def _packing(section: Mapping[str, Any]) -> Format:
     name = field(section, key, str, SECTION, "auto_round:auto_gptq").lower()
     if "awq" in name:
         return AwqGemm()
-    if name == "auto" or ("gptq" in name and "gptqmodel" not in name):
+    # Release 0.5 packed GPTQModel's format with AutoGPTQ's code.
+    is_plain = "gptqmodel" in name and not str(section.get("autoround_version")).startswith("0.5.")
+    if name == "auto" or ("gptq" in name and not is_plain):
         return Gptq(Zeros.LESS_ONE)
     if not re.fullmatch(r"auto_round(:(gptqmodel.*|exllamav2|triton.*))?", name):
         raise not_decoded(METHOD, f"is packed for {name}")

@@ -34,6 +34,7 @@ class Format(ABC):
     shape: ClassVar[str | None] = None  # a tensor that holds the weight's rows and columns
     leftovers: ClassVar[Collection[str]] = ()  # may be stored, and play no part
     rows_axis: ClassVar[int]  # of the scales
+    always_stores_zero: ClassVar[bool] = False  # even for symmetric weights
 
     @abstractmethod
     def forms(self, suffix: str, spec: "WeightSpec") -> list[Form]:

@@ -8,7 +8,12 @@ from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
 from vllm_asym_moe.formats.config import QuantConfig
 
-_PARSERS = {"awq": awq.parse, "gptq": gptq.parse, "auto-round": autoround.parse}
+# Published configs also have vLLM's names, which say nothing of the packing.
+_PARSERS = {
+    **dict.fromkeys(("awq", "auto-awq", "awq-marlin"), awq.parse),
+    **dict.fromkeys(("gptq", "auto-gptq", "gptq-marlin"), gptq.parse),
+    "auto-round": autoround.parse,
+}
 _METHOD_NAMES = {"fp8": "FP8", "mxfp4": "MXFP4"}
 _READ = "compressed-tensors, AWQ, GPTQ or AutoRound"
 # Where older checkpoints keep the section, and the method that it may then leave unsaid.

@@ -67,12 +67,7 @@ class Gptq(Transposed):
     def value_problem(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> str | None:
         bits = spec.scheme.bits
         if suffix == self.zero and spec.scheme.symmetric:
-            zero = unpack_codes(self._shifted(tensor, bits, spec.rows, 1), bits, spec.rows, False)
-            if (others := zero[zero != 2 ** (bits - 1)]).numel():
-                return (
-                    f"holds a zero point of {others[0]}, not {2 ** (bits - 1)}, but the config "
-                    "says symmetric. Its sym or its GPTQ version is wrong"
-                )
+            return self._off_middle(tensor, spec)
         is_doubtful = suffix == self.zero and self.may_be_ambiguous
         if is_doubtful and (unpack_codes(tensor, bits, spec.rows, False) == 2**bits - 1).any():
             return (
@@ -89,6 +84,19 @@ class Gptq(Transposed):
             self.scale: weight.scale[0].half().T.contiguous(),
             self.zero: self._shifted(zero, bits, weight.zero.shape[1], -1),
         }
+
+    def _off_middle(self, words: torch.Tensor, spec: WeightSpec) -> str | None:
+        """Either version will do: some symmetric files, Qwen3.5's among them, declare the other."""
+        bits, middle = spec.scheme.bits, 2 ** (spec.scheme.bits - 1)
+        zero = unpack_codes(self._shifted(words, bits, spec.rows, 1), bits, spec.rows, False)
+        if not (others := zero[zero != middle]).numel():
+            return None
+        if unpack_codes(words, bits, spec.rows, False).unique().tolist() in (
+            [middle - 1],
+            [middle],
+        ):
+            return None
+        return f"holds a zero point of {others[0]}, not {middle}, but the config says symmetric"
 
     def _shifted(self, words: torch.Tensor, bits: int, count: int, sign: int) -> torch.Tensor:
         """From stored zero points to true ones, or back if `sign` is -1."""

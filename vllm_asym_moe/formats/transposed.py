@@ -22,6 +22,8 @@ from vllm_asym_moe.formats.config import LINEAR, MAX_GROUPS, Patterns, QuantConf
 from vllm_asym_moe.formats.fields import field
 
 SECTION = "quantization_config"
+# These configs leave it unsaid that routers are unquantized, which matters without headers.
+_ROUTERS = r"re:.*\.(gate|router|shared_expert_gate)$"
 # Settings of GPTQModel and AutoRound under which a layer is more than its weight.
 _BEYOND_WEIGHTS = {
     **dict.fromkeys(("rotation", "rotation_config", "spinquant_config"), "rotates its activations"),
@@ -33,7 +35,7 @@ _BEYOND_WEIGHTS = {
 
 class Transposed(Format):
     codes, scale, zero, group_index = "qweight", "scales", "qzeros", "g_idx"
-    rows_axis = 1
+    rows_axis, always_stores_zero = 1, True
 
     @abstractmethod
     def codes_shape(self, spec: WeightSpec) -> Shape: ...
@@ -119,5 +121,5 @@ def flat_config(
         {str(scheme): scheme for scheme in schemes},
         by_target,
         Patterns(by_target, SECTION, in_order=True),
-        Patterns(ignore, SECTION),
+        Patterns([*ignore, _ROUTERS], SECTION),
     )

@@ -50,8 +50,9 @@ class WeightStream:
         dense = {
             layer: c for layer in model.modules() if isinstance(c := CLAIMS.get(layer), DenseClaim)
         }
-        unbiased = (c for layer, c in dense.items() if getattr(layer, "bias", None) is None)
-        modules = {name for claim in unbiased for name in claim.modules}
+        biased = (c for layer, c in dense.items() if getattr(layer, "bias", None) is not None)
+        modules = {name for claim in dense.values() for name in claim.modules}
+        modules -= {name for claim in biased for name in claim.modules}
         self._dense = DenseStream(source, list(dense.values()), places, modules)
 
     def __call__(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -52,19 +53,23 @@ def _commonest_scheme(
     if len(config.schemes) == 1:
         return config.schemes[0]
 
-    found: list[WeightScheme] = []
-    named: list[WeightScheme] = []
-    for stem in STEMS:
-        for block in BLOCKS:
-            for layer in range(min(declared_size(model_config, "layers") or 1, 256)):
-                prefix = f"{stem}.layers.{layer}.{block}experts"
-                try:
-                    experts = configured_schemes(config, prefix, SPELLINGS[0][not gated :], 1)
-                except CheckpointError:
-                    continue
-                if experts:
-                    by_name = config.targets.match(f"{prefix}.0.down_proj")
-                    (named if by_name else found).append(experts.by_role["down"][0])
-    if not named and not found:
+    layers = range(min(declared_size(model_config, "layers") or 1, 256))
+    found = Counter(_scheme_in(config, layer, gated) for layer in layers)
+    if not (scheme := next((each for each, _ in found.most_common() if each), None)):
         raise CheckpointError("no group of the quantization_config targets the experts")
-    return Counter(named or found).most_common(1)[0][0]
+    return scheme
+
+
+def _scheme_in(config: QuantConfig, layer: int, gated: bool) -> WeightScheme | None:
+    """A name that the config targets outranks one that only its class does."""
+    by_class = None
+    for stem, block in product(STEMS, BLOCKS):
+        prefix = f"{stem}.layers.{layer}.{block}experts"
+        try:
+            experts = configured_schemes(config, prefix, SPELLINGS[0][not gated :], 1)
+        except CheckpointError:
+            continue
+        if experts and config.targets.match(f"{prefix}.0.down_proj"):
+            return experts.by_role["down"][0]
+        by_class = by_class or (experts.by_role["down"][0] if experts else None)
+    return by_class

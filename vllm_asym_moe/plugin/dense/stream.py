@@ -54,9 +54,13 @@ class DenseStream:
         if scheme is None or scheme.unsupported:
             yield name, tensor
         elif not scheme.holds(suffix):
-            # AutoGPTQ gives every weight a bias.
-            if not (suffix == BIAS and module in self._unbiased and not tensor.any()):
+            if suffix != BIAS or module not in self._unbiased:
                 yield name, tensor
+            elif not tensor.is_meta and tensor.any():  # AutoGPTQ gives every weight one of zeros
+                raise AsymMoEError(
+                    f"{name} is not zero, but vLLM builds this layer without a bias. "
+                    "Use the config.json that was saved with the weights"
+                )
         elif not self._is_converted(module, scheme):
             if spec is None or not spec.is_idle(suffix) or suffix == SHAPE:  # a reload waits for it
                 yield name, tensor
