@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -107,6 +107,11 @@ class WeightScheme:
     @property
     def grouping(self) -> Scheme:
         return Scheme(self.bits, self.group_size)
+
+    @property
+    def widened(self) -> "WeightScheme":
+        """At 4 or 8 bits. The codes stay as they are, so their middle becomes a zero point."""
+        return replace(self, bits=4 if self.bits <= 4 else 8, symmetric=False)
 
     @property
     def required(self) -> tuple[str, ...]:

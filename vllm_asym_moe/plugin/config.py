@@ -49,7 +49,8 @@ class AsymMoEConfig(CompressedTensorsConfig):
     _origin: Origin | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args or (() if kwargs else ({}, [], None)), **kwargs)
+        """With no arguments it is empty, until `maybe_update_config` finds its file."""
+        super().__init__(*(args if args or kwargs else ({}, [], None)), **kwargs)
 
     @classmethod
     def override_quantization_method(
@@ -74,11 +75,11 @@ class AsymMoEConfig(CompressedTensorsConfig):
         if parsed.format != PACK_QUANTIZED:
             config = compressed_tensors.section_of(parsed)
         groups, left = dict(config.get("config_groups") or {}), {}
-        for name, scheme in parsed.groups.items() if parsed.format == PACK_QUANTIZED else ():
-            if scheme.unsupported:
-                left[scheme] = groups[name]
-            else:  # with the format, which a config may leave unsaid, and without the actorder
-                groups[name] = compressed_tensors.group_of(scheme, groups[name]["targets"])
+        for name, group in groups.items():
+            if (scheme := parsed.groups.get(name)) and scheme.unsupported:
+                left[scheme] = group
+            elif scheme:  # with the format, which a config may leave unsaid, and with no actorder
+                groups[name] = compressed_tensors.group_of(scheme, group["targets"])
         # What parsing lets pass of sparsity is zeros in dense weights.
         config = {**config, "sparsity_config": None, "ignore": list(config.get("ignore") or [])}
         reasons = [each.unsupported for each in parsed.schemes if each.unsupported]

@@ -77,7 +77,7 @@ def dense_scheme(stored: WeightScheme, ranks: int, release: compat.Release) -> W
     scheme = replace(stored, format=PACK_QUANTIZED)
     vllm_lacks = not stored.symmetric and release < compat.DENSE_ODD_ZERO_POINTS
     if stored.bits not in (4, 8) and (vllm_lacks or stored.reordered):
-        scheme = replace(scheme, bits=4 if stored.bits < 4 else 8, symmetric=False)
+        scheme = scheme.widened
     return replace(scheme, group_size=GROUP_MULTIPLE) if stored.reordered and ranks > 1 else scheme
 
 

@@ -75,25 +75,21 @@ def _sorted(
     if spec.scheme.bits not in (4, 8):
         tensors, spec = _widened(tensors, spec)
     bits = spec.scheme.bits
-    return (
-        tensors | {PACKED: take_codes(tensors[PACKED], bits, spec.columns, order, bits)},
-        spec,
-        order,
-    )
+    tensors[PACKED] = take_codes(tensors[PACKED], bits, spec.columns, order, bits)
+    return tensors, spec, order
 
 
 def _widened(tensors: Tensors, spec: WeightSpec) -> tuple[Tensors, WeightSpec]:
     weight = PACK_QUANTIZED.decode(tensors, spec, slice(None))
-    scheme = replace(spec.scheme, bits=4 if spec.scheme.bits < 4 else 8, symmetric=False)
-    return _packed(weight.codes[0], weight.scale[0], weight.zero[0], scheme), replace(
-        spec, scheme=scheme
-    )
+    scheme = spec.scheme.widened
+    widened = _packed(weight.codes[0], weight.scale[0], weight.zero[0], scheme)
+    return widened, replace(spec, scheme=scheme)
 
 
 def _packed(
     codes: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor, scheme: WeightScheme
 ) -> Tensors:
     tensors = {PACKED: pack_codes(codes, scheme.bits), SCALE: scale}
-    return (
-        tensors if scheme.symmetric else tensors | {ZERO_POINT: pack_codes(zero.T, scheme.bits).T}
-    )
+    if not scheme.symmetric:
+        tensors[ZERO_POINT] = pack_codes(zero.T, scheme.bits).T
+    return tensors

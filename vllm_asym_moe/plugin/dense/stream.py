@@ -44,46 +44,41 @@ class DenseStream:
     def convert(
         self, name: str, module: str, suffix: str, tensor: torch.Tensor
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        config, spec = self._source.quant_config, self._specs.get(module)
-        if module in self._modules:
-            scheme = self._modules[module].scheme
-            if scheme is None and suffix == config.format.codes:
-                raise AsymMoEError(f"{name} is quantized, and the running model's weight is not")
-        else:
-            scheme = config.scheme_of(module)
+        scheme, spec = self._scheme_of(module), self._specs.get(module)
+        is_codes = suffix == self._source.quant_config.format.codes
+        if is_codes and scheme is None and module in self._modules:
+            raise AsymMoEError(f"{name} is quantized, and the running model's weight is not")
         if scheme is None or scheme.unsupported:
             yield name, tensor
-        elif not scheme.holds(suffix):
-            if suffix != BIAS or module not in self._unbiased:
-                yield name, tensor
-            elif not tensor.is_meta and tensor.any():  # AutoGPTQ gives every weight one of zeros
+        elif suffix == BIAS and module in self._unbiased:  # AutoGPTQ gives every weight one
+            if not tensor.is_meta and tensor.any():
                 raise AsymMoEError(
                     f"{name} is not zero, but vLLM builds this layer without a bias. "
                     "Use the config.json that was saved with the weights"
                 )
-        elif not self._is_converted(module, scheme):
-            if spec is None or not spec.is_idle(suffix) or suffix == SHAPE:  # a reload waits for it
-                yield name, tensor
-            else:
-                check_loaded(name, suffix, tensor, spec, self._source.dtype)
-        elif spec is None or not spec.is_idle(suffix):
+        elif spec and spec.is_idle(suffix) and suffix != SHAPE:
+            check_loaded(name, suffix, tensor, spec, self._source.dtype)
+        elif not (scheme.holds(suffix) and self._is_converted(module, scheme)):
+            yield name, tensor  # its shape too, for which a reload waits
+        elif suffix != SHAPE:
             # A streaming loader uses its buffer again.
             self._waiting.setdefault(module, {})[suffix] = tensor.clone()
             if self._lacking(module, scheme) is None:
                 yield from ((f"{module}.{s}", t) for s, t in self._whole(module, scheme))
-        elif suffix != SHAPE:
-            check_loaded(name, suffix, tensor, spec, self._source.dtype)
 
     def finish(self) -> None:
-        for module in self._waiting:
-            stored = self._modules.get(module)
-            scheme = stored.scheme if stored else self._source.quant_config.scheme_of(module)
+        if module := next(iter(self._waiting), None):
+            scheme = self._scheme_of(module)
             assert scheme is not None
             lacking, self._waiting = self._lacking(module, scheme), {}
             raise AsymMoEError(
                 f"the checkpoint lacks {module}.{lacking}. vLLM holds this weight in another "
                 "form, so its tensors must come in one call"
             )
+
+    def _scheme_of(self, module: str) -> WeightScheme | None:
+        stored = self._modules.get(module)
+        return stored.scheme if stored else self._source.quant_config.scheme_of(module)
 
     def _is_converted(self, module: str, scheme: WeightScheme) -> bool:
         built = support.dense_scheme(scheme, 1, self._release)

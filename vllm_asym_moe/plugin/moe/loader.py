@@ -1,19 +1,16 @@
 """The weight loader of every expert parameter: check each tensor, stage it, miss none."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 
 import torch
 
-from vllm_asym_moe.core.reordering import column_order
 from vllm_asym_moe.formats.base import BIAS, REDOWNLOAD
 from vllm_asym_moe.formats.compressed_tensors.tensors import (
-    GROUP_INDEX,
     PACK_QUANTIZED,
-    PACKED,
 )
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.moe.placing import Arrival, Placer
 from vllm_asym_moe.plugin.moe.staging import Projection
 from vllm_asym_moe.plugin.validation import check_loaded
 
@@ -39,12 +36,7 @@ class ExpertLoader:
         self._local_index, self._num_physical = local_index, num_physical
         self._has_bias, self._interleaved = has_bias, interleaved
         self._arrived: set[tuple[int, str, str]] = set()  # local expert, shard id, suffix
-        # Made once for all experts, until `finish`: a view costs as much as a small copy.
-        self._staged: dict[Hashable, torch.Tensor] = {}
-        # By local expert and shard id, until `finish`: views of the parameters that hold them.
-        self._orders: dict[tuple[int, str], torch.Tensor] = {}
-        # By local expert: calls of `_place` that need an order which has yet to arrive.
-        self._waiting: dict[int, list[Callable[[], None]]] = {}
+        self._placer = Placer(projections)
         self._scales_seen: set[str] = set()
         self._scale_dtypes: dict[str, torch.dtype] = {}  # fixed by the first finished load
 
@@ -91,8 +83,7 @@ class ExpertLoader:
 
     def finish(self, scale_dtypes: Mapping[str, torch.dtype], may_be_empty: bool) -> None:
         """Raise unless every tensor of every local expert has arrived since the last call."""
-        arrived, self._arrived, self._staged = self._arrived, set(), {}
-        self._orders, self._waiting = {}, {}
+        arrived, self._arrived, self._placer = self._arrived, set(), Placer(self.projections)
         missing = [
             self._name(expert, projection, suffix)
             for index, expert in enumerate(self.local_experts())
@@ -158,53 +149,8 @@ class ExpertLoader:
         if suffix == spec.format.scale and tensor.dtype != param.dtype:
             _require_exact(name, tensor, param.dtype)
         self._arrived.add((index, shard_id, suffix))
-        self._place(param, tensor, suffix, shard_id, expert, index)
-
-    def _place(
-        self,
-        param: torch.Tensor,
-        tensor: torch.Tensor,
-        suffix: str,
-        shard_id: str,
-        expert: int,
-        index: int,
-    ) -> None:
-        projection = self.projections[shard_id]
-        spec = projection.spec(self.logical(expert))
-        served = spec.format.renamed(suffix, PACK_QUANTIZED)
-        needs = self._needed_orders(served, shard_id, expert)
-        if any(each and (index, each) not in self._orders for each in needs):
-            held = tensor.clone()  # a streaming loader uses its buffer again
-            call = partial(self._place, param, held, suffix, shard_id, expert, index)
-            self._waiting.setdefault(index, []).append(call)
-            return
-        key = (param.data_ptr(), param.dtype, shard_id, served, spec.scheme)
-        if key not in self._staged:
-            self._staged[key] = projection.staged(param, served, spec.scheme)
-        target = self._staged[key][index]
-        if any(needs) or spec.format != PACK_QUANTIZED:  # a GPU moves codes about much faster
-            tensor = spec.format.pack_quantized(suffix, tensor.to(param.device), spec)
-        if served == GROUP_INDEX:
-            self._orders[index, shard_id] = target.copy_(column_order(tensor))
-            for waiting in self._waiting.pop(index, ()):
-                waiting()
-            return
-        orders = (self._orders[index, each] if each else None for each in needs)
-        with reported(ValueError, about=self._name(expert, projection, suffix)):
-            target.copy_(projection.shard(tensor, served, spec.scheme, param.device, *orders))
-
-    def _needed_orders(self, suffix: str, shard_id: str, expert: int) -> tuple[str | None, ...]:
-        """The shard ids whose order of columns a tensor's rows, and its columns, are put in.
-
-        Down's inputs are gate and up's outputs, so sorting their rows spares down a gather.
-        """
-        by_down = shard_id != "w2" and suffix != GROUP_INDEX
-        sources = ("w2" if by_down else None, shard_id if suffix == PACKED else None)
-        return tuple(
-            each
-            if each and self.projections[each].schemes[self.logical(expert)].reordered
-            else None
-            for each in sources
+        self._placer.place(
+            Arrival(name, suffix, tensor, param, shard_id, self.logical(expert), index)
         )
 
     def _fit_scale_dtype(self, param: torch.Tensor, matrix: str, dtype: torch.dtype) -> None:

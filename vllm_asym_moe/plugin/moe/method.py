@@ -15,12 +15,13 @@ from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.packing import pack_experts
 from vllm_asym_moe.core.selfcheck import KernelCheckError, check_experts
-from vllm_asym_moe.formats.compressed_tensors.tensors import GROUP_INDEX, ZERO_POINT
+from vllm_asym_moe.formats.compressed_tensors.tensors import ZERO_POINT
 from vllm_asym_moe.formats.experts import ExpertSchemes
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.moe.experts import AsymExperts, activation_of
 from vllm_asym_moe.plugin.moe.loader import ExpertLoader
+from vllm_asym_moe.plugin.moe.orders import Orders
 from vllm_asym_moe.plugin.moe.staging import (
     EXPONENT,
     SUFFIXES,
@@ -40,7 +41,6 @@ class AsymMoEMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self.schemes, self.summary = schemes, summary
         self.moe_kernel: Any = None
-        self._orders = 0  # in which a slot's input is gathered: none, one, or gate's and up's
         self._dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
     def create_weights(
@@ -71,7 +71,7 @@ class AsymMoEMethod(FusedMoEMethodBase):
         )
         for matrix, layout in self._matrices().items():
             self._register(layer, matrix, layout, num_experts)
-        self._register_orders(layer, num_experts)
+        self.orders = Orders(layer, self.loader, num_experts)
 
         self.summary.schemes += self.schemes.distinct
         self.summary.layouts.append(self.layout)
@@ -87,8 +87,7 @@ class AsymMoEMethod(FusedMoEMethodBase):
             self._add_exponents(layer, matrix, layout)
 
         local = [self.loader.logical(expert) for expert in self.loader.local_experts()]
-        if hasattr(layer, f"w13_{GROUP_INDEX}"):
-            self._settle_orders(layer, local, first_load)
+        self.orders.settle(layer, local)
 
         experts = self.packed(layer)
         if local:
@@ -143,8 +142,7 @@ class AsymMoEMethod(FusedMoEMethodBase):
 
     def packed(self, layer: Any) -> PackedExperts:
         gate_up, down = (packed_matrix(layer, *each) for each in self._matrices().items())
-        order = self._input_orders(layer)[:, : self._orders] if self._orders else None
-        return PackedExperts(self.layout, gate_up, down, order)
+        return PackedExperts(self.layout, gate_up, down, self.orders.gathered(layer))
 
     def _matrices(self) -> dict[str, MatrixLayout]:
         return {"w13": self.layout.gate_up, "w2": self.layout.down}
@@ -161,36 +159,6 @@ class AsymMoEMethod(FusedMoEMethodBase):
                 attributes["weight_loader_numel"] = 0  # a reload must not wait for them
             set_weight_attrs(parameter, attributes)
             layer.register_parameter(f"{matrix}_{suffix}", parameter)
-
-    def _register_orders(self, layer: Any, count: int) -> None:
-        """Each `g_idx` is held as the order that sorts its columns. Only loading reads down's."""
-        for each in {
-            each.matrix: each for each in self.loader.projections.values() if each.reordered
-        }.values():
-            order = torch.zeros(count, each.places * each.shape[1], dtype=torch.int32)
-            parameter = torch.nn.Parameter(order, requires_grad=False)
-            set_weight_attrs(parameter, {"weight_loader": self.loader.weight_loader(GROUP_INDEX)})
-            layer.register_parameter(f"{each.matrix}_{GROUP_INDEX}", parameter)
-
-    def _input_orders(self, layer: Any) -> torch.Tensor:
-        """int32 [local experts, gate and up, hidden]"""
-        return layer.w13_weight_g_idx.data.unflatten(1, (-1, self.layout.hidden_size))
-
-    def _settle_orders(self, layer: Any, local: list[int], first_load: bool) -> None:
-        orders, inputs = self._input_orders(layer), list(self.loader.projections.values())[:-1]
-        in_order = torch.arange(orders.shape[2], dtype=torch.int32, device=orders.device)
-        for place, each in enumerate(inputs):
-            orders[[i for i, e in enumerate(local) if not each.schemes[e].reordered], place] = (
-                in_order
-            )
-        differ = not orders[:, 0].equal(orders[:, -1])
-        if first_load:  # load balancing may bring any expert here
-            self._orders = len(inputs) if differ or self.moe.moe_parallel_config.enable_eplb else 1
-        elif differ and self._orders == 1:
-            raise AsymMoEError(
-                f"gate and up of {layer.layer_name} now differ in g_idx, and the running model "
-                "gathers their inputs once. Start the server on the new checkpoint"
-            )
 
     def _add_exponents(self, layer: Any, matrix: str, layout: MatrixLayout) -> None:
         """Registered late, because a reload waits for every parameter that it found at first."""
