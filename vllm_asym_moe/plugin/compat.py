@@ -128,7 +128,8 @@ def backend_names(option: str) -> tuple[str, ...]:
 
 def experts_kernel(method: Any) -> type:
     """What a MoE method runs. Older releases give their HIP kernels a method of their own."""
-    return getattr(method, "experts_cls", None) or type(method)
+    inherited = "RDNA" in type(method).__name__  # an `experts_cls` that it never runs
+    return (None if inherited else getattr(method, "experts_cls", None)) or type(method)
 
 
 def dense_kernel(layer: Any) -> type:
@@ -142,9 +143,12 @@ def dense_kernel(layer: Any) -> type:
 def own_quant_config(quant_method: str) -> Any:
     """The class that vLLM takes for a checkpoint without us."""
     from vllm.model_executor.layers.quantization import get_quantization_config
+    from vllm.platforms import current_platform
 
     names = {"awq": "auto_awq", "gptq": "auto_gptq", "auto-round": "inc"}
-    return get_quantization_config(names.get(quant_method, quant_method))
+    name = names.get(quant_method, quant_method)
+    current_platform.verify_quantization(name)  # which on ROCm also turns on AWQ's Triton kernel
+    return get_quantization_config(name)
 
 
 def situ_caps(moe: Any) -> tuple[float | None, float | None]:

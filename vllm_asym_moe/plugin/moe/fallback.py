@@ -81,7 +81,7 @@ def hand_over(
 
 def _untested(moe: Any, schemes: ExpertSchemes, method: Any) -> str | None:
     scheme = schemes.distinct[0]
-    kernel = getattr(method, "experts_cls", None) or type(method)
+    kernel = compat.experts_kernel(method)
     if kernel.__name__ != _TESTED_KERNELS[scheme.is_w8a8]:
         return f"vLLM's {kernel.__name__} on these weights"
     if moe.has_bias:
