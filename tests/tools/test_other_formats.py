@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.platforms import current_platform
 
 from tests.plugin.checkpoints import PREFIX, Experts
 from tests.plugin.models import save, under
@@ -35,6 +36,9 @@ def test_the_baseline_is_vllms_own_layer_for_the_format(run, name, symmetric, mo
     where = "vllm.model_executor.layers.quantization.moe_wna16.get_tp_group"
     monkeypatch.setattr(where, lambda: SimpleNamespace(device="cpu"))
     report = json.loads(run(BENCH, config_in(name, symmetric=symmetric)).stdout)
+    if name.startswith("AutoRound") and "inc" not in current_platform.supported_quantization:
+        assert "not supported in rocm" in report["refused"]["stock"]
+        return
     assert report["kernels"] == {"stock": "TritonWNA16Experts"}
     assert len(report["dense"]) == 2
     for layer in (report, *report["dense"]):
@@ -88,10 +92,10 @@ def test_check_passes_on_vllms_refusal(checked):
     assert "bits=3" in group["without_plugin"]["refusal"]
 
 
-@pytest.mark.skipif(compat.release() < (0, 27), reason="this vLLM has no HIP kernel for experts")
+@pytest.mark.skipif(compat.release() == (0, 27), reason="this vLLM cannot build its own HIP method")
 def test_check_recommends_bench_beside_a_hip_kernel(checked, monkeypatch):
     monkeypatch.setattr(torch.ops._rocm_C, "moe_gptq_gemm_rdna3", None, raising=False)
     text = checked("compressed-tensors", "gfx1100", symmetric=True)
-    assert ", one of its HIP kernels\n" in text
+    assert ", one of its HIP kernels\n" in text, text
     assert text.endswith("vllm-asym-moe bench 'my model'\n")
     assert "--quantization" not in text

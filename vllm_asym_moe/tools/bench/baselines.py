@@ -38,8 +38,9 @@ class Supplier:
 
 
 def one_line(error: Exception) -> str:
-    """vLLM's assertions often have no message."""
-    return (" ".join(str(error).split()) or type(error).__name__)[:400]
+    """vLLM's assertions often have no message, and a KeyError's is only the key."""
+    text = repr(error) if isinstance(error, KeyError) else str(error)
+    return (" ".join(text.split()) or type(error).__name__)[:400]
 
 
 @contextmanager
