@@ -135,6 +135,15 @@ def test_gate_and_up_stored_as_one_weight(name):
     assert_serves(experts, writer.section(reordered=writer.reorders), 2, tensors)
 
 
+@pytest.mark.parametrize("name", ["AWQ", "GPTQModel", "AutoRound"])
+def test_data_parallel_ranks_share_the_channels(name):
+    writer = WRITERS[name]
+    experts = Experts(intermediate=96, order=1 if writer.reorders else None)
+    config, options = writer.section(reordered=writer.reorders), {"across": ("_DP", "_EP")}
+    ranks = assert_serves(experts, config, 2, experts.tensors(writer=writer), options=options)
+    assert [rank.layer.moe_config.dp_size for rank in ranks] == [2, 2]
+
+
 def test_reordered_experts_with_biases_and_no_gate():
     experts, writer = Experts(names=GATED[1:], bias=True, order=1), WRITERS["GPTQ v2"]
     relu2 = {"activation": "relu2_no_mul", "formula": lambda up: up.relu() ** 2}
