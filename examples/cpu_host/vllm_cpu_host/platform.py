@@ -57,3 +57,7 @@ class HostPlatform(CpuPlatform):
     @classmethod
     def get_device_communicator_cls(cls):
         return "vllm_cpu_host.communicator.HostCommunicator"
+
+    @classmethod
+    def get_punica_wrapper(cls):
+        return "vllm_cpu_host.lora.HostPunicaWrapper"

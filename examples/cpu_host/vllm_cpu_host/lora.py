@@ -1,0 +1,20 @@
+"""LoRA. vLLM has a PyTorch form for dense layers, and for experts only its Triton kernels."""
+
+import os
+
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+
+
+class HostPunicaWrapper(PunicaWrapperCPU):
+    def __init__(self, *args, **kwargs):
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise NotImplementedError("The CPU host needs TRITON_INTERPRET=1 for LoRA.")
+        super().__init__(*args, **kwargs)
+        self._triton = PunicaWrapperGPU(*args, **kwargs)
+        for name in ("token_mapping_meta", "add_lora_w13", "add_lora_w2"):
+            setattr(self, name, getattr(self._triton, name))
+
+    def update_metadata(self, *args, **kwargs):
+        super().update_metadata(*args, **kwargs)
+        self._triton.update_metadata(*args, **kwargs)
