@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from tests.gpu.layer import RAGGED, Layer, assert_right, make_hard
+from tests.gpu.lora import LoraLayer
 from vllm_asym_moe import fused_moe
 from vllm_asym_moe.core.kernels import hopper, pipeline
 from vllm_asym_moe.core.kernels.unpack import high_half, low_half
@@ -56,3 +57,11 @@ def test_a_dense_layer_in_parts_of_k(name):
     layer = Layer(replace(RAGGED[name], experts=1, top_k=1), bias=True)
     x, plan = layer.inputs(19)[0], Plan("hopper", (Step(1, (GroupedTiles(16, 4, 16, fill=1),)),))
     assert_right(linear(x, pack_linear(layer.weights["up"]), plan=plan), layer.project("up", 0, x))
+
+
+def test_an_adapter_sees_the_intermediate_in_its_own_order():
+    layer = LoraLayer(RAGGED["int4-g16-fp16"])
+    x, weights, ids = layer.inputs(5)
+    plan = Plan("hopper", (Step(1, (GroupedTiles(16, 4, 32),) * 2),))
+    options = {"activation": "gelu", "plan": plan, "adapter": layer.adapter(x, weights, ids)}
+    layer.assert_right(fused_moe(x, layer.experts, weights, ids, **options), x, weights, ids)

@@ -41,8 +41,10 @@ def plant(monkeypatch, tmp_path):
     return edit
 
 
-def check(experts=EXPERTS):
-    return selfcheck.check_experts(experts, dtype=torch.float16, top_k=2, backend="triton")
+def check(experts=EXPERTS, **options):
+    return selfcheck.check_experts(
+        experts, dtype=torch.float16, top_k=2, backend="triton", **options
+    )
 
 
 def test_sound_kernels_pass_once_for_each_shape(caplog):
@@ -91,6 +93,23 @@ def test_a_fault_in_both_variants_refuses():
         pytest.raises(selfcheck.KernelCheckError, match=r"gfx1201.*amd variant.*portable variant"),
     ):
         check()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "gated"), [("decode", True), ("decode", False), ("grouped", True)]
+)
+def test_a_kernel_that_loses_an_adapters_terms_refuses(kernel, gated):
+    def execute_without_them(launch):
+        arguments = launch.arguments
+        if launch.name == f"{kernel}_kernel" and arguments["DELTA"] and arguments["GATED"] == gated:
+            arguments["delta_ptr"].zero_()
+        execute(launch)
+
+    with (
+        absent_gpu("gfx1201", execute_without_them),
+        pytest.raises(selfcheck.KernelCheckError, match=f"{kernel} kernel for LoRA disagrees"),
+    ):
+        check(lora=True)
 
 
 def test_a_dense_layer_is_checked_too():

@@ -25,9 +25,9 @@ def steps_with_tokens(layer, variant=None):
         yield plan, 3 + on_gpu(block * layer.shape.experts // layer.shape.top_k, 0)
 
 
-def run(layer, plan, x, weights, ids, expert_map=None):
+def run(layer, plan, x, weights, ids, expert_map=None, **more):
     """`plan` may be the name of a kernel, or None for the plan that serving takes."""
     if isinstance(plan, str):
         plan = first_step(current_gpu(), problem_of(layer, expert_map), plan)
     options = {"activation": layer.shape.activation, "expert_map": expert_map, "plan": plan}
-    return fused_moe(x, layer.experts, weights, ids, backend="triton", **options)
+    return fused_moe(x, layer.experts, weights, ids, backend="triton", **options, **more)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.gpu.layer import Layer, make_hard
+from tests.gpu.lora import LoraLayer
 from tests.gpu.running import QWEN3, run, steps_with_tokens
 
 pytestmark = pytest.mark.gpu
@@ -37,6 +38,16 @@ def test_a_graph_follows_changed_routing():
             for old, new in zip(captured, batch, strict=True):
                 old.copy_(new)
             layer.assert_right(replay(), *batch, plan)
+
+
+def test_a_graph_follows_changed_adapters():
+    layer = LoraLayer(QWEN3, "cuda")
+    for plan, tokens in steps_with_tokens(layer):
+        inputs = layer.inputs(min(tokens, 64))
+        replay = capture(partial(run, layer, plan, *inputs, adapter=layer.adapter(*inputs)))
+        for a, _ in layer.factors.values():
+            a.neg_()
+        layer.assert_right(replay(), *inputs, plan)
 
 
 def test_reruns_are_bitwise_equal():

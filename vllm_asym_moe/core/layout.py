@@ -105,6 +105,11 @@ class ExpertsLayout:
     def hidden_size(self) -> int:
         return self.down.rows
 
+    @property
+    def channels(self) -> int:
+        """The intermediate ones, without padding."""
+        return self.down.columns - self.lead
+
     def nbytes(self, scale_dtype: torch.dtype = torch.float16) -> int:
         """Bytes of one expert."""
         return self.gate_up.nbytes(scale_dtype) + self.down.nbytes(scale_dtype)

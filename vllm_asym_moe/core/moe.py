@@ -4,6 +4,7 @@ import torch
 
 from vllm_asym_moe.core import reference
 from vllm_asym_moe.core.activation import Activation, as_activation
+from vllm_asym_moe.core.adapter import Adapter
 from vllm_asym_moe.core.arguments import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
@@ -26,6 +27,7 @@ def fused_moe(
     backend: str = "auto",
     out: torch.Tensor | None = None,
     plan: Plan | None = None,
+    adapter: Adapter | None = None,
 ) -> torch.Tensor:
     """For each token, the weighted sum of its chosen experts' outputs.
 
@@ -41,6 +43,7 @@ def fused_moe(
             TRITON_INTERPRET=1, else torch.
         out: a contiguous tensor like `x` for the result.
         plan: kernel variant and tiles; by default those for the current GPU and this shape.
+        adapter: adds LoRA's terms to each slot.
     """
     if not isinstance(experts, PackedExperts):
         raise TypeError(f"experts must come from pack_experts, got {type(experts).__name__}")
@@ -68,11 +71,12 @@ def fused_moe(
 
     if topk_ids.numel() == 0 or experts.num_experts == 0:
         return out.zero_()
+    layer = x, experts, topk_weights, topk_ids, activation, expert_map
     if not on_triton:
-        return out.copy_(reference.moe(x, experts, topk_weights, topk_ids, activation, expert_map))
+        return out.copy_(reference.moe(*layer, adapter))
 
     from vllm_asym_moe.core.kernels import pipeline  # imports Triton
 
     with torch.cuda.device_of(x):  # Triton launches on the current device
-        pipeline.moe(x, experts, topk_weights, topk_ids, activation, expert_map, out, plan)
+        pipeline.moe(*layer, out, plan, adapter)
     return out

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from vllm_asym_moe.core.activation import Activation
+from vllm_asym_moe.core.adapter import Adapted, Adapter
 from vllm_asym_moe.core.layout import PANEL_ROWS, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.panels import from_panels
 
@@ -30,19 +31,28 @@ def activate(y: torch.Tensor, activation: Activation, gated: bool) -> torch.Tens
     return activation(y[..., 0::2], y[..., 1::2]) if gated else activation(y)
 
 
-def activate_apart(y: torch.Tensor, activation: Activation) -> torch.Tensor:
-    """`y` has two rows for each slot: its input in gate's order, then in up's."""
-    return activation(y[0::2, 0::2].float(), y[1::2, 1::2].float())
+def activate_apart(
+    y: torch.Tensor, activation: Activation, delta: torch.Tensor | None
+) -> torch.Tensor:
+    """`y` has two rows for each slot: its input in gate's order, then in up's. `delta` has one."""
+    gate, up = y[0::2, 0::2].float(), y[1::2, 1::2].float()
+    if delta is not None:
+        gate, up = gate + delta[:, 0::2], up + delta[:, 1::2]
+    return activation(gate, up)
 
 
 def _intermediate(
-    x: torch.Tensor, experts: PackedExperts, expert: int, activation: Activation
+    x: torch.Tensor,
+    experts: PackedExperts,
+    expert: int,
+    activation: Activation,
+    delta: torch.Tensor | None,
 ) -> torch.Tensor:
     gathered = x if experts.order is None else x[:, experts.order[expert]].flatten(0, 1)
     y = project(gathered, experts.gate_up, expert)
     if len(y) > len(x):
-        return activate_apart(y, activation)
-    return activate(y, activation, experts.layout.gated)
+        return activate_apart(y, activation, delta)
+    return activate(y if delta is None else y + delta, activation, experts.layout.gated)
 
 
 def moe(
@@ -52,6 +62,7 @@ def moe(
     topk_ids: torch.Tensor,
     activation: Activation,
     expert_map: torch.Tensor | None,
+    adapter: Adapter | None = None,
     stored_as: torch.dtype = torch.float32,
 ) -> torch.Tensor:
     """float32 [M, hidden]. Unpacks only the experts in use, one at a time.
@@ -62,13 +73,23 @@ def moe(
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
         ids = torch.where(known, expert_map[torch.where(known, ids, 0)], -1)
-    out = torch.zeros_like(x, dtype=torch.float32)
+    layout, out = experts.layout, torch.zeros_like(x, dtype=torch.float32)
+    adapted = Adapted(adapter, layout, slice(0, len(x))) if adapter else None
+    if adapted:
+        deltas = adapted.gate_up(x, ids.numel()).in_rows(layout.gate_up.rows).view(*ids.shape, -1)
+        intermediates = x.new_zeros(*ids.shape, layout.down.padded_columns)
     for expert in ids.unique().tolist():
         if not 0 <= expert < experts.num_experts:
             continue
-        tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        h = _intermediate(x[tokens], experts, expert, activation)
-        weights = topk_weights[tokens, choices, None].float()
-        y = project(h.to(stored_as), experts.down, expert) * weights
+        slots = tokens, _ = (ids == expert).nonzero(as_tuple=True)
+        delta = deltas[slots] if adapted else None
+        h = _intermediate(x[tokens], experts, expert, activation, delta)
+        y = project(h.to(stored_as), experts.down, expert) * topk_weights[slots][:, None].float()
         out.index_add_(0, tokens, y.to(stored_as).float())
+        if adapted:
+            intermediates[slots] = h.to(x.dtype)
+    if adapted:
+        terms = adapted.down(intermediates.flatten(0, 1)).values.view(*ids.shape, -1)
+        live = (ids >= 0) & (ids < experts.num_experts)
+        out += terms.where(live[..., None], 0).sum(1, dtype=torch.float32)
     return out

@@ -4,9 +4,10 @@ That also compiles them all before the first request.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -40,9 +41,13 @@ def check_experts(
     top_k: int,
     activation: Activation | str = "silu",
     expert_map: torch.Tensor | None = None,
+    lora: bool = False,
     backend: str = "auto",
 ) -> Plan | None:
-    """The plan to give `fused_moe`, with int32 ids and float32 weights. None: no kernel is used."""
+    """The plan to give `fused_moe`, with int32 ids and float32 weights. None: no kernel is used.
+
+    With `lora`, the kernels that take an adapter's terms are checked too.
+    """
     device = experts.device
     if not uses_triton(backend, device, dtype) or experts.num_experts == 0:
         return None
@@ -52,16 +57,24 @@ def check_experts(
     def run(trial: Trial, plan: Plan) -> torch.Tensor:
         weights, ids = trial.routing
         inputs = (trial.x, experts, weights, ids)
-        return fused_moe(
-            *inputs, activation=function, expert_map=expert_map, backend="triton", plan=plan
-        )
+        options: dict[str, Any] = {"expert_map": expert_map, "adapter": trial.adapter}
+        return fused_moe(*inputs, activation=function, backend="triton", plan=plan, **options)
 
     map_dtype = None if expert_map is None else expert_map.dtype
     order = None if experts.order is None else (experts.order.shape, experts.order.stride())
     matrices = _form(experts.gate_up), _form(experts.down)
-    form = (*matrices, experts.layout.gated, function, map_dtype, order)
+    form = (
+        *matrices,
+        experts.layout.gated,
+        function,
+        map_dtype,
+        order,
+        lora and experts.layout.lead,
+        lora,
+    )
     trials = ExpertTrials(experts, dtype, top_k, function, expert_map)
-    return _checked_plan(problem, form, trials, run)
+    kinds = [trials, replace(trials, lora=True)] if lora else [trials]
+    return _checked_plan(problem, form, kinds, run)
 
 
 def check_linear(matrix: PackedMatrix, *, dtype: torch.dtype, backend: str = "auto") -> Plan | None:
@@ -74,7 +87,7 @@ def check_linear(matrix: PackedMatrix, *, dtype: torch.dtype, backend: str = "au
         return linear(trial.x, matrix, backend="triton", plan=plan)
 
     trials = partial(linear_trial, matrix, dtype)
-    return _checked_plan(Problem.of_linear(matrix, dtype), _form(matrix), trials, run)
+    return _checked_plan(Problem.of_linear(matrix, dtype), _form(matrix), [trials], run)
 
 
 def first_working_plan(
@@ -105,39 +118,42 @@ def _form(matrix: PackedMatrix) -> Hashable:
 
 
 def _checked_plan(
-    problem: Problem, form: Hashable, make_trial: Callable[[int], Trial], run: _Run
+    problem: Problem, form: Hashable, kinds: Sequence[Callable[[int], Trial]], run: _Run
 ) -> Plan:
     gpu = current_gpu()
     key = (gpu, problem, form)
     if key in _checked:
         return _checked[key]
 
-    make_trial = cache(make_trial)
+    @cache
+    def trials_on(tokens: int) -> list[Trial]:
+        return [make_trial(tokens) for make_trial in kinds]
 
-    def trial_for(step: Step) -> Trial:
+    def trials_for(step: Step) -> list[Trial]:
         # Enough tokens that each of the experts in use fills more than one block.
         slots = min(2, problem.local_experts) * (step.tiles[0].tokens + 2)
-        trial = make_trial(max(2, ceil_div(slots, problem.top_k)))
-        if trial.bound == math.inf:
+        trials = trials_on(max(2, ceil_div(slots, problem.top_k)))
+        if any(trial.bound == math.inf for trial in trials):
             dtype = str(problem.dtype).removeprefix("torch.")
             raise KernelCheckError(
                 f"The weights of {problem.key} give no finite result in {dtype}, even in plain "
                 "torch. Their scales or biases are damaged, or too large for that dtype."
             )
-        return trial
+        return trials
 
     def fault_of(plan: Plan) -> str | None:
-        faults = (_fault(plan, step, trial_for(step), run) for step in plan.steps)
+        faults = (_fault(plan, step, each, run) for step in plan.steps for each in trials_for(step))
         return next(filter(None, faults), None)
 
     plan = first_working_plan(gpu, problem, choose_plan(gpu, problem), fault_of)
-    if all(trial_for(step).telling for step in plan.steps):  # else the next layer is checked too
-        _checked[key] = plan
+    if all(each.telling for step in plan.steps for each in trials_for(step)):
+        _checked[key] = plan  # else the next layer is checked too
     return plan
 
 
 def _fault(plan: Plan, step: Step, trial: Trial, run: _Run) -> str | None:
     subject = f"the {plan.variant} variant of the {step.kernel} kernel"
+    subject += " for LoRA" if trial.adapter else ""
     try:
         actual = run(trial, Plan(plan.variant, (replace(step, min_tokens=1),)))
     except torch.OutOfMemoryError:

@@ -14,6 +14,7 @@ import torch
 from vllm_asym_moe.core import reference
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 from vllm_asym_moe.core.activation import Activation
+from vllm_asym_moe.core.adapter import Adapter
 from vllm_asym_moe.core.layout import PackedExperts, PackedMatrix
 
 # Powers of two that may scale a value of up to 8, and leave float32 room for sums.
@@ -29,6 +30,7 @@ class Trial:
     exact: torch.Tensor  # float32
     rounding: float  # the error of the torch path when it rounds where the kernels store
     signal: float  # the share of `exact` that depends on `x`
+    adapter: Adapter | None = None
 
     @property
     def bound(self) -> float:
@@ -39,6 +41,25 @@ class Trial:
     def telling(self) -> bool:
         """Whether a kernel that passes has been shown right, for other weights too."""
         return self.bound == TOLERANCE[self.x.dtype] and self.signal >= _LEAST_SIGNAL
+
+
+@dataclass(frozen=True)
+class NoiseAdapter:
+    """Its terms are large enough to be missed, and leave most of the answer to the weights."""
+
+    top_k: int
+    gate_up_power: int  # of two, about the size of that GEMM's result
+
+    def add_gate_up(self, y: torch.Tensor, tokens: slice) -> None:
+        y += self._terms(y) * 2.0 ** (self.gate_up_power - 2)
+
+    def add_down(self, y: torch.Tensor, h: torch.Tensor, tokens: slice) -> None:
+        y += self._terms(y) / 16
+
+    def _terms(self, y: torch.Tensor) -> torch.Tensor:
+        """They repeat after 8 tokens, of which every chunk's start is a multiple."""
+        noise = _noise(8 * self.top_k, y.shape[1], y.device)
+        return noise[torch.arange(len(y), device=y.device) % len(noise)]
 
 
 def linear_trial(matrix: PackedMatrix, dtype: torch.dtype, tokens: int) -> Trial:
@@ -56,6 +77,7 @@ class ExpertTrials:
     top_k: int
     activation: Activation
     expert_map: torch.Tensor | None
+    lora: bool = False
 
     def __call__(self, tokens: int) -> Trial:
         trial = self._on(self._ends, tokens)
@@ -99,11 +121,15 @@ class ExpertTrials:
         ids = torch.tensor(names, dtype=torch.int32, device=device)[turn]
         ids[-1, -1] = -1
 
-        rest = (experts, weights, ids, self.activation, self.expert_map)
+        adapter = None
+        if self.lora:
+            power = -_power_to_one(reference.project(x, experts.gate_up, local[0]))
+            adapter = NoiseAdapter(self.top_k, _clamp(power, _POWERS[self.dtype]))
+        rest = (experts, weights, ids, self.activation, self.expert_map, adapter)
         exact, rounded = reference.moe(x, *rest), reference.moe(x, *rest, stored_as=self.dtype)
-        biased = experts.gate_up.bias is not None or experts.down.bias is not None
+        biased = adapter or experts.gate_up.bias is not None or experts.down.bias is not None
         blind = reference.moe(torch.zeros_like(x), *rest) if biased else torch.zeros_like(exact)
-        return _trial(x, (weights, ids), exact, rounded, blind)
+        return replace(_trial(x, (weights, ids), exact, rounded, blind), adapter=adapter)
 
 
 def _trial(

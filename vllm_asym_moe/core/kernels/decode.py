@@ -10,6 +10,7 @@ import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels import activation, amd, launch
+from vllm_asym_moe.core.kernels.delta import load_delta
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.routing import Routing, local_expert
 from vllm_asym_moe.core.kernels.runs import load_run, run_by_dot2, run_in_float32
@@ -33,6 +34,7 @@ def decode_kernel(
     ids_ptr: tl.tensor,  # [slots], or None for a dense layer
     map_ptr: tl.tensor,  # [GLOBAL_EXPERTS], or None
     weights_ptr: tl.tensor,  # [slots] routing weights, or None
+    delta_ptr: tl.tensor,  # [slots, any] from an adapter, or None
     outputs: tl.int32,
     code_mask: tl.int32,  # 0x0F0F0F0F; LLVM would merge a constant into each code's own mask
     EXPERTS: tl.constexpr,
@@ -50,6 +52,7 @@ def decode_kernel(
     SLOTS_PER_OUTPUT: tl.constexpr,  # top_k for down, else 1
     ACTIVATION: tl.constexpr,  # or None
     GATED: tl.constexpr,
+    DELTA: tl.constexpr,
     TOKENS: tl.constexpr,  # 1 for experts
     ROWS: tl.constexpr,
     THREADS: tl.constexpr,
@@ -82,6 +85,9 @@ def decode_kernel(
         slot = output * SLOTS_PER_OUTPUT + tl.minimum(choice, SLOTS_PER_OUTPUT - 1)
     if weights_ptr is not None:
         weight = tl.load(weights_ptr + slot)  # now, or it would be one more trip to memory
+    if delta_ptr is not None:
+        once = tl.where(first_run == 0, slot, -1)
+        delta = load_delta(delta_ptr, once, (panel * PANEL_ROWS + quad * 4)[:, None], 4, DELTA)
     expert = 0
     if ids_ptr is not None:
         expert = local_expert(ids_ptr, map_ptr, slot, EXPERTS, GLOBAL_EXPERTS)
@@ -132,9 +138,12 @@ def decode_kernel(
             bias = load4(bias_ptr, (expert * PANELS + read_panel) * QUADS + quad)
             total += tl.where((first_run == 0)[:, None], bias, 0.0)
         if weights_ptr is not None:
-            factor = tl.broadcast_to(weight.to(tl.float32), [THREADS])[:, None]
+            total *= tl.broadcast_to(weight.to(tl.float32), [THREADS])[:, None]
+        if delta_ptr is not None:
+            total += delta
+        if weights_ptr is not None:
             # Selected, not multiplied by zero: a skipped slot's input may be NaN.
-            total = tl.where(tl.broadcast_to(live, [THREADS])[:, None], total * factor, 0.0)
+            total = tl.where(tl.broadcast_to(live, [THREADS])[:, None], total, 0.0)
         y = tl.reshape(tl.sum(tl.reshape(total, [TEAMS, TEAM_SIZE, 4]), 0), [ROWS])
 
         first_column = panel * PANEL_ROWS + first_quad * 4

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vllm_asym_moe.core.activation import Activation
+from vllm_asym_moe.core.adapter import Adapted, Delta
 from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix
 
 
@@ -19,16 +20,20 @@ class Gemm:
     gated: bool = False
     weights: torch.Tensor | None = None  # [tokens, top_k]
     order: torch.Tensor | None = None  # PackedExperts', by which each slot's input is gathered
+    delta: Delta | None = None  # added before the activation, or after the routing weights
+    adapted: Adapted | None = None  # for down, whose delta waits for its input
 
     @property
     def arguments(self) -> dict[str, Any]:
-        matrix, layout = self.matrix, self.matrix.layout
+        matrix, layout, delta = self.matrix, self.matrix.layout, self.delta
         return {
             "codes_ptr": matrix.codes,
             "scale_ptr": matrix.scale,
             "zero_ptr": matrix.zero.view(torch.int16 if layout.bits == 4 else torch.int32),
             "bias_ptr": matrix.bias,
             "weights_ptr": self.weights,
+            "delta_ptr": delta and delta.values,
+            "DELTA": delta and (delta.places, delta.lead, delta.channels),
             "ACTIVATION": self.activation and tuple(vars(self.activation).values()),
             "GATED": self.gated,
             **_sizes(layout),

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels import epilogue, launch
+from vllm_asym_moe.core.kernels.delta import load_delta
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.inputs import Inputs, peak, row_exponents
 from vllm_asym_moe.core.kernels.mainloop import multiply
@@ -51,6 +52,7 @@ def grouped_kernel(
     order_ptr: tl.tensor,  # [blocks, TOKENS] from sort_slots, or None for a dense layer
     blocks_ptr: tl.tensor,  # [blocks] from sort_slots, or None
     weights_ptr: tl.tensor,  # [slots] routing weights, or None
+    delta_ptr: tl.tensor,  # [slots, any] from an adapter, or None
     slots: tl.int32,
     steps_each: tl.int32,  # in a part of K
     PANELS: tl.constexpr,
@@ -67,6 +69,7 @@ def grouped_kernel(
     SLOTS_PER_INPUT: tl.constexpr,  # top_k for gate and up, else 1
     ACTIVATION: tl.constexpr,  # or None
     GATED: tl.constexpr,
+    DELTA: tl.constexpr,
     TOKENS: tl.constexpr,
     TAIL: tl.constexpr,
     ROWS: tl.constexpr,
@@ -154,6 +157,9 @@ def grouped_kernel(
                 if RESCALE and BITS == 4:  # as below; on RDNA4, int8 spills only if it does this
                     slot = _slots_at(place, order_ptr, slots, ".ca")
                 y *= epilogue.per_token(tl.load(weights_ptr + tl.maximum(slot, 0)))
+            if delta_ptr is not None:
+                slot = _slots_at(place, order_ptr, slots, ".ca")  # as below
+                y += load_delta(delta_ptr, slot, first_row, ROWS, DELTA)
             y = epilogue.rounded(epilogue.activated(y, ACTIVATION, GATED), dtype, VARIANT)
 
             # Read again, so that the compiler cannot merge: kept through the loop, they spill.

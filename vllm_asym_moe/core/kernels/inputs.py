@@ -20,6 +20,11 @@ class Inputs(NamedTuple):
     peaks: torch.Tensor | None = None
     dealt: int = 0  # the DEPTH of `dealt_place`
 
+    def undealt(self) -> torch.Tensor:
+        if not self.dealt:
+            return self.x
+        return self.x.unflatten(1, (-1, self.dealt // 2, 4, 2)).transpose(2, 3).flatten(1)
+
 
 @triton.jit
 def peak(x: tl.tensor) -> tl.tensor:

@@ -1,6 +1,7 @@
 """The Triton path: cut the tokens into chunks, and run each through the kernels of its step."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from vllm_asym_moe.core import reference
 from vllm_asym_moe.core.activation import Activation
+from vllm_asym_moe.core.adapter import Adapted, Adapter
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels.decode import decode
 from vllm_asym_moe.core.kernels.gemm import Gemm
@@ -72,7 +74,7 @@ def _moe_by_grouped(
     )
     grouped(inputs, h, gate_up, blocks, first, gpu, variant)
     del inputs
-    _summed(h, out, down, blocks, routing, second, gpu, variant)
+    _summed(h, h, out, down, blocks, routing, second, gpu, variant)
 
 
 def _moe_in_two_orders(
@@ -92,7 +94,8 @@ def _moe_in_two_orders(
     alone = Gemm(gate_up.matrix, order=gate_up.order)
     run = KERNELS[tiles[0].kernel].gemm
     run(x, y, alone, routing.doubled(), tiles[0], gpu, variant)
-    h = reference.activate_apart(y, gate_up.activation).to(x.dtype)
+    delta = gate_up.delta.in_rows(y.shape[1]) if gate_up.delta else None
+    h = reference.activate_apart(y, gate_up.activation, delta).to(x.dtype)
     run(h, out, down, routing, tiles[1], gpu, variant)
 
 
@@ -107,6 +110,8 @@ def _gemm_by_decode(
 ) -> None:
     if gemm.order is not None:
         x = prepare(x, routing, block=0, order=gemm.order)[0].x
+    if gemm.adapted:
+        gemm = replace(gemm, delta=gemm.adapted.down(x))
     decode(x, out, gemm, routing, tiles, gpu, variant)
 
 
@@ -125,12 +130,13 @@ def _gemm_by_grouped(
     rescale = _rescales(x, variant) and not (split_dense and tiles.tokens <= 16)
     inputs, blocks = prepare(x, routing, tiles.tokens, rescale, how.dealt, gemm.order)
     if split_dense or gemm.weights is not None:
-        _summed(inputs, out, gemm, blocks, routing, how, gpu, variant)
+        _summed(Inputs(x), inputs, out, gemm, blocks, routing, how, gpu, variant)
     else:
         grouped(inputs, Inputs(out), gemm, blocks, how, gpu, variant)
 
 
 def _summed(
+    unscaled: Inputs,  # what `inputs` were made from
     inputs: Inputs,
     out: torch.Tensor,
     gemm: Gemm,
@@ -142,10 +148,12 @@ def _summed(
 ) -> None:
     """A GEMM whose results for each slot and each part of K add up to `out`."""
     most = MAX_SPLIT_BYTES // (4 * len(inputs.x) * out.shape[1])
-    parts = how.parts(blocks.live, most) if how.tiles.fill else None
+    parts = how.parts(blocks.live, most) if how.tiles.fill and not gemm.adapted else None
     dtype = torch.float32 if parts else out.dtype
     terms = scratch(out, len(inputs.x) * (parts or 1), out.shape[1], dtype)
     grouped(inputs, Inputs(terms), gemm, blocks, how, gpu, variant, parts or 1)
+    if gemm.adapted:  # in place, which spares a large batch two passes over its terms
+        gemm.adapted.add_down(terms, unscaled.undealt())
     topk_sum(terms, out, routing, parts)
 
 
@@ -176,14 +184,15 @@ def moe(
     expert_map: torch.Tensor | None,
     out: torch.Tensor,
     plan: Plan | None,
+    adapter: Adapter | None = None,
 ) -> None:
     gpu, layout, top_k = current_gpu(), experts.layout, topk_ids.shape[1]
     plan = _plan(gpu, Problem.of_experts(experts, x.dtype, top_k, expert_map), plan)
     expert_map = None if expert_map is None else expert_map.contiguous()
-    gate_up = Gemm(experts.gate_up, activation, layout.gated, order=experts.order)
-    width = layout.down.padded_columns
-    term_bytes = 4 if plan.splits else 2
     orders = 0 if experts.order is None else experts.order.shape[1]
+    width, term_bytes = layout.down.padded_columns, 4 if plan.splits else 2
+    if adapter:  # it may call collectives, so the chunks depend on no rank's padding or plan
+        width, term_bytes = 3 * layout.channels, 2
     # Two orders take both products, and torch's float32 values for the activation.
     per_slot = (32 if orders == 2 else 2) * width + (term_bytes + 2 * orders) * layout.hidden_size
     scratch_per_token = top_k * per_slot + 4 * layout.hidden_size
@@ -192,11 +201,15 @@ def moe(
         inputs, y = _input(x[chunk], layout.gate_up), _alone(out[chunk])
         ids = _alone(topk_ids[chunk].contiguous())
         routing = Routing(ids, expert_map, experts.num_experts)
-        down = Gemm(experts.down, weights=_alone(topk_weights[chunk].contiguous()))
+        adapted = Adapted(adapter, layout, chunk) if adapter else None
+        delta = adapted.gate_up(x, ids.numel()) if adapted else None
+        gate_up = Gemm(experts.gate_up, activation, layout.gated, order=experts.order, delta=delta)
+        weights = _alone(topk_weights[chunk].contiguous())
+        down = Gemm(experts.down, weights=weights, adapted=adapted)
         step = plan.step_for(len(inputs))
         run = _moe_in_two_orders if orders == 2 else KERNELS[step.kernel].moe
         run(inputs, y, ids, (gate_up, down), routing, step.tiles, gpu, plan.variant)
-        del inputs  # before the next chunk allocates its own
+        del inputs, delta, gate_up  # before the next chunk allocates its own
 
 
 def linear(x: torch.Tensor, matrix: PackedMatrix, out: torch.Tensor, plan: Plan | None) -> None:
