@@ -48,11 +48,16 @@ def is_vllms(rank):
     return any(kind.__name__.startswith("CompressedTensors") for kind in type(rank.method).mro())
 
 
-@pytest.mark.parametrize("options", [{}, BY_NAME])
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_lora_is_refused_since_no_kernel_would_apply_the_adapter(symmetric, options):
-    with pytest.raises(AsymMoEError, match=f"--enable-lora covers {PREFIX}"):
-        build(section(group(symmetric=symmetric)), options | {"lora_config": LoRAConfig()})
+def test_lora_is_refused_on_vllms_kernels_which_would_leave_it_out(symmetric):
+    with pytest.raises(AsymMoEError, match=f"{PREFIX}, because --moe-backend.*leave out a LoRA"):
+        build(section(group(symmetric=symmetric)), BY_NAME | {"lora_config": LoRAConfig()})
+
+
+@hands_over
+def test_lora_on_attention_alone_does_not_stop_a_handover():
+    lora = LoRAConfig(target_modules=["qkv_proj", "o_proj"])
+    assert is_vllms(build(SYMMETRIC, BY_NAME | {"lora_config": lora}))
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

@@ -72,6 +72,22 @@ def expert_map(layer: Any) -> Any:
     return layer._expert_map
 
 
+def takes_adapters(layer: Any, vllm_config: Any) -> bool:
+    """Older releases set `is_lora_enabled` whatever --lora-target-modules says."""
+    if not layer.moe_config.is_lora_enabled:
+        return False
+    from vllm.lora.utils import is_in_target_modules
+
+    targets = vllm_config.lora_config.target_modules
+    # They also take one expert's weight, such as experts.0.up_proj, for the whole layer.
+    names_one = any(target.startswith("experts.") for target in targets or ())
+    return names_one or is_in_target_modules(layer.layer_name, targets)
+
+
+def shares_adapters_across_data_parallel() -> bool:
+    return find_spec("vllm.lora.dp_manager") is not None
+
+
 def asks_for_quantized_activations(vllm_config: Any) -> bool:
     """Whether --quantization-config does so for the MoE layer that is being built."""
     from vllm.config import quantization

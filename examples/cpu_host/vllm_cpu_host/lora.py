@@ -1,9 +1,15 @@
 """LoRA. vLLM has a PyTorch form for dense layers, and for experts only its Triton kernels."""
 
 import os
+from unittest import mock
 
+import torch
+import triton
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
-from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+
+# Without a GPU, vLLM gives its modules a placeholder for Triton. These get the real one.
+with mock.patch.multiple("vllm.triton_utils", HAS_TRITON=True, triton=triton, tl=triton.language):
+    from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 
 
 class HostPunicaWrapper(PunicaWrapperCPU):
@@ -11,6 +17,7 @@ class HostPunicaWrapper(PunicaWrapperCPU):
         if os.environ.get("TRITON_INTERPRET") != "1":
             raise NotImplementedError("The CPU host needs TRITON_INTERPRET=1 for LoRA.")
         super().__init__(*args, **kwargs)
+        torch.accelerator.current_device_index = lambda: 0  # vLLM's tiles go by the device
         self._triton = PunicaWrapperGPU(*args, **kwargs)
         for name in ("token_mapping_meta", "add_lora_w13", "add_lora_w2"):
             setattr(self, name, getattr(self._triton, name))

@@ -1,18 +1,21 @@
 """Our kernels on one rank's tokens. vLLM's modular kernel adds the dispatch between ranks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
+from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from vllm_asym_moe.core.activation import Activation
+from vllm_asym_moe.core.adapter import Adapter
 from vllm_asym_moe.core.layout import PackedExperts
 from vllm_asym_moe.core.moe import fused_moe
 from vllm_asym_moe.core.tiling.plan import Plan
 from vllm_asym_moe.plugin import compat
+from vllm_asym_moe.plugin.moe.lora import BatchAdapters, Helpers, ReorderedAdapters, is_idle
 
 
 def activation_of(moe: Any) -> Activation:
@@ -34,7 +37,15 @@ def _supported(*_: Any) -> bool:
     return True
 
 
-class AsymExperts(mk.FusedMoEExpertsModular):
+class LayerTensors(NamedTuple):
+    """Read from the layer at each call, since offloading and reloading swap them."""
+
+    experts: PackedExperts
+    expert_map: torch.Tensor | None
+    channel_order: torch.Tensor | None  # see `Orders.of_channels`
+
+
+class AsymExperts(LoRAExpertsMixin, mk.FusedMoEExpertsModular):
     # Only vLLM's kernel oracles ask these, and we are chosen in config.py instead.
     _supports_current_device = _supports_no_act_and_mul = staticmethod(_supported)
     _supports_quant_scheme = _supports_activation = staticmethod(_supported)
@@ -44,12 +55,13 @@ class AsymExperts(mk.FusedMoEExpertsModular):
         self,
         moe_config: Any,
         quant_config: Any,
-        weights: Callable[[], PackedExperts],
+        tensors: Callable[[], LayerTensors],
         activation: Activation,
         plan: Plan | None,
+        lora: Helpers | None,
     ) -> None:
         super().__init__(moe_config=moe_config, quant_config=quant_config)
-        self._weights, self._activation, self._plan = weights, activation, plan
+        self._tensors, self._activation, self._plan, self._lora = tensors, activation, plan, lora
 
     @staticmethod
     def activation_format() -> Any:
@@ -62,7 +74,7 @@ class AsymExperts(mk.FusedMoEExpertsModular):
         self, a1: torch.Tensor, w1: torch.Tensor, w2: torch.Tensor, topk_ids: torch.Tensor
     ) -> tuple[int, ...]:
         """Experts, tokens, gate and up's rows, hidden size, top-k."""
-        rows = self._weights().layout.gate_up.rows
+        rows = self._tensors().experts.layout.gate_up.rows
         return len(w1), len(a1), rows, a1.shape[1], topk_ids.shape[1]
 
     def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[tuple[int, ...], ...]:
@@ -75,39 +87,43 @@ class AsymExperts(mk.FusedMoEExpertsModular):
         hidden_states: torch.Tensor,
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
-        expert_map: torch.Tensor | None,
         apply_router_weight_on_input: bool,
         **_: Any,
     ) -> None:
-        routing = topk_weights, topk_ids, expert_map, apply_router_weight_on_input
-        self.run(hidden_states, *routing, out=output)
+        self.run(hidden_states, topk_weights, topk_ids, apply_router_weight_on_input, out=output)
 
     def run(
         self,
         x: torch.Tensor,
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
-        expert_map: torch.Tensor | None,
         weighted_input: bool,  # vLLM's prepare step has already scaled the tokens
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """The result is as wide as `x`, and never in its memory: shared experts may yet read it."""
-        experts = self._weights()
+        experts, expert_map, channel_order = self._tensors()
         if weighted_input:
             topk_weights = torch.ones_like(topk_weights)
+        # The kernels were compiled for these two dtypes before the first request. vLLM's routers
+        # give them, so nothing is converted but DeepEP's int64 ids.
+        routing = topk_weights.float(), topk_ids.int()
         hidden = experts.layout.hidden_size
         padding = x.shape[1] - hidden  # some all-to-all back ends round the size up
+        adapter: Adapter | None = None
+        if (context := self._lora_context) and not is_idle(context):
+            assert self._lora is not None
+            adapter = batch = BatchAdapters(self._lora, context, x, *routing, expert_map)
+            if channel_order is not None:
+                adapter = ReorderedAdapters(batch, channel_order)
         result = fused_moe(
             x[:, :hidden] if padding else x,
             experts,
-            # The kernels were compiled for these two dtypes before the first request. vLLM's
-            # routers give them, so nothing is converted but DeepEP's int64 ids.
-            topk_weights.float(),
-            topk_ids.int(),
+            *routing,
             activation=self._activation,
             expert_map=expert_map,
             out=None if padding else out,
             plan=self._plan,
+            adapter=adapter,
         )
         if not padding:
             return result

@@ -23,11 +23,6 @@ def unsupported_option(layer: Any) -> str | None:
     """Why the server's options ask for vLLM's kernels. Raises where those would not do either."""
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     name, backend = layer.layer_name, parallel.all2all_backend
-    if moe.is_lora_enabled:
-        raise AsymMoEError(
-            f"--enable-lora covers {name}. Our kernels apply no adapter, and vLLM's for these "
-            "weights may leave it out. Merge the adapter before you quantize"
-        )
     if layer.expert_map_manager.num_fused_shared_experts:
         raise AsymMoEError(
             f"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS fuses the shared experts into {name}, "
@@ -63,6 +58,11 @@ def hand_over(
         "Quantize the model without that" if reason == schemes.unsupported else "Serve without that"
     )
     fault = support.handover_fault(schemes, compat.release(), current_platform.is_rocm())
+    if compat.takes_adapters(layer, get_current_vllm_config()):
+        raise AsymMoEError(
+            f"{refusal}, and vLLM's for these weights may leave out a LoRA adapter. {remedy}, or "
+            "leave the experts out of --lora-target-modules"
+        )
     if fault and layer.moe_config.moe_backend in ("auto", "triton"):
         raise AsymMoEError(f"{refusal}. Nor does this vLLM: {fault}. {remedy}")
     try:

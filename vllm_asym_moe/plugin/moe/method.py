@@ -19,8 +19,9 @@ from vllm_asym_moe.formats.compressed_tensors.tensors import ZERO_POINT
 from vllm_asym_moe.formats.experts import ExpertSchemes
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
-from vllm_asym_moe.plugin.moe.experts import AsymExperts, activation_of
+from vllm_asym_moe.plugin.moe.experts import AsymExperts, LayerTensors, activation_of
 from vllm_asym_moe.plugin.moe.loader import ExpertLoader
+from vllm_asym_moe.plugin.moe.lora import Helpers, lora_refusal
 from vllm_asym_moe.plugin.moe.orders import Orders
 from vllm_asym_moe.plugin.moe.staging import (
     EXPONENT,
@@ -60,6 +61,14 @@ class AsymMoEMethod(FusedMoEMethodBase):
                 f"--enable-eplb needs experts of one size in every layer, and the scheme of "
                 f"{layer.layer_name} differs from the layers before it. Serve without that"
             )
+        self._lora = None
+        if compat.takes_adapters(layer, get_current_vllm_config()):
+            if refusal := lora_refusal(layer, projections["w2"].reordered):
+                raise AsymMoEError(
+                    f"{layer.layer_name} cannot take LoRA adapters, because {refusal}. Serve "
+                    "without that, or leave the experts out of --lora-target-modules"
+                )
+            self._lora = Helpers(moe, self.layout)
         self.loader = ExpertLoader(
             layer.layer_name,
             projections,
@@ -112,11 +121,6 @@ class AsymMoEMethod(FusedMoEMethodBase):
         shared_experts: Any = None,
         shared_experts_input: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if self.loader.is_loading:
-            raise AsymMoEError(
-                f"{layer.layer_name} got new weights that were never repacked. "
-                "Update weights through vLLM's reload_weights"
-            )
         kernel, expert_map = self.moe_kernel, compat.expert_map(layer)
         dispatch, on_input = kernel.prepare_finalize, layer.apply_router_weight_on_input
         # With nothing to dispatch, the modular kernel would only copy our output, as it does on
@@ -125,7 +129,7 @@ class AsymMoEMethod(FusedMoEMethodBase):
             if on_input:
                 routing = topk_weights, topk_ids, layer.global_num_experts, expert_map
                 x, *_ = dispatch.prepare(x, *routing, on_input, self.moe_quant_config)
-            return kernel.fused_experts.run(x, topk_weights, topk_ids, expert_map, on_input)
+            return kernel.fused_experts.run(x, topk_weights, topk_ids, on_input)
         return kernel.apply(
             x,
             layer.w13_weight_packed,
@@ -143,6 +147,16 @@ class AsymMoEMethod(FusedMoEMethodBase):
     def packed(self, layer: Any) -> PackedExperts:
         gate_up, down = (packed_matrix(layer, *each) for each in self._matrices().items())
         return PackedExperts(self.layout, gate_up, down, self.orders.gathered(layer))
+
+    def _tensors(self, layer: Any) -> LayerTensors:
+        if self.loader.is_loading:
+            raise AsymMoEError(
+                f"{layer.layer_name} got new weights that were never repacked. "
+                "Update weights through vLLM's reload_weights"
+            )
+        return LayerTensors(
+            self.packed(layer), compat.expert_map(layer), self.orders.of_channels(layer)
+        )
 
     def _matrices(self) -> dict[str, MatrixLayout]:
         return {"w13": self.layout.gate_up, "w2": self.layout.down}
@@ -175,6 +189,7 @@ class AsymMoEMethod(FusedMoEMethodBase):
                 top_k=self.moe.experts_per_token,
                 activation=self.activation,
                 expert_map=compat.expert_map(layer),
+                lora=self._lora is not None,
             )
         self.summary.announce(experts.device, plan)
 
@@ -187,9 +202,11 @@ class AsymMoEMethod(FusedMoEMethodBase):
         )
         held = weakref.proxy(layer)  # a cycle would keep a deleted model's memory until gc runs
         kernels = AsymExperts(
-            self.moe, quant_config, lambda: self.packed(held), self.activation, plan
+            self.moe, quant_config, lambda: self._tensors(held), self.activation, plan, self._lora
         )
         self.moe_kernel = mk.FusedMoEKernel(dispatch, kernels)
+        if self._lora:  # vLLM will call the kernel through a method of its own, which wants these
+            layer.w13_weight, layer.w2_weight = self._lora.weights.values()
 
 
 def _captures_graphs() -> bool:

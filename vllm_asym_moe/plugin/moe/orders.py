@@ -9,15 +9,16 @@ from vllm.model_executor.utils import set_weight_attrs
 from vllm_asym_moe.formats.compressed_tensors.tensors import GROUP_INDEX
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.moe.loader import ExpertLoader
+from vllm_asym_moe.plugin.moe.staging import Projection
 
 
 class Orders:
-    """For one layer, to which it holds no reference. Only loading reads down's."""
+    """For one layer, to which it holds no reference."""
 
     def __init__(self, layer: Any, loader: ExpertLoader, experts: int) -> None:
-        *self._inputs, down = loader.projections.values()
+        *self._inputs, self._down = loader.projections.values()
         self._count = 0  # of the orders in which a slot's input is gathered
-        for projections in (self._inputs, [down]):
+        for projections in (self._inputs, [self._down]):
             if any(each.reordered for each in projections):
                 first = projections[0]
                 order = torch.zeros(experts, first.places * first.shape[1], dtype=torch.int32)
@@ -29,22 +30,23 @@ class Orders:
         """PackedExperts' `order`."""
         return self._of_inputs(layer)[:, : self._count] if self._count else None
 
+    def of_channels(self, layer: Any) -> torch.Tensor | None:
+        """int32 [local experts, intermediate]: the stored channel in each sorted place."""
+        return layer.w2_weight_g_idx.data if self._down.reordered else None
+
     def settle(self, layer: Any, local: Sequence[int]) -> None:
         """After each load of the logical experts `local`. The first decides the launches."""
+        if (channels := self.of_channels(layer)) is not None:
+            _fill_plain(channels, self._down, local)
         if not any(each.reordered for each in self._inputs):
             return
         orders = self._of_inputs(layer)
-        in_order = torch.arange(orders.shape[2], dtype=torch.int32, device=orders.device)
         for place, projection in enumerate(self._inputs):
-            plain = [
-                i for i, expert in enumerate(local) if not projection.schemes[expert].reordered
-            ]
-            orders[plain, place] = in_order
+            _fill_plain(orders[:, place], projection, local)
         differ = not orders[:, 0].equal(orders[:, -1])
         if not self._count:
-            may_come = (
-                layer.moe_config.moe_parallel_config.enable_eplb
-            )  # with another rank's expert
+            # Load balancing may bring another rank's expert.
+            may_come = layer.moe_config.moe_parallel_config.enable_eplb
             self._count = len(self._inputs) if differ or may_come else 1
         elif differ and self._count == 1:
             raise AsymMoEError(
@@ -55,3 +57,9 @@ class Orders:
     def _of_inputs(self, layer: Any) -> torch.Tensor:
         """int32 [local experts, gate and up, hidden]"""
         return layer.w13_weight_g_idx.data.unflatten(1, (len(self._inputs), -1))
+
+
+def _fill_plain(orders: torch.Tensor, projection: Projection, local: Sequence[int]) -> None:
+    """For the experts that are stored in order."""
+    plain = [i for i, expert in enumerate(local) if not projection.schemes[expert].reordered]
+    orders[plain] = torch.arange(orders.shape[1], dtype=torch.int32, device=orders.device)
