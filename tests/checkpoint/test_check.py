@@ -17,6 +17,7 @@ from tests.checkpoint.builder import (
     run,
 )
 from vllm_asym_moe import QuantizedWeight, pack_experts
+from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.tools.check import run as checking
 from vllm_asym_moe.tools.check.machine import Card, Machine
 
@@ -254,12 +255,24 @@ def test_a_weight_stored_twice_is_named(tmp_path):
     assert only_problem(checkpoint, tmp_path).startswith(f"{EXPERT}.weight is stored beside")
 
 
-def test_only_experts_may_have_a_group_split_between_ranks(tmp_path):
-    checkpoint = moe_checkpoint(layers=1, group_size=128)
-    passing_report(checkpoint, tmp_path / "one")
-    problem = only_problem(checkpoint, tmp_path, "--tp", 2)
-    assert problem.startswith(f"No kernel serves {ATTENTION}")
-    assert "smaller tensor-parallel size" in problem
+def test_a_split_dense_group_takes_what_finer_groups_do(tmp_path):
+    def other_bytes(folder):
+        return passing_report(checkpoint, folder, "--tp", 2)["memory_per_rank"]["other_bytes"]
+
+    checkpoint, share = moe_checkpoint(layers=1, group_size=128), HIDDEN // 2
+    quantized = other_bytes(tmp_path / "quantized")
+    checkpoint.plain(ATTENTION, HIDDEN, HIDDEN)
+    rest = other_bytes(tmp_path / "plain") - 2 * HIDDEN * share
+    packed = torch.zeros(1, HIDDEN, share // 8, dtype=torch.int32)
+    finer = QuantizedWeight(packed, torch.ones(1, HIDDEN, 1).half(), None, 4, share)
+    assert quantized - rest == pack_linear(finer).nbytes
+
+
+def test_ranks_must_divide_a_dense_mlp(tmp_path):
+    checkpoint = moe_checkpoint(layers=1)
+    checkpoint.quantize("model.layers.0.mlp.shared_expert.down_proj", HIDDEN, 160)
+    problems = check(checkpoint.save(tmp_path / "model"), "--tp", 64)[1]["problems"]
+    assert "--tp 64 does not divide the model's 160 channels of a dense MLP." in problems
 
 
 @pytest.mark.parametrize(("version", "words"), [("0.37.0", "is 0.37.0"), (None, "not installed")])

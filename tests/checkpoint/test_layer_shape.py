@@ -101,9 +101,12 @@ def test_dense_layers_have_schemes_of_their_own():
 
 
 def test_a_dense_layer_that_the_ranks_cannot_share_is_named():
-    layers, notes = dense_layers(family_config("glm4_moe") | {"head_dim": 128}, tp=8)
-    assert list(layers) == ["qkv", "o", "shared gate_up"]
-    assert "shared down is left out: the 176 inputs of each rank end inside a group" in notes[0]
+    config = family_config("glm4_moe") | {"head_dim": 128}
+    layers, notes = dense_layers(config, tp=8)  # which cuts the shared expert's groups
+    assert (list(layers), notes) == (["qkv", "o", "shared gate_up", "shared down"], [])
+    layers, notes = dense_layers(config, tp=3)
+    assert list(layers) == ["qkv", "o"]
+    assert notes[1] == "Dense shared down is left out: --tp 3 does not divide it."
 
 
 def test_a_rule_for_a_few_layers_does_not_decide():

@@ -69,7 +69,7 @@ def test_tensor_parallel_with_a_split_group_a_shared_expert_and_int8_dense_layer
         num_experts=4,
         num_experts_per_tok=2,
         moe_intermediate_size=192,  # each rank holds one and a half groups
-        shared_expert_intermediate_size=64,
+        shared_expert_intermediate_size=160,  # two and a half, and the second rank starts in one
     )
     dense = scheme(r".*\.(self_attn|shared_expert)\.\w+_proj$", bits=8, group_size=32)
     quantize_in_place(tmp_path, scheme(EXPERTS, bits=4, group_size=64), dense)

@@ -12,12 +12,9 @@ from tests.plugin.checkpoints import GATED, Experts, Weight
 from tests.plugin.ranks import Rank, assert_serves
 from tests.plugin.writers import WRITERS, fit
 from vllm_asym_moe.core.panels import from_panels
-from vllm_asym_moe.core.reordering import spread_width
 from vllm_asym_moe.formats.base import WeightSpec
-from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
 from vllm_asym_moe.formats.detect import parse_section
-from vllm_asym_moe.plugin import compat, support
-from vllm_asym_moe.plugin.dense.convert import ORDER, converted, unpacked
+from vllm_asym_moe.plugin.dense.convert import unpacked
 from vllm_asym_moe.plugin.errors import AsymMoEError
 
 each_writer = pytest.mark.parametrize("writer", WRITERS.values(), ids=WRITERS)
@@ -94,11 +91,10 @@ def test_experts(writer, data):
 @each_writer
 @seeded
 @given(data=st.data())
-def test_dense_weights(writer, data):
+def test_unpacked_dense_weights(writer, data):
     form, reordered = draw_scheme(data.draw, writer)
     rows, columns = 32 * data.draw(st.integers(1, 3)), 128 * data.draw(st.integers(1, 3))
-    ranks, seed = data.draw(st.sampled_from([1, 2, 4, 8])), data.draw(st.integers(0, 999))
-    release = data.draw(st.sampled_from([compat.OLDEST_VLLM, compat.NEWEST_VLLM]))
+    seed = data.draw(st.integers(0, 999))
     torch.manual_seed(seed)
     fit(writer, weight := Weight(rows, columns, **form, order=seed if reordered else None))
     (scheme,) = parse_section(writer.section(**form, reordered=reordered)).schemes
@@ -106,22 +102,6 @@ def test_dense_weights(writer, data):
     for suffix, tensor in stored.items():
         spec.check("it", suffix, tensor)
     assert torch.equal(unpacked(stored, spec, torch.float64), weight.values())
-
-    built = support.dense_scheme(scheme, ranks, release)
-    tensors = converted(stored, spec, built, ranks)
-    share, width = columns // ranks, int(tensors["weight_shape"][1])
-    assert width == (
-        ranks * spread_width(columns, form["size"], ranks) if reordered and ranks > 1 else columns
-    )
-    in_order = WeightSpec(
-        type(built)(PACK_QUANTIZED, *built.grouping, built.symmetric), rows, width
-    )
-    values = PACK_QUANTIZED.decode(tensors, in_order, slice(None)).dequantize(torch.float64)[0]
-    inputs = tensors.get(ORDER, torch.arange(columns) % share)
-    for own, sources, wanted in zip(
-        values.chunk(ranks, 1), inputs.chunk(ranks), weight.values().chunk(ranks, 1), strict=True
-    ):
-        assert torch.equal(torch.zeros_like(wanted).index_add_(1, sources, own), wanted)
 
 
 @pytest.mark.parametrize("name", ["AWQ", "GPTQModel"])

@@ -146,8 +146,3 @@ def test_a_damaged_tensor_is_named(by, suffix, damage, cause):
 def test_a_weight_with_too_many_rows(by):
     with pytest.raises(AsymMoEError, match=f"{NAME}.weight_packed"):
         dense_layer(INT8, Weight(128, 128, 8).tensors(), by=by)
-
-
-def test_a_group_that_a_shard_would_split():
-    with pytest.raises(AsymMoEError, match=f"no kernel serves {NAME}"):
-        dense_layer(section(group(8, 128)), None, size=2)

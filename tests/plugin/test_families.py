@@ -37,14 +37,6 @@ def assert_served_and_passed(twins, folder, family=None, ranks=1, **options):
     return model
 
 
-def assert_both_refuse(twins, folder, cause, ranks=1):
-    status, report = check(twins.save(folder), "--tp", ranks)
-    assert status == 1
-    assert re.search(cause, report["problems"][0], re.IGNORECASE)
-    with pytest.raises(AsymMoEError, match=cause):
-        Model(folder, size=ranks, parallel_config__tensor_parallel_size=ranks)
-
-
 def our_layers(model):
     return [isinstance(layer.quant_method, AsymMoEMethod) for layer in model.layers]
 
@@ -137,14 +129,6 @@ def test_a_damaged_draft_layer_stops_only_speculative_decoding(tmp_path):
         Model(tmp_path / "model", draft=True)
 
 
-def test_a_shared_expert_whose_group_two_ranks_split(tmp_path):
-    model = families.glm4(moe_intermediate_size=384, intermediate_size=256)
-    twins = compress(model, [group(size=128)], USUAL)
-    assert_both_refuse(
-        twins, tmp_path, r"serves .*shared_experts\.down_proj.*smaller tensor-parallel", 2
-    )
-
-
 def test_a_model_that_shards_only_the_scales_in_its_own_way(tmp_path):
     folder = compress(families.nemotron(n_groups=1), skip=USUAL).save(tmp_path)
     # Older releases refuse this by themselves.
@@ -154,10 +138,10 @@ def test_a_model_that_shards_only_the_scales_in_its_own_way(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("form", [(8, 32, False), (8, 32, True), (3, 48, False)], ids=str)
 @pytest.mark.parametrize("family", [families.llama4, families.mistral_dense])
-def test_loaders_that_reorder_queries_and_keys(tmp_path, family, symmetric, ranks):
-    groups = [group(8, symmetric=symmetric, targets=[r"re:.*\.(w[qkv]|[qkv]_proj)$"]), group()]
+def test_loaders_that_reorder_queries_and_keys(tmp_path, family, form, ranks):
+    groups = [group(*form, targets=[r"re:.*\.(w[qkv]|[qkv]_proj)$"]), group()]
     model = compress(family(), groups, USUAL).assert_served(tmp_path, ranks=ranks)
     layers = (layer for layer in model.module.modules() if isinstance(layer, LinearBase))
     assert any("qkv" in layer.prefix and hasattr(layer, "weight_packed") for layer in layers)

@@ -162,9 +162,7 @@ def test_without_headers(tmp_path, name, orders):
     stored.assert_served_by(*load(tmp_path, load_format="pt"))
     (dummy, _) = load(tmp_path, 2, load_format="dummy")
     assert run_layer(dummy.layers[0], dummy.vllm_config, *stored.experts.inputs()).isfinite().all()
-    if name == "AutoGPTQ":
-        with pytest.raises(AsymMoEError, match="splits the reordered columns"):
-            load(tmp_path, 2, load_format="pt")
+    stored.assert_served_by(*load(tmp_path, 2, load_format="pt"))
 
 
 @pytest.fixture(params=["direct", "layerwise"])

@@ -33,14 +33,14 @@ def take_codes(
 
 
 class Spread(NamedTuple):
-    """A dense weight's columns, sorted within the share of each tensor-parallel rank.
+    """A dense weight's columns, sorted within the share of one tensor-parallel rank.
 
     A rank has only its own inputs, and so any number of each group's columns. Each such run is
     padded to whole groups of the smallest size.
     """
 
-    columns: torch.Tensor  # [ranks * width]: of the stored weight, or -1 for a zero
-    groups: torch.Tensor  # [ranks * width / 16]: the stored group that each new one lies in
+    columns: torch.Tensor  # [width]: of the share, or -1 for a zero
+    groups: torch.Tensor  # [width / 16]: the stored group that each new one lies in
 
 
 def spread_width(columns: int, group_size: int, ranks: int) -> int:
@@ -50,15 +50,11 @@ def spread_width(columns: int, group_size: int, ranks: int) -> int:
     return round_up(share + runs * (GROUP_MULTIPLE - 1), COLUMN_MULTIPLE)
 
 
-def spread(whole_order: torch.Tensor, group_size: int, ranks: int) -> Spread:
-    group_index = whole_order.argsort() // group_size
-    width, device = spread_width(len(group_index), group_size, ranks), group_index.device
-    columns = torch.full((ranks, width), -1, device=device)
-    groups = columns.new_zeros(ranks, width // GROUP_MULTIPLE)
-    for rank, own in enumerate(group_index.chunk(ranks)):
-        order, counts = column_order(own), own.bincount()
-        padding = -counts % GROUP_MULTIPLE
-        places = torch.arange(len(own), device=device) + (padding.cumsum(0) - padding)[own[order]]
-        columns[rank, places] = rank * len(own) + order
-        groups[rank, places // GROUP_MULTIPLE] = own[order]
-    return Spread(columns.flatten(), groups.flatten())
+def spread(group_index: torch.Tensor, width: int) -> Spread:
+    """`group_index` is that of the share."""
+    order, counts, device = column_order(group_index), group_index.bincount(), group_index.device
+    in_order, padding = group_index[order].long(), -counts % GROUP_MULTIPLE
+    places = torch.arange(len(order), device=device) + (padding.cumsum(0) - padding)[in_order]
+    columns, groups = order.new_full((width,), -1), order.new_zeros(width // GROUP_MULTIPLE)
+    columns[places], groups[places // GROUP_MULTIPLE] = order, in_order
+    return Spread(columns, groups)

@@ -64,6 +64,8 @@ class Transposed(Format):
         if self.codes in matrices:
             n, k = self.size(matrices[self.codes], scheme.bits)
             rows, columns = [*rows, n], [*columns, k]
+        if scheme.group_size and self.scale in matrices:  # the last word may be partly empty
+            columns.append(matrices[self.scale][0] * scheme.group_size)
         return [(n, k) for n in rows for k in columns if n and k]
 
     def split_rows(

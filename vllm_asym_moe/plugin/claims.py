@@ -26,7 +26,7 @@ class DenseClaim(Claim):
 
     @property
     def built(self) -> WeightScheme | None:
-        return self.scheme and support.dense_scheme(self.scheme, self.ranks, compat.release())
+        return self.scheme and support.dense_scheme(self.scheme, compat.release())
 
 
 @dataclass(frozen=True)

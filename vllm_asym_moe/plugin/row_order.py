@@ -33,7 +33,7 @@ class RowOrder:
         for layer in model.modules() if self._hook else ():
             claim = CLAIMS.get(layer)
             if isinstance(layer, QKVParallelLinear) and isinstance(claim, DenseClaim):
-                place, scheme = claim.source.towers.place_of(claim.prefix), claim.built
+                place, scheme = claim.source.towers.place_of(claim.prefix), claim.scheme
                 if scheme and scheme.format and place.tower == LANGUAGE:
                     self._attention[place] = scheme.bits, layer.input_size
 

@@ -3,15 +3,13 @@
 Each function returns a reason, or None. Nothing here imports vLLM.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from vllm_asym_moe.checkpoint.modules import Module
-from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.layout import PANEL_ROWS, plan_matrix
-from vllm_asym_moe.core.reordering import spread_width
 from vllm_asym_moe.core.weight import GROUP_MULTIPLE
-from vllm_asym_moe.formats.base import Shape, WeightScheme, WeightSpec
+from vllm_asym_moe.core.window import Window, plan_window
+from vllm_asym_moe.formats.base import WeightScheme, WeightSpec
 from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
 from vllm_asym_moe.formats.config import QuantConfig
 from vllm_asym_moe.formats.experts import ExpertSchemes
@@ -70,50 +68,47 @@ def handover_fault(schemes: ExpertSchemes, release: compat.Release, on_rocm: boo
     return None
 
 
-def dense_scheme(stored: WeightScheme, ranks: int, release: compat.Release) -> WeightScheme:
-    """The `pack-quantized` scheme that a dense layer is built in. `ranks` share its inputs."""
+def dense_scheme(stored: WeightScheme, release: compat.Release) -> WeightScheme:
+    """The `pack-quantized` scheme that a dense layer is built in."""
     if stored.unsupported:
         return stored
     scheme = replace(stored, format=PACK_QUANTIZED)
     vllm_lacks = not stored.symmetric and release < compat.DENSE_ODD_ZERO_POINTS
     if stored.bits not in (4, 8) and (vllm_lacks or stored.reordered):
-        scheme = scheme.widened
-    return replace(scheme, group_size=GROUP_MULTIPLE) if stored.reordered and ranks > 1 else scheme
+        return scheme.widened
+    return scheme
 
 
-def built_columns(stored: WeightScheme, columns: int, ranks: int) -> int:
-    """Of all `ranks` together. Where they share reordered columns, each has padding."""
-    if stored.reordered and stored.group_size and ranks > 1:
-        return ranks * spread_width(columns, stored.group_size, ranks)
-    return columns
+def dense_window(
+    built: WeightScheme, columns: int, ranks: int, rows: Iterable[int]
+) -> Window | None:
+    """What each rank holds for our kernel, or None where vLLM can shard the layer by itself.
+
+    `ranks` share the `columns`. `rows` are the whole weight's, and a rank's of each fused part.
+    """
+    share, bits = columns // ranks, built.bits
+    cuts_group = built.group_size and (share % built.group_size or (built.reordered and ranks > 1))
+    cuts_codes = ranks > 1 and share * bits % 32
+    cuts_zero_points = not built.symmetric and any(count * bits % 32 for count in rows)
+    if built.unsupported or not (cuts_group or cuts_codes or cuts_zero_points):
+        return None
+    return plan_window(built.grouping, columns, ranks, built.reordered)
 
 
-def unpack_reason(
-    spec: WeightSpec, codes: Shape, ranks: int, release: compat.Release
-) -> str | None:
-    """Why a dense weight is served unquantized, given the shape of its codes."""
-    stored, built = spec.scheme, dense_scheme(spec.scheme, ranks, release)
-    if spec.columns % (stored.group_size or spec.columns):
-        return "their last group is ragged"
-    if spec.format == PACK_QUANTIZED and codes[1] != ceil_div(spec.columns * stored.bits, 32):
-        return "their codes are padded to whole words"
-    if (columns := built_columns(stored, spec.columns, ranks)) > spec.columns:
-        row_bytes = plan_matrix(PANEL_ROWS, columns, [built.grouping]).used_bytes / PANEL_ROWS
-        if row_bytes >= 2 * spec.columns:
-            return "activation reordering leaves each rank too few columns of each group"
-    return cuts_zero_points(built, spec.rows)
-
-
-def cuts_zero_points(scheme: WeightScheme, *rows: int) -> str | None:
-    """vLLM shards and fuses zero points by whole words."""
-    if not scheme.symmetric and any(count * scheme.bits % 32 for count in rows):
-        return "their rows end inside a word of zero points"
+def unpack_reason(window: Window | None) -> str | None:
+    """Why a dense weight is served unquantized, though our kernel could take it."""
+    if window and window.scattered and window.row_bytes >= 2 * window.share:
+        return "activation reordering leaves each rank too few columns of each group"
     return None
 
 
-def embedding_unpack_reason(scheme: WeightScheme) -> str | None:
-    has_one = scheme.symmetric and 32 % scheme.bits == 0 and not scheme.reordered
-    return None if has_one else f"vLLM has no embedding in {scheme}"
+def embedding_unpack_reason(spec: WeightSpec) -> str | None:
+    scheme = spec.scheme
+    if not scheme.symmetric or 32 % scheme.bits or scheme.reordered:
+        return f"vLLM has no embedding in {scheme}"
+    if spec.columns % (scheme.group_size or spec.columns):
+        return "vLLM has no embedding with a ragged last group"
+    return None
 
 
 def fusion_refusal(modules: Sequence[Module]) -> str | None:
@@ -125,16 +120,23 @@ def fusion_refusal(modules: Sequence[Module]) -> str | None:
     return f"{stored}, but vLLM fuses them into one layer. Quantize them alike"
 
 
-def dense_refusal(group_size: int | None, columns: int) -> str | None:
-    """Why no kernel takes a dense weight with `columns` inputs on each rank."""
+def group_refusal(group_size: int | None) -> str | None:
     if group_size and group_size % GROUP_MULTIPLE:
         return (
             f"its group size, {group_size}, is not a multiple of {GROUP_MULTIPLE}. "
             "Quantize it with another"
         )
-    if group_size and columns % group_size:
+    return None
+
+
+def dense_refusal(scheme: WeightScheme, share: int) -> str | None:
+    """Why no kernel takes a dense weight with `share` inputs on each rank."""
+    if reason := group_refusal(scheme.group_size):
+        return reason
+    if scheme.unsupported and share % (scheme.group_size or 1):
         return (
-            f"the {columns} inputs of each rank end inside a group of {group_size}. "
+            f"the {share} inputs of each rank end inside a group of {scheme.group_size}, and our "
+            f"kernel cannot step in, because {scheme.unsupported}. "
             "Use a smaller tensor-parallel size"
         )
     return None

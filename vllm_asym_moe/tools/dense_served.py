@@ -17,5 +17,5 @@ def served_by_us(dense: Sequence[DenseShard]) -> tuple[list[DenseShard], list[st
             if kernel := vllm.offer(workload_of(shard)).left_to:
                 notes.append(f"Dense {shard.name} is not tuned: vLLM's {kernel} serves it.")
             else:
-                ours[shard.shape] = shard
+                ours[shard.shape, shard.window] = shard
     return list(ours.values()), notes

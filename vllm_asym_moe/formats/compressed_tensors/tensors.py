@@ -79,11 +79,14 @@ class PackQuantized(Format):
 PACK_QUANTIZED = PackQuantized()
 
 
-def plain_zero_points(zero: torch.Tensor, bits: int, rows: int) -> torch.Tensor:
+def plain_zero_points(
+    zero: torch.Tensor, bits: int, rows: int, padded_words: bool | None = None
+) -> torch.Tensor:
     """In the older form: signed int8 [rows, groups]."""
     if zero.dtype == torch.int8:
         return zero
-    return (unpack_codes(zero.mT, bits, rows).mT.short() - 2 ** (bits - 1)).to(torch.int8)
+    unsigned = unpack_codes(zero.mT, bits, rows, padded_words).mT
+    return (unsigned.short() - 2 ** (bits - 1)).to(torch.int8)
 
 
 def packed_zero_points(zero: torch.Tensor, bits: int) -> torch.Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from vllm import envs
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -40,13 +41,7 @@ def claim_dense(
     modules = _find(layer, prefix, matcher, {**_FUSED, **fused}) if matcher else []
     ranks = 1 if is_table else layer.input_size // vars(layer).get(_OWN_INPUTS, layer.input_size)
     if not modules and not (matcher and matcher.knows(prefix)):
-        scheme = configured()
-        if scheme and scheme.reordered and ranks > 1 and source.loads_whole:
-            raise AsymMoEError(
-                f"tensor parallel splits the reordered columns of {prefix}, for which we must read "
-                "the checkpoint's headers. Serve it from a folder of safetensors files"
-            )
-        return DenseClaim(source, prefix, scheme, ranks=ranks)
+        return DenseClaim(source, prefix, configured(), ranks=ranks)
     if not modules and matcher and not is_table:
         modules = matcher.by_shape(prefix, layer.output_size, layer.input_size)
         if len({module.scheme for module in modules}) > 1:
@@ -83,10 +78,9 @@ def _find(
 
 
 def _unpack_reason(layer: Any, module: Module, claim: DenseClaim, matcher: Matcher) -> str | None:
-    source, release = claim.source, compat.release()
+    source = claim.source
     assert module.spec is not None
     assert source.checkpoint is not None
-    scheme, codes = module.spec.scheme, module.shape(module.spec.format.codes)
     if not matcher.renames_alike(module):
         return "vLLM's loader knows only the names of their unquantized tensors"
     if (place := source.towers.place_of(module.name)) == Place(ENCODER, None):
@@ -96,17 +90,18 @@ def _unpack_reason(layer: Any, module: Module, claim: DenseClaim, matcher: Match
             return "a draft model also loads the main model's into them"
         if ties_embeddings(source.checkpoint.model_config):
             return "the output head is tied to the embedding"
-        if not isinstance(layer, ParallelLMHead) and (
-            reason := support.embedding_unpack_reason(scheme)
-        ):
-            return reason
+        if not isinstance(layer, ParallelLMHead):
+            return support.embedding_unpack_reason(
+                replace(module.spec, columns=layer.embedding_dim)
+            )
         columns, parts = layer.embedding_dim, list[int]()
     else:
         columns, parts = layer.input_size, getattr(layer, "output_partition_sizes", [])
-    spec = replace(module.spec, columns=columns)
-    built = support.dense_scheme(scheme, claim.ranks, release)
-    reason = support.unpack_reason(spec, codes, claim.ranks, release)
-    return reason or support.cuts_zero_points(built, *parts)
+    built = support.dense_scheme(module.spec.scheme, compat.release())
+    window = support.dense_window(built, columns, claim.ranks, [module.spec.rows, *parts])
+    if window and envs.VLLM_BATCH_INVARIANT:
+        return "the sums of the only kernel for them depend on the batch size"
+    return support.unpack_reason(window)
 
 
 def _unlike_orders(modules: Sequence[Module], source: Source) -> str | None:

@@ -1,7 +1,7 @@
 """Our kernel for dense layers, behind vLLM's interface for mixed-precision ones."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.config import get_current_vllm_config_or_none
@@ -16,7 +16,7 @@ from vllm_asym_moe.core.selfcheck import check_linear
 from vllm_asym_moe.core.tiling.plan import Plan
 from vllm_asym_moe.core.weight import QuantizedWeight
 from vllm_asym_moe.plugin.moe.staging import SUFFIXES
-from vllm_asym_moe.plugin.support import dense_refusal
+from vllm_asym_moe.plugin.support import group_refusal
 
 # What the check at load chose. An op's arguments are only tensors and numbers.
 _plans: dict[tuple[MatrixLayout, torch.dtype], Plan | None] = {}
@@ -54,6 +54,12 @@ def _(
     return x.new_empty(x.shape[0], rows)
 
 
+class Loaded(NamedTuple):
+    words: torch.Tensor
+    scale: torch.Tensor
+    zero: torch.Tensor | None
+
+
 class AsymLinearKernel(MPLinearKernel):
     config_class: type
 
@@ -74,17 +80,20 @@ class AsymLinearKernel(MPLinearKernel):
             return False, f"the weight type {weight_type} is not supported"
         if c.act_type not in (torch.float16, torch.bfloat16, torch.float32):
             return False, f"activations of type {c.act_type} are not supported"
-        group_size = None if c.group_size == -1 else c.group_size
-        reason = dense_refusal(group_size, c.partition_weight_shape[0])
+        reason = group_refusal(None if c.group_size == -1 else c.group_size)
         return reason is None, reason
+
+    def loaded(self, layer: Any) -> Loaded:
+        zero = layer.weight_zero_point.data if self.config.zero_points else None
+        return Loaded(layer.weight_packed.data, layer.weight_scale.data, zero)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """If it raises, the layer is as it was loaded, and another kernel can take it."""
-        c = self.config
+        c, (words, scale, zero) = self.config, self.loaded(layer)
         weight = QuantizedWeight(
-            packed=layer.weight_packed.data[None],
-            scale=layer.weight_scale.data[None],
-            zero_point=layer.weight_zero_point.data[None] if c.zero_points else None,
+            packed=words[None],
+            scale=scale[None],
+            zero_point=None if zero is None else zero[None],
             bits=c.weight_type.size_bits,
             group_size=None if c.group_size == -1 else c.group_size,
             in_features=c.partition_weight_shape[0],

@@ -1,8 +1,6 @@
 """Dense layers keep vLLM's scheme. We add our kernel, and the checks that its loader lacks."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
 from typing import Any
 
 import torch
@@ -13,22 +11,24 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
 )
 
 from vllm_asym_moe.core.selfcheck import KernelCheckError
+from vllm_asym_moe.core.window import Window
 from vllm_asym_moe.formats.base import REDOWNLOAD, WeightSpec
 from vllm_asym_moe.formats.compressed_tensors.tensors import (
+    PACK_QUANTIZED,
     PACKED,
     SCALE,
     ZERO_POINT,
-    packed_zero_points,
 )
 from vllm_asym_moe.plugin import compat, support
 from vllm_asym_moe.plugin.arrivals import Arrivals, part_name
 from vllm_asym_moe.plugin.claims import DenseClaim
 from vllm_asym_moe.plugin.dense.choice import prefers_ours
 from vllm_asym_moe.plugin.dense.kernel import AsymLinearKernel
+from vllm_asym_moe.plugin.dense.loader import DenseLoader
 from vllm_asym_moe.plugin.dense.order import InputOrder
+from vllm_asym_moe.plugin.dense.window import KernelConfig, WindowKernel
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.summary import Summary
-from vllm_asym_moe.plugin.validation import check_loaded
 
 
 class CheckedWNA16(CompressedTensorsWNA16):
@@ -41,36 +41,48 @@ class CheckedWNA16(CompressedTensorsWNA16):
         self.__dict__.update(vars(original))  # the constructor's arguments differ by release
         assert claim.scheme is not None
         assert claim.built is not None
-        self._stored, self._ranks, self._summary = claim.scheme, claim.ranks, summary
-        self._scheme = replace(claim.built, reordered=False)
-        self._spread = self._stored.reordered and self._ranks > 1
+        self._stored, self._built = claim.scheme, claim.built
+        self._ranks, self._summary = claim.ranks, summary
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
-        about, inputs = f"no kernel serves {self.layer_name}", sizes["input_size_per_partition"]
-        if self._spread:
-            columns = support.built_columns(self._stored, sizes["input_size"], self._ranks)
-            sizes |= {"input_size": columns, "input_size_per_partition": columns // self._ranks}
-        if reason := support.dense_refusal(
-            self._scheme.group_size, sizes["input_size_per_partition"]
-        ):
+        about, built = f"no kernel serves {self.layer_name}", self._built
+        columns, share = sizes["input_size"], sizes["input_size_per_partition"]
+        if reason := support.dense_refusal(built, share):
             raise AsymMoEError(f"{about}: {reason}")
+        rows = getattr(layer, "org_vocab_size", sizes["output_size"])  # a head's is padded
+        parts, rank = sizes["output_partition_sizes"], layer.tp_rank if self._ranks > 1 else 0
+        self._window = support.dense_window(built, columns, self._ranks, [rows, *parts])
         with reported(ValueError, AssertionError, about=about):
-            super().create_weights(layer, **sizes)
-            self._choose_kernel()
-        layer.input_size_per_partition = inputs
+            if self._window:
+                self._create_window(layer, self._window, rank, sizes)
+            else:
+                super().create_weights(layer, **sizes)
+                self._choose_kernel()
+        if envs.VLLM_BATCH_INVARIANT and isinstance(self.kernel, AsymLinearKernel):
+            self._summary.warn_once(
+                f"VLLM_BATCH_INVARIANT does not hold for dense layers such as {self.layer_name}: "
+                "only asym_moe's kernel serves them, and its sums depend on the batch size",
+                key="batch invariance",
+            )
         self._additional_config = get_current_vllm_config().additional_config
-        self._spec = WeightSpec(self._scheme, sizes["output_size"], sizes["input_size"])
-        self._arrivals = Arrivals(layer)
+        arriving = replace(built, bits=self._stored.bits, reordered=False)
+        self._spec, self._arrivals = WeightSpec(arriving, rows, columns), Arrivals(layer)
+        loader = DenseLoader(
+            self.layer_name,
+            self._spec,
+            may_be_padded=self._stored.format == PACK_QUANTIZED,
+            bits=built.bits,
+            dtype=sizes["params_dtype"],
+            window=self._window,
+            rank=rank,
+        )
         for suffix in self._spec.required:
             parameter = getattr(layer, suffix)
             parameter.data.zero_()  # for rows that no tensor fills
-            parameter.weight_loader = _checking(
-                parameter.weight_loader, self.layer_name, suffix, self._spec, sizes["params_dtype"]
-            )
+            parameter.weight_loader = loader.wrap(parameter.weight_loader, suffix)
             self._arrivals.watch(suffix, parameter)
-        if self._stored.reordered:
-            parts, width = len(sizes["output_partition_sizes"]), sizes["input_size_per_partition"]
-            self._order = InputOrder(layer, self.layer_name, parts, width, self._ranks)
+        if built.reordered:
+            self._order = InputOrder(layer, self.layer_name, len(parts), share, rank)
 
     def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self._order:
@@ -88,12 +100,15 @@ class CheckedWNA16(CompressedTensorsWNA16):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         # Nothing arrives for dummy weights, or for a layer that a reload leaves as it is.
-        for suffix in self._spec.required if any(self._arrivals.seen.values()) else ():
+        arrived = any(self._arrivals.seen.values())
+        for suffix in self._spec.required if arrived else ():
             for part in self._arrivals.lacking(layer, suffix, self.optional_parts):
                 name = part_name(layer, self.layer_name, part)
                 raise AsymMoEError(f"the checkpoint lacks {name}.{suffix}. {REDOWNLOAD}")
         if self._order:
-            self._order.finish(expected=any(self._arrivals.seen.values()))
+            self._order.finish(expected=arrived)
+            if arrived and not (self._window and self._window.scattered):
+                self._order.sort(layer, self._built.bits)
         self._arrivals.seen.clear()
         device = layer.weight_packed.device  # some kernels delete this parameter
         with reported(ValueError, KernelCheckError, about=self.layer_name):
@@ -103,18 +118,26 @@ class CheckedWNA16(CompressedTensorsWNA16):
         if not self._summary.layouts:
             self._summary.announce(device, plan=None)
 
+    def _create_window(self, layer: Any, window: Window, rank: int, sizes: dict[str, Any]) -> None:
+        # vLLM's scheme would set these, and its LoRA layers read them.
+        for name in ("input_size_per_partition", "output_partition_sizes", "params_dtype"):
+            setattr(layer, name, sizes[name])
+        rows = layer.output_size_per_partition = sum(layer.output_partition_sizes)
+        config = KernelConfig(
+            (window.width, rows),
+            self.quant_type,
+            layer.params_dtype,
+            window.group_size or -1,
+            zero_points=not self._built.symmetric,
+        )
+        self.kernel = WindowKernel(config, window, rank)
+        self.kernel.create_weights(layer, sizes["weight_loader"])
+
     def _choose_kernel(self) -> None:
         chosen = self.kernel
-        # Some of vLLM's kernels take their sizes from the layer, which a spread weight outgrows.
-        if (wrong := self._spread or compat.misreads_zero_points(chosen)) or prefers_ours(chosen):
+        if (wrong := compat.misreads_zero_points(chosen)) or prefers_ours(chosen):
             self.kernel = AsymLinearKernel(chosen.config, PACKED, SCALE, ZERO_POINT)
             self._spare = None if wrong else chosen
-        if envs.VLLM_BATCH_INVARIANT and isinstance(self.kernel, AsymLinearKernel):
-            self._summary.warn_once(
-                f"VLLM_BATCH_INVARIANT does not hold for dense layers such as {self.layer_name}: "
-                "only asym_moe's kernel serves them, and its sums depend on the batch size",
-                key="batch invariance",
-            )
 
     def _repack(self, layer: Any) -> None:
         # A reload cannot change the kernel, since captured graphs hold it.
@@ -141,27 +164,3 @@ class CheckedWNA16(CompressedTensorsWNA16):
         if isinstance(config := self._additional_config, dict):
             shapes = sorted(tuple(each.shape) for each in layer.parameters(recurse=False))
             config.setdefault("asym_moe_dense_layers", {})[self.layer_name] = str(shapes)
-
-
-def _checking(
-    loader: Callable[..., Any], layer_name: str, suffix: str, spec: WeightSpec, dtype: torch.dtype
-) -> Callable[..., Any]:
-    """vLLM's loader casts any dtype, and takes the first rows and columns of too large a tensor."""
-    name, bits = f"{layer_name}.{suffix}", spec.scheme.bits
-
-    @wraps(loader)
-    def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        # A fused layer arrives in parts, so vLLM is left to notice too few rows.
-        height = len(loaded_weight) if loaded_weight.ndim else 0
-        in_words = suffix == ZERO_POINT and loaded_weight.dtype != torch.int8
-        rows = height * 32 // bits if in_words else min(height, spec.rows)
-        check_loaded(name, suffix, loaded_weight, replace(spec, rows=rows), dtype)
-        if loaded_weight.is_meta:  # or vLLM's plan of a reload would copy it without us
-            loaded_weight = loaded_weight.new_empty(loaded_weight.shape)
-        about = f"{name}, of shape {list(loaded_weight.shape)}, does not fit its layer"
-        with reported(AssertionError, RuntimeError, ValueError, about=about):
-            if suffix == ZERO_POINT:
-                loaded_weight = packed_zero_points(loaded_weight, bits)
-            return loader(param, loaded_weight, *args, **kwargs)
-
-    return load

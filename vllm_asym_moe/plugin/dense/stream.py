@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -11,8 +12,8 @@ from vllm_asym_moe.formats.base import BIAS, WEIGHT, WeightScheme, WeightSpec
 from vllm_asym_moe.formats.compressed_tensors.tensors import SHAPE
 from vllm_asym_moe.plugin import compat, support
 from vllm_asym_moe.plugin.claims import DenseClaim
-from vllm_asym_moe.plugin.dense.convert import converted, unpacked
-from vllm_asym_moe.plugin.errors import AsymMoEError
+from vllm_asym_moe.plugin.dense.convert import converted, needs_converting, unpacked
+from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.source import Source
 from vllm_asym_moe.plugin.validation import check_loaded
 
@@ -31,11 +32,11 @@ class DenseStream:
         self._modules = source.checkpoint.dense if source.checkpoint else {}
         self._waiting: dict[str, dict[str, torch.Tensor]] = {}
         self._specs = {name: module.spec for name, module in self._modules.items()}
-        self._ranks = {name: c.ranks for c in claims if c.scheme for name in c.modules}
+        packed = {name for claim in claims if claim.scheme for name in claim.modules}
         self._unpacked = {
             name
             for name, module in self._modules.items()
-            if module.scheme and not module.scheme.unsupported and name not in self._ranks
+            if module.scheme and not module.scheme.unsupported and name not in packed
             if _is_wanted(source.towers.place_of(name), built)
         }
         reasons = {name: claim.unpack_reason for claim in claims for name in claim.modules}
@@ -57,6 +58,8 @@ class DenseStream:
                     "Use the config.json that was saved with the weights"
                 )
         elif spec and spec.is_idle(suffix) and suffix != SHAPE:
+            if suffix == spec.format.group_index and module not in self._modules:
+                spec = replace(spec, columns=max(tensor.numel(), 1))  # they were only a guess
             check_loaded(name, suffix, tensor, spec, self._source.dtype)
         elif not (scheme.holds(suffix) and self._is_converted(module, scheme)):
             yield name, tensor  # its shape too, for which a reload waits
@@ -81,8 +84,7 @@ class DenseStream:
         return stored.scheme if stored else self._source.quant_config.scheme_of(module)
 
     def _is_converted(self, module: str, scheme: WeightScheme) -> bool:
-        built = support.dense_scheme(scheme, 1, self._release)
-        return module in self._unpacked or scheme.reordered or built != scheme
+        return module in self._unpacked or needs_converting(scheme)
 
     def _lacking(self, module: str, scheme: WeightScheme) -> str | None:
         required = scheme.required
@@ -90,23 +92,28 @@ class DenseStream:
 
     def _whole(self, module: str, scheme: WeightScheme) -> Iterable[tuple[str, torch.Tensor]]:
         tensors, dtype = self._waiting.pop(module), self._source.dtype
-        spec = self._specs[module] = self._spec(module, scheme, tensors)
+        specs = self._fitting(module, scheme, tensors)
+        spec = self._specs[module] = specs[0]
         for suffix, tensor in tensors.items():
             check_loaded(f"{module}.{suffix}", suffix, tensor, spec, dtype)
         if module in self._unpacked:
             return [(WEIGHT, unpacked(tensors, spec, dtype))]
-        ranks = self._ranks.get(module, 1)
-        built = support.dense_scheme(scheme, ranks, self._release)
-        return converted(tensors, spec, built, ranks).items()
+        built = support.dense_scheme(scheme, self._release)
+        with reported(ValueError, about=f"cannot read the zero points of {module}"):
+            return converted(tensors, specs, built).items()
 
-    def _spec(
+    def _fitting(
         self, module: str, scheme: WeightScheme, tensors: dict[str, torch.Tensor]
-    ) -> WeightSpec:
+    ) -> list[WeightSpec]:
+        """The likeliest first. Without headers, a row's last word leaves its length in doubt."""
         if (checkpoint := self._source.checkpoint) and module in self._modules:
-            return checkpoint.exact_spec(self._modules[module])
+            return [checkpoint.exact_spec(self._modules[module])]
         assert scheme.format is not None
         sizes = scheme.format.sizes(scheme, {s: tuple(each.shape) for s, each in tensors.items()})
-        return WeightSpec(scheme, *next(iter(sizes), (1, 1)))  # which a misshapen tensor then fails
+        specs = [WeightSpec(scheme, *size) for size in sizes or [(1, 1)]]
+        forms = [(suffix, each.dtype, each.shape) for suffix, each in tensors.items()]
+        fitting = [spec for spec in specs if not any(spec.form_problem(*form) for form in forms)]
+        return fitting or specs  # which a misshapen tensor then fails
 
     def _announce(self, reasons: dict[str, str | None]) -> None:
         for reason, count in Counter(reasons.values()).items():

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from vllm_asym_moe.core.window import Window
 from vllm_asym_moe.formats.base import WeightScheme
-from vllm_asym_moe.plugin.support import dense_refusal
+from vllm_asym_moe.plugin import support
 from vllm_asym_moe.tools.bench.cases import LayerShape
+from vllm_asym_moe.tools.check.machine import installed_release
 
 ROLES = ("qkv", "o", "shared gate_up", "shared down")
 
@@ -39,6 +41,7 @@ DENSE_PRESETS = {
 class DenseShard:
     name: str
     shape: LayerShape  # of one expert, with `intermediate` rows and `hidden` columns
+    window: Window | None = None  # what is held of them, where only our kernel serves the layer
 
 
 @dataclass(frozen=True)
@@ -66,13 +69,18 @@ def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
             shape = shape.in_scheme(scheme)
         if size is None:
             notes.append(f"Dense {role} is left out: --tp {tp} does not divide it.")
-        elif shape.reordered and tp > 1 and role in ROLES[1::2]:
-            notes.append(f"Dense {role} is left out: --tp {tp} splits its reordered columns.")
-        elif reason := dense_refusal(shape.group_size, size[1]):
+            continue
+        (parts, share), ranks = size, tp if role in ROLES[1::2] else 1
+        built = support.dense_scheme(shape.scheme, installed_release())
+        if reason := support.dense_refusal(built, share):
             notes.append(f"Dense {role} is left out: {reason}.")
+            continue
+        window = support.dense_window(built, share * ranks, ranks, parts)
+        if reason := support.unpack_reason(window):
+            notes.append(f"Dense {role} is left out: it is unpacked, because {reason}.")
         else:
-            one = replace(shape, experts=1, top_k=1, intermediate=size[0], hidden=size[1])
-            shards.append(DenseShard(role, one))
+            one = replace(shape, experts=1, top_k=1, intermediate=sum(parts), hidden=share)
+            shards.append(DenseShard(role, one, window))
     if unquantized:
         notes.append(
             f"The checkpoint does not quantize these dense layers: {', '.join(unquantized)}."
@@ -80,19 +88,19 @@ def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
     return shards, notes
 
 
-def _sizes(dense: DenseSizes, gated: bool, tp: int) -> dict[str, tuple[int, int] | None]:
-    """Rows and columns on one rank. None: the ranks cannot share it."""
+def _sizes(dense: DenseSizes, gated: bool, tp: int) -> dict[str, tuple[list[int], int] | None]:
+    """The rows of each fused part, and the columns, on one rank. None: ranks cannot share it."""
     qkv, o, gate_up, down = ROLES
-    sizes: dict[str, tuple[int, int] | None] = {}
+    sizes: dict[str, tuple[list[int], int] | None] = {}
     heads, rest = divmod(dense.heads, tp)
     # Where there are fewer of these than ranks, each is on several ranks.
     key_value_heads = max(1, dense.key_value_heads // tp)
     if not dense.latent:
-        rows = (heads * (2 if dense.output_gate else 1) + 2 * key_value_heads) * dense.head_dim
-        sizes[qkv] = None if rest else (rows, dense.hidden)
-    sizes[o] = None if rest else (dense.hidden, heads * dense.head_dim)
+        counts = heads * (2 if dense.output_gate else 1), key_value_heads, key_value_heads
+        sizes[qkv] = None if rest else ([n * dense.head_dim for n in counts], dense.hidden)
+    sizes[o] = None if rest else ([dense.hidden], heads * dense.head_dim)
     if dense.shared:
         width, rest = divmod(dense.shared, tp)
-        sizes[gate_up] = None if rest else (width * (2 if gated else 1), dense.hidden)
-        sizes[down] = None if rest else (dense.hidden, width)
+        sizes[gate_up] = None if rest else ([width] * (2 if gated else 1), dense.hidden)
+        sizes[down] = None if rest else ([dense.hidden], width)
     return sizes

@@ -24,6 +24,8 @@ class Backends:
 
     def offer(self, workload: Workload) -> Offer:
         """One baseline for each class of kernel, under the first name that gives it."""
+        if workload.window:
+            return Offer(notes=["No baseline: only our kernel takes this share of a weight."])
         offer, seen, site = Offer(), set(), workload.site
         for name in (STOCK, *_names(_option(site))):
             try:

@@ -18,6 +18,7 @@ from vllm_asym_moe.core.selfcheck import check_experts, check_linear
 from vllm_asym_moe.core.shard import ExpertsShape
 from vllm_asym_moe.core.tiling.plan import Plan, Problem
 from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.core.window import Window
 from vllm_asym_moe.tools.bench.batch import Batch, copies_needed, sample_of
 from vllm_asym_moe.tools.bench.cases import (
     LayerShape,
@@ -83,6 +84,7 @@ class Site:
 
 class Workload(ABC):
     order: torch.Tensor | None = None  # int32 [experts, columns], if its inputs are gathered
+    window: Window | None = None  # of a dense layer that only our kernel serves
 
     def __init__(self, name: str, shape: LayerShape, packed: Any, problem: Problem) -> None:
         self.name, self.shape, self.packed, self.problem = name, shape, packed, problem
@@ -188,9 +190,15 @@ class ExpertsWorkload(Workload):
 class DenseWorkload(Workload):
     def __init__(self, shard: DenseShard) -> None:
         shape, generator = shard.shape, torch.Generator(measuring_device()).manual_seed(0)
-        self.weight = random_weight(shape, shape.intermediate, shape.hidden, generator)
+        self.window = window = shard.window
+        held = (
+            replace(shape, hidden=window.width, group_size=window.group_size) if window else shape
+        )
+        self.weight = random_weight(held, held.intermediate, held.hidden, generator)
         matrix = pack_linear(self.weight)
-        self.order = random_orders(1, shape.hidden, generator) if shape.reordered else None
+        if shape.reordered:
+            gathered = window.width if window and window.scattered else shape.hidden
+            self.order = random_orders(1, gathered, generator) % shape.hidden
         super().__init__(shard.name, shape, matrix, Problem.of_linear(matrix, shape.dtype))
 
     def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
@@ -204,4 +212,4 @@ class DenseWorkload(Workload):
 
     def _ours(self, packed: Any, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
         x = inputs[0] if self.order is None else inputs[0].index_select(1, self.order[0])
-        return linear(x, packed, **options)
+        return linear(self.window.padded(x, 0) if self.window else x, packed, **options)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -10,11 +11,14 @@ from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.model_config import declared_size, model_type, ties_embeddings
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
 from vllm_asym_moe.checkpoint.names import ENCODER, LANGUAGE, is_host_table
-from vllm_asym_moe.formats.base import WeightSpec
+from vllm_asym_moe.core.layout import COLUMN_MULTIPLE
+from vllm_asym_moe.core.window import Window
+from vllm_asym_moe.formats.base import BIAS, WeightSpec
 from vllm_asym_moe.plugin import support
 from vllm_asym_moe.tools.check.report import ExpertGroup, Memory, Report
 
-_SPLIT_BY_COLUMN = ("o_proj", "down_proj", "out_proj", "wo", "w2")
+_MLP_OUTPUTS = ("down_proj", "w2")
+_SPLIT_BY_COLUMN = ("o_proj", "out_proj", "wo", *_MLP_OUTPUTS)
 _FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 # The low-rank projections of latent attention, which every rank holds whole, as it does routers.
 _REPLICATED = re.compile(r"shared_expert_gate|q_a_proj|kv_a_proj\w*")
@@ -49,6 +53,9 @@ def add_layers(checkpoint: Checkpoint, report: Report) -> None:
     )
     heads = declared_size(checkpoint.model_config, "key_value_heads")
     for module in modules:
+        # Headers give the length of a row only to a word, and ranks must divide the true one.
+        if module.spec and module.spec.columns % COLUMN_MULTIPLE and not checkpoint.problems:
+            module.spec = checkpoint.exact_spec(module)
         unpacked = _is_unpacked(checkpoint, module, report)
         nbytes = _held_bytes(checkpoint, module, unpacked, report)
         memory.other_bytes += _share(module, nbytes, report.tp, heads)
@@ -98,10 +105,16 @@ def _is_unpacked(checkpoint: Checkpoint, module: Module, report: Report) -> bool
         return False
     if module.is_embedding:
         return bool(
-            support.embedding_unpack_reason(spec.scheme) or ties_embeddings(checkpoint.model_config)
+            support.embedding_unpack_reason(spec) or ties_embeddings(checkpoint.model_config)
         )
-    codes, ranks = module.shape(spec.format.codes), _input_ranks(checkpoint, module, report.tp)
-    return support.unpack_reason(spec, codes, ranks, report.machine.release) is not None
+    return support.unpack_reason(_window(checkpoint, module, report)) is not None
+
+
+def _window(checkpoint: Checkpoint, module: Module, report: Report) -> Window | None:
+    assert module.spec is not None
+    built = support.dense_scheme(module.spec.scheme, report.machine.release)
+    ranks = min(_input_ranks(checkpoint, module, report.tp), module.spec.columns)
+    return support.dense_window(built, module.spec.columns, ranks, [module.spec.rows])
 
 
 def _input_ranks(checkpoint: Checkpoint, module: Module, tp: int) -> int:
@@ -117,10 +130,13 @@ def _held_bytes(checkpoint: Checkpoint, module: Module, unpacked: bool, report: 
         return module.nbytes
     if unpacked:
         return 2 * spec.rows * spec.columns
-    ranks = _input_ranks(checkpoint, module, report.tp)
-    built = support.dense_scheme(spec.scheme, ranks, report.machine.release)
-    columns = support.built_columns(spec.scheme, spec.columns, ranks)
-    return module.nbytes + _nbytes(WeightSpec(built, spec.rows, columns)) - _nbytes(spec)
+    if window := _window(checkpoint, module, report):
+        ranks = _input_ranks(checkpoint, module, report.tp)
+        held = ranks * (window.layout(spec.rows).nbytes() + 4 * window.width * window.scattered)
+    else:
+        built = support.dense_scheme(spec.scheme, report.machine.release)
+        held = _nbytes(replace(spec, scheme=built))
+    return held + sum(entry.nbytes for suffix, entry in module.tensors.items() if suffix == BIAS)
 
 
 def _nbytes(spec: WeightSpec) -> int:
@@ -139,10 +155,8 @@ def _dense_problems(
     checkpoint: Checkpoint, module: Module, unpacked: bool, tp: int
 ) -> Iterator[str]:
     if module.spec and not (unpacked or checkpoint.problems):
-        # Reordered columns are padded to whole groups on each rank.
-        ranks = 1 if module.spec.scheme.reordered else _input_ranks(checkpoint, module, tp)
-        columns = module.spec.columns // ranks
-        if reason := support.dense_refusal(module.spec.scheme.group_size, columns):
+        share = module.spec.columns // _input_ranks(checkpoint, module, tp)
+        if reason := support.dense_refusal(module.spec.scheme, share):
             yield f"No kernel serves {module.name}: {reason}."
     first = checkpoint.dense.get(f"{module.name.rpartition('.')[0]}.{_FUSED_WITH.get(module.leaf)}")
     if first and (refusal := support.fusion_refusal([first, module])):
@@ -152,6 +166,11 @@ def _dense_problems(
 def _split_problems(checkpoint: Checkpoint, report: Report) -> Iterator[str]:
     config, tp = checkpoint.model_config, report.tp
     sizes = {"expert channels": {group.intermediate_size for group in report.expert_groups}}
+    sizes["channels of a dense MLP"] = {
+        module.spec.columns
+        for module in checkpoint.dense.values()
+        if module.spec and module.leaf in _MLP_OUTPUTS and _input_ranks(checkpoint, module, tp) > 1
+    }
     sizes["attention heads"] = {declared_size(config, "heads") or tp}
     if (heads := declared_size(config, "key_value_heads")) and tp % heads:  # else ranks share one
         sizes["key-value heads"] = {heads}

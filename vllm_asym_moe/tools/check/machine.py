@@ -27,7 +27,11 @@ class Machine:
 
     @property
     def release(self) -> Release:
-        return parse_release(self.vllm) if self.vllm else NEWEST_VLLM
+        return _release(self.vllm)
+
+
+def installed_release() -> Release:
+    return _release(_version("vllm"))
 
 
 def this_machine() -> Machine:
@@ -37,6 +41,10 @@ def this_machine() -> Machine:
         rocm=torch.version.hip is not None,
         gpus=[_gpu(i) for i in range(torch.cuda.device_count() * torch.cuda.is_available())],
     )
+
+
+def _release(version: str | None) -> Release:
+    return parse_release(version) if version else NEWEST_VLLM
 
 
 def _version(distribution: str) -> str | None:
