@@ -53,13 +53,13 @@ demo:
 # The plugin goes into a folder of its own, so the installed vLLM stays as it is.
 demo-installed: | $(UV)
 	@echo "==> Using the vLLM that $(PYTHON) has"
-	$(UV) pip install --python $(PYTHON) --target .demo/site --no-deps --reinstall .
-	PYTHONPATH="$(CURDIR)/.demo/site$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONDONTWRITEBYTECODE=1 \
+	@$(UV) pip install --quiet --python $(PYTHON) --target .demo/site --no-deps --reinstall .
+	@PYTHONPATH="$(CURDIR)/.demo/site$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONDONTWRITEBYTECODE=1 \
 		$(PYTHON) -m examples.demo
 
 demo-cpu: $(ENV)/.ready
 	@echo "==> No GPU build of vLLM found: using vLLM $(VLLM) on the CPU host"
-	$(ENV)/bin/python -m examples.demo --cpu-host
+	@$(ENV)/bin/python -m examples.demo --cpu-host
 
 demo-machine-code: $(ENV)/.ready
 	$(ENV)/bin/python -m benchmarks.granite_as_machine_code
@@ -123,18 +123,18 @@ env: $(ENV)/.ready
 oldest-env: $(OLDEST_ENV)/.ready
 
 # The newest vLLM needs Python 3.11.
-NEW_ENV = $(UV) venv --allow-existing --python '>=3.11,<3.15' $(@D)
-INSTALL = $(UV) pip install --python $(@D)
+NEW_ENV = $(UV) venv --quiet --allow-existing --python '>=3.11,<3.15' $(@D)
+INSTALL = $(UV) pip install --quiet --python $(@D)
 # Now, or both test workers do it at once. uv's --compile-bytecode takes four times as many files.
 COMPILE_BYTECODE = $(@D)/bin/python -m vllm_cpu_host python -c \
-	'import vllm.entrypoints.cli.serve, vllm_cpu_host.worker' >/dev/null
+	'import vllm.entrypoints.cli.serve, vllm_cpu_host.worker' >/dev/null 2>&1
 
 .venvs/vllm-%/.ready: pyproject.toml examples/cpu_host/pyproject.toml Makefile | $(UV)
 	@echo "==> Installing vLLM $* into $(@D) (several GB, the first time)"
-	$(NEW_ENV)
-	$(INSTALL) vllm==$* $(TRANSFORMERS) -e . -e examples/cpu_host --group test --group lint
-	-$(COMPILE_BYTECODE)
-	touch $@
+	@$(NEW_ENV)
+	@$(INSTALL) vllm==$* $(TRANSFORMERS) -e . -e examples/cpu_host --group test --group lint
+	-@$(COMPILE_BYTECODE)
+	@touch $@
 
 # torch pins its own Triton, so another lies in a folder that goes in front of it.
 .venvs/triton-%/.ready: | $(ENV)/.ready
@@ -147,5 +147,5 @@ $(LLM_COMPRESSOR_ENV)/.ready: pyproject.toml Makefile | $(UV)
 	touch $@
 
 .venvs/uv/bin/uv:
-	$(PYTHON) -m venv .venvs/uv
-	.venvs/uv/bin/pip install --quiet uv==0.14.0
+	@$(PYTHON) -m venv .venvs/uv
+	@.venvs/uv/bin/pip install --quiet --disable-pip-version-check uv==0.14.0

@@ -12,6 +12,7 @@ from examples import serve
 from examples.quantize_granite import MODEL, download, quantize_granite
 
 CHECKPOINT = Path(__file__).parents[1] / ".demo/granite-int4"
+LOG = CHECKPOINT.with_name("server.log")
 # The model needs 1 GB. vLLM by default wants nearly all of a card, and stops if a desktop has some.
 FLAGS = ["--max-model-len", "256", "--enforce-eager", "--gpu-memory-utilization", "0.5"]
 
@@ -31,8 +32,9 @@ def main() -> None:
     parser.add_argument("--cpu-host", action="store_true", help="serve without a GPU")
     host = [sys.executable, "-m", "vllm_cpu_host"] if parser.parse_args().cpu_host else []
     checkpoint = granite_checkpoint()
-    print(f"==> Serving {checkpoint}", flush=True)
-    os.execv(sys.executable, [*host, sys.executable, serve.__file__, str(checkpoint), *FLAGS])
+    print(f"==> Starting the server. Its log is in {os.path.relpath(LOG)}", flush=True)
+    arguments = ["--log", os.path.relpath(LOG), os.path.relpath(checkpoint), *FLAGS]
+    os.execv(sys.executable, [*host, sys.executable, serve.__file__, *arguments])
 
 
 if __name__ == "__main__":

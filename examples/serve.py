@@ -1,20 +1,24 @@
 """Start `vllm serve --quantization asym_moe` on loopback, ask one question, and stop it.
 
-    python examples/serve.py MODEL [flags for vllm serve ...]
+    python examples/serve.py [--log FILE] MODEL [flags for vllm serve ...]
 
-The server's log goes to standard error and the answer to standard output.
+The answer goes to standard output, and the server's log to FILE or else to standard error.
 """
 
+import argparse
 import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
 
 HOST = "127.0.0.1"
 QUESTION = "What is the capital of France?"
@@ -41,13 +45,13 @@ def free_port() -> int:
         return listener.getsockname()[1]
 
 
-def wait_until_ready(server: subprocess.Popen, port: int) -> None:
+def wait_until_ready(server: subprocess.Popen, port: int, log: TextIO) -> None:
     while server.poll() is None:
         with contextlib.suppress(ConnectionError):
             request(port, "/v1/models")
             return
         time.sleep(0.25)
-    sys.exit(f"vllm serve stopped with status {server.returncode}. Its log says why.")
+    sys.exit(f"vllm serve stopped with status {server.returncode}. The log in {log.name} says why.")
 
 
 def stop(server: subprocess.Popen) -> None:
@@ -60,35 +64,46 @@ def stop(server: subprocess.Popen) -> None:
 
 
 @contextlib.contextmanager
-def running_server(model: str, flags: list[str]) -> Iterator[int]:
+def running_server(model: str, flags: list[str], log: TextIO | None = None) -> Iterator[int]:
     """Yield the port of a server that is ready."""
     port = free_port()
     vllm = [sys.executable, "-m", "vllm.entrypoints.cli.main"]  # `vllm`, from this environment
     command = ["serve", model, "--quantization", "asym_moe", "--host", HOST, "--port", str(port)]
     print("$ vllm", *command, *flags, file=sys.stderr, flush=True)
+    log = log or sys.stderr
     for ending in (signal.SIGTERM, signal.SIGHUP):  # leave through `finally`, as Ctrl-C does
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     server = subprocess.Popen(
         [*vllm, *command, *flags],
         env={**os.environ, "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": HOST},
-        stdout=sys.stderr,
+        stdout=log,
+        stderr=log,
         start_new_session=True,
     )
     try:
-        wait_until_ready(server, port)
+        wait_until_ready(server, port, log)
         yield port
     finally:
         stop(server)
 
 
-def main(model: str, flags: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--log", type=Path, help="write the server's log to this file")
+    parser.add_argument("model")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="for vllm serve")
+    given = parser.parse_args()
     chat = {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 24}
-    with running_server(model, flags) as port:
+    with (
+        given.log.open("w") if given.log else contextlib.nullcontext() as log,
+        running_server(given.model, given.flags, log) as port,
+    ):
+        if log:
+            lines = given.log.read_text(errors="replace")
+            print(*re.findall("asym_moe is on.*", lines), sep="\n", flush=True)
         reply = request(port, "/v1/chat/completions", chat)
     print(f"\nQuestion: {QUESTION}\nAnswer: {reply['choices'][0]['message']['content']}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
-        sys.exit(__doc__)
-    main(sys.argv[1], sys.argv[2:])
+    main()

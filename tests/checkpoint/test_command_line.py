@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +27,12 @@ def test_help_needs_no_torch():
     result = run_without_torch("--help")
     assert result.returncode == 0
     assert "export-awq" in result.stdout
+
+
+def test_the_version_is_the_projects_and_needs_no_torch():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    result = run_without_torch("--version")
+    assert (result.returncode, result.stdout) == (0, f"vllm-asym-moe {project['version']}\n")
 
 
 @pytest.mark.parametrize("command", ["check", "export-awq"])

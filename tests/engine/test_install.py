@@ -107,8 +107,9 @@ def test_install_serves_from_outside_the_checkout(source, expected_answer, tmp_p
 
     imported = run(python, "-c", "import vllm_asym_moe as us; print(us.__file__)", cwd=tmp_path)
     assert imported.startswith(str(packages))
-    log = run_on_cpu_host(
-        ["serve.py", "model", "--enforce-eager", "--dtype", "float32"], python=python, cwd=tmp_path
-    )
-    assert "asym_moe is on" in log
-    assert log.rpartition("Answer:")[2].split() == expected_answer
+    arguments = ["serve.py", "--log", "log", "model", "--enforce-eager", "--dtype", "float32"]
+    shown = run_on_cpu_host(arguments, python=python, cwd=tmp_path)
+    assert "asym_moe is on" in shown
+    assert shown.rpartition("Answer:")[2].split() == expected_answer
+    assert "POST /v1/chat/completions" in (tmp_path / "log").read_text()
+    assert "POST" not in shown

@@ -1,5 +1,8 @@
 """The `vllm-asym-moe` command: arguments and printing only, one module a command."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from vllm_asym_moe.cli import bench, check, export_awq, tune
@@ -16,9 +19,19 @@ app.command()(tune.tune)
 app.command()(export_awq.export_awq)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print("vllm-asym-moe", version("vllm-asym-moe"))
+        raise typer.Exit
+
+
 @app.callback()
-def _overview() -> None:
-    """Tools for serving asymmetric compressed-tensors MoE checkpoints in vLLM."""
+def _overview(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Tools for serving mixture-of-experts checkpoints with integer weights in vLLM."""
 
 
 def main() -> None:
