@@ -87,6 +87,8 @@ def test_adapters_that_come_and_go_on_padded_shards(qwen2, tmp_path, dtype):
 @release
 @pytest.mark.parametrize("option", ["--enable-expert-parallel", "--fully-sharded-loras"])
 def test_other_ways_to_split_an_adapter(qwen2, tmp_path, option):
+    if option == "--fully-sharded-loras" and compat.release() == (0, 27):
+        pytest.skip("this vLLM's LoRA kernel multiplies in bf16, which the interpreter cannot")
     steps = [batch("base", "experts", "late")]
     assert_adapts(qwen2, tmp_path, ["experts", "late"], steps, *TWO_RANKS, option)
 
@@ -113,6 +115,7 @@ def test_attention_alone(qwen2, tmp_path):
 
 
 @release
+@pytest.mark.skipif(compat.release() == (0, 27), reason="this vLLM loses its tensors' names")
 def test_a_reload_under_an_adapter(qwen2, tmp_path):
     damaged = shutil.copytree(qwen2, tmp_path / "damaged")
     weights = damaged / "model.safetensors"

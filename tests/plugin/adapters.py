@@ -7,11 +7,25 @@ import torch
 from vllm.config import LoRAConfig
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.layers.fused_moe import FusedMoE3DWithLoRA, FusedMoEWithLoRA
+from vllm.lora.ops.triton_ops import fused_moe_lora_op
+from vllm.lora.ops.triton_ops import utils as kernel_utils
+from vllm.lora.punica_wrapper import utils as punica_utils
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+from vllm.utils import torch_utils
+from vllm_cpu_host.routing import moe_lora_align_block_size
 
 from tests.plugin.ranks import Rank
 
 SLOTS = 3
+
+
+def stand_in_for_a_gpu(put=setattr):
+    put(torch.ops._moe_C, moe_lora_align_block_size.__name__, moe_lora_align_block_size)
+    put(torch.accelerator, "current_device_index", lambda: 0)
+    for module in (torch_utils, punica_utils):
+        put(module, "PIN_MEMORY", False)
+    for module in (fused_moe_lora_op, kernel_utils):
+        put(module, "get_max_shared_memory_bytes", lambda _: 2**16)
 
 
 class Adapter:

@@ -8,10 +8,16 @@ from functools import partial
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 from triton.runtime.interpreter import GridExecutor
 
 aten = torch.ops.aten
+ALIGN = "moe_lora_align_block_size"
+CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 WAITS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -24,6 +30,7 @@ class Graph(TorchDispatchMode):
         with ExitStack() as stack:
             for owner, name in ((GridExecutor, "__call__"), (torch.ops._moe_C, ALIGN)):
                 stack.enter_context(mock.patch.object(owner, name, self._one(getattr(owner, name))))
+            stack.enter_context(mock.patch.object(torch.Tensor, "tolist", self._tolist()))
             with self:
                 self._result = function()
 
@@ -50,6 +57,13 @@ class Graph(TorchDispatchMode):
             self._launches.append(lambda: result.copy_(call()))
         return result
 
+    def _tolist(self, original=torch.Tensor.tolist):
+        def tolist(tensor):  # it passes no operator
+            assert _get_current_dispatch_mode() is not self, "tolist waits for the GPU"
+            return original(tensor)
+
+        return tolist
+
     def _one(self, kernel):
         def launch(*args, **kwargs):
             self._launches.append(partial(kernel, *args, **kwargs))
@@ -57,7 +71,3 @@ class Graph(TorchDispatchMode):
                 self._launches[-1]()
 
         return launch
-
-
-ALIGN = "moe_lora_align_block_size"
-CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)

@@ -2,7 +2,7 @@
 
 Each case is one real MoE layer on a pretended gfx942, in fp16, with both sides' Triton kernels in
 the interpreter, against float64. The few C++ operators around stock's kernel are written in torch.
-Prints a JSON object a line. docs/checkpoints.md has the results.
+Prints a JSON object a line. The README's table of what vLLM does alone rests on it.
 """
 
 import os
@@ -15,10 +15,8 @@ import json
 import sys
 from dataclasses import dataclass, field
 from functools import partial
-from unittest import mock
 
 import torch
-from vllm.config import LoRAConfig
 
 from tests.plugin.checkpoints import GATED, Experts, clamped_swiglu, group, pack_by_hand, section
 from tests.plugin.operators import install_operators
@@ -35,6 +33,7 @@ class Case:
     ranks: int = 1
     layer: dict = field(default_factory=dict)  # Rank's keywords
     formula: object = None
+    lora: bool = False
 
 
 def without_a_zero_point(experts):
@@ -50,7 +49,6 @@ def packed(padded_words):
 
 
 CLAMP, CLAMPED = {"swiglu_limit": 0.5}, partial(clamped_swiglu, limit=0.5, alpha=1, beta=0)
-LORA = LoRAConfig(max_loras=1, max_lora_rank=8, lora_dtype=torch.float16)
 
 CASES = {
     "int4 g32": Case(),
@@ -94,25 +92,13 @@ CASES = {
     "clamp": Case(layer=CLAMP, formula=CLAMPED),
     "bias": Case(experts={"bias": True}),
     "a missing zero point": Case(tensors=without_a_zero_point),
-    "an adapter": Case({"symmetric": True}, layer={"options": {"lora_config": LORA}}),
+    "an adapter": Case({"symmetric": True}, lora=True),
 }
-
-
-def uses_an_adapter(rank, inputs):
-    """Whether the layer so much as calls on vLLM's LoRA kernels."""
-    from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
-
-    with rank.running():
-        wrapper = FusedMoEWithLoRA(rank.runner)
-        wrapper.create_lora_weights(1, LORA)
-        wrapper.adapter_enabled.fill_(1)
-        wrapper.set_mapping(kernels := mock.MagicMock())
-    rank(*inputs)
-    return bool(kernels.method_calls)
 
 
 def outcome(case, quantization):
     """Whether the answer is "right" or "wrong", or else the error that stopped it."""
+    from tests.plugin.adapters import Adapter, LoraRank, stand_in_for_a_gpu
     from tests.plugin.ranks import Rank, quant_config
 
     experts = Experts(2, **case.form, **case.experts)
@@ -120,11 +106,16 @@ def outcome(case, quantization):
     try:
         config = quant_config(case.config or section(group(**case.form)), quantization)
         layer = {"params_dtype": torch.float16} | case.layer
-        ranks = [Rank(experts, config, rank, case.ranks, **layer) for rank in range(case.ranks)]
+        kind = LoraRank if case.lora else Rank
+        ranks = [kind(experts, config, rank, case.ranks, **layer) for rank in range(case.ranks)]
         tensors = case.tensors(experts)
-        total = sum(rank.load(tensors)(*inputs).double() for rank in ranks)
-        if ranks[0].layer.moe_config.is_lora_enabled:
-            return "uses the adapter" if uses_an_adapter(ranks[0], inputs) else "wrong"
+        ranks = [rank.load(tensors) for rank in ranks]
+        if case.lora:
+            stand_in_for_a_gpu()
+            ranks[0].set_adapter(0, adapter := Adapter(experts, 8))
+            ranks[0].choose([adapter] * 2)
+            experts = adapter.merged()
+        total = sum(rank(*inputs).double() for rank in ranks)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     expected = experts.answer(*inputs, *filter(None, [case.formula]))

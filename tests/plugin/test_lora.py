@@ -6,11 +6,8 @@ from unittest import mock
 import pytest
 import torch
 from vllm.config import LoRAConfig
-from vllm.lora.ops.triton_ops import fused_moe_lora_op as lora_kernels
-from vllm.lora.ops.triton_ops import utils as lora_utils
-from vllm_cpu_host.routing import moe_lora_align_block_size
 
-from tests.plugin.adapters import Adapter, LoraRank, answer
+from tests.plugin.adapters import Adapter, LoraRank, answer, stand_in_for_a_gpu
 from tests.plugin.checkpoints import PREFIX, Experts, clamped_swiglu, group, section
 from tests.plugin.ranks import Rank, assert_close
 from vllm_asym_moe.core.accuracy import relative_error
@@ -27,14 +24,8 @@ interpreter = pytest.mark.interpreter
 
 @pytest.fixture(autouse=True)
 def without_a_gpu(monkeypatch):
-    for module in ("vllm.utils.torch_utils", "vllm.lora.punica_wrapper.utils"):
-        monkeypatch.setattr(f"{module}.PIN_MEMORY", False, raising=False)
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-    for module in (lora_kernels, lora_utils):
-        monkeypatch.setattr(module, "get_max_shared_memory_bytes", lambda _: 2**16, raising=False)
+    stand_in_for_a_gpu(partial(monkeypatch.setattr, raising=False))
     monkeypatch.setattr(method, "check_experts", mock.Mock(return_value=None))  # slow, interpreted
-    name = moe_lora_align_block_size.__name__
-    monkeypatch.setattr(torch.ops._moe_C, name, moe_lora_align_block_size, raising=False)
 
 
 def small(**form):

@@ -25,3 +25,8 @@ class HostPunicaWrapper(PunicaWrapperCPU):
     def update_metadata(self, *args, **kwargs):
         super().update_metadata(*args, **kwargs)
         self._triton.update_metadata(*args, **kwargs)
+
+    def add_lora_logits(self, y, x, lora_a, lora_b, *_, **__):
+        """vLLM 0.27's form fails on a prompt's logits, which outnumber the requests."""
+        if lora_b.any():
+            raise NotImplementedError("The CPU host has no LoRA on the output head.")
