@@ -6,7 +6,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-from vllm_cpu_host import attention, routing, runner
+from vllm_cpu_host import attention, experts, routing, runner
 
 KV_CACHE_BYTES = 256 * 2**20
 
@@ -23,7 +23,7 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls):
-        for operator in (*attention.OPERATORS, *runner.OPERATORS):
+        for operator in (*attention.OPERATORS, *runner.OPERATORS, *experts.OPERATORS):
             setattr(torch.ops._C, operator.__name__, operator)
         for operator in routing.OPERATORS:
             setattr(torch.ops._moe_C, operator.__name__, operator)
@@ -46,13 +46,22 @@ class HostPlatform(CpuPlatform):
         vllm_config.compilation_config.custom_ops = ["none"]  # rope, norms, activations in PyTorch
         if vllm_config.cache_config.kv_cache_memory_bytes is None:
             vllm_config.cache_config.kv_cache_memory_bytes = KV_CACHE_BYTES
-        vllm_config.parallel_config.worker_cls = "vllm_cpu_host.worker.HostWorker"
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_cpu_host.worker.HostWorker"
+        compilation, mode = vllm_config.compilation_config, vllm_config.compilation_config.mode
         executor = vllm_config.parallel_config.distributed_executor_backend
         super().check_and_update_config(vllm_config)
         # vLLM spawns a fresh process for each worker so as to bind OpenMP threads to cores. We
         # run one thread and bind none, and save importing vLLM again in each.
         vllm_config.parallel_config.distributed_executor_backend = executor
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        # As on a GPU, in pieces and with a cache. vLLM would hand the whole model to torch.
+        if os.environ.get("TORCHDYNAMO_DISABLE") == "0":
+            compilation.mode, compilation.compile_sizes = mode, compilation.compile_sizes or []
+            vllm_config.kernel_config.enable_jit_warmup = False  # it tries every kind of sampling
+
+    def is_sleep_mode_available(self):
+        return True
 
     @classmethod
     def get_device_communicator_cls(cls):
@@ -61,3 +70,7 @@ class HostPlatform(CpuPlatform):
     @classmethod
     def get_punica_wrapper(cls):
         return "vllm_cpu_host.lora.HostPunicaWrapper"
+
+    @classmethod
+    def get_pass_manager_cls(cls):
+        return "vllm_cpu_host.passes.HostPassManager"

@@ -61,12 +61,25 @@ def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, lengths):
         positions[start:end] = computed[slot] + torch.arange(end - start)
 
 
+def prepare_mrope_positions_cpu(
+    positions, of_prompts, shifts, slots, starts, prompt_lengths, computed
+):
+    """With images, a token has a position on each of several axes."""
+    axes = len(positions)
+    for _, slot, start, end in batch_rows(slots, starts):
+        places = computed[slot] + torch.arange(end - start)
+        if computed[slot] < prompt_lengths[slot]:
+            positions[:, start:end] = of_prompts[slot * axes : (slot + 1) * axes, places]
+        else:
+            positions[:, start:end] = places + shifts[slot]
+
+
 def combine_sampled_and_draft_tokens_cpu(
     input_ids, slots, last_sampled, starts, lengths, prompt_lengths, _drafts, _ends, logit_count, _
 ):
     """Feed back the last sampled tokens, and return the tokens whose logits are wanted."""
     if logit_count != len(slots):
-        raise NotImplementedError("The CPU host has no speculative decoding.")
+        raise NotImplementedError("Speculative decoding needs ASYM_MOE_CPU_HOST_RUNNER=gpu.")
     for row, slot, _, end in batch_rows(slots, starts):
         if lengths[row] > prompt_lengths[slot]:
             input_ids[end - 1] = int(last_sampled[slot])
@@ -107,6 +120,7 @@ OPERATORS = (
     prepare_prefill_inputs_cpu,
     get_prompt_logprobs_token_ids_cpu,
     prepare_pos_seq_lens_cpu,
+    prepare_mrope_positions_cpu,
     combine_sampled_and_draft_tokens_cpu,
     post_update_cpu,
     gumbel_sample_cpu,
