@@ -60,6 +60,40 @@ def run_on_cpu_host(arguments, *, python=sys.executable, cwd=ROOT, environment=N
     return log
 
 
+def completion(prompt, new_tokens=4, rank=0):
+    """A request to complete `prompt` greedily."""
+    return {
+        "path": "/v1/completions",
+        "headers": {"X-data-parallel-rank": str(rank)},
+        "body": {
+            "prompt": prompt,
+            "max_tokens": new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "echo": True,
+            "logprobs": 5,
+            "return_tokens_as_token_ids": True,
+        },
+    }
+
+
+def call(method, **kwargs):
+    """A request that each worker runs one of its methods."""
+    return {"path": "/collective_rpc", "body": {"method": method, "kwargs": kwargs}}
+
+
+def converse(model, flags, rounds, environment=None):
+    """Send one round of requests after another. Returns each round's responses, and the log."""
+    flags = ["--max-model-len", "128", "--api-server-count", "1", *flags]
+    if any(not one["path"].startswith("/v1/") for each in rounds for one in each):
+        environment = {"VLLM_SERVER_DEV_MODE": "1", **(environment or {})}
+    with tempfile.TemporaryDirectory() as scratch:
+        exchange = Path(scratch, "exchange.json")
+        exchange.write_text(json.dumps(rounds))
+        log = run_on_cpu_host(["-m", __name__, exchange, model, *flags], environment=environment)
+        return json.loads(exchange.read_bytes()), log
+
+
 def serve(
     model, prompts, flags, *, new_tokens=4, data_parallel_size=1, environment=None, start_on=None
 ):
@@ -67,43 +101,29 @@ def serve(
 
     With `start_on`, the server starts on that checkpoint and then reloads its weights from `model`.
     """
-    calls = []
-    if start_on:
-        calls = [{"method": "reload_weights", "kwargs": {"weights_path": str(model)}}]
-        environment = {"VLLM_SERVER_DEV_MODE": "1", **(environment or {})}
-    flags = ["--enforce-eager", "--max-model-len", "128", *flags]
-    flags += ["--data-parallel-size", str(data_parallel_size), "--api-server-count", "1"]
+    flags = ["--enforce-eager", *flags, "--data-parallel-size", str(data_parallel_size)]
+    reloads = [call("reload_weights", weights_path=str(model))] if start_on else []
     requests = [
-        {
-            "headers": {"X-data-parallel-rank": str(index % data_parallel_size)},
-            "body": {
-                "prompt": prompt,
-                "max_tokens": new_tokens,
-                "temperature": 0,
-                "ignore_eos": True,
-                "echo": True,
-                "logprobs": 5,
-                "return_tokens_as_token_ids": True,
-            },
-        }
+        completion(prompt, new_tokens, index % data_parallel_size)
         for index, prompt in enumerate(prompts)
     ]
-    with tempfile.TemporaryDirectory() as scratch:
-        exchange = Path(scratch, "exchange.json")
-        exchange.write_text(json.dumps([calls, requests]))
-        arguments = ["-m", __name__, exchange, start_on or model, *flags]
-        log = run_on_cpu_host(arguments, environment=environment)
-        responses = json.loads(exchange.read_bytes())
+    (_, responses), log = converse(start_on or model, flags, [reloads, requests], environment)
     return [Completion.from_response(response) for response in responses], log
 
 
 def main(exchange, model, *flags):
-    """Replace the calls and requests in the file `exchange` by the server's responses."""
-    calls, requests = json.loads(Path(exchange).read_bytes())
-    with running_server(model, list(flags)) as port, ThreadPoolExecutor(len(requests)) as pool:
-        for call in calls:
-            request(port, "/collective_rpc", call)
-        responses = list(pool.map(lambda one: request(port, "/v1/completions", **one), requests))
+    """Replace the requests in the file `exchange` by the server's responses."""
+
+    def send(one):
+        try:
+            return request(port, **one)
+        except json.JSONDecodeError as error:  # /metrics answers in text, and /sleep may not at all
+            return error.doc
+
+    rounds = json.loads(Path(exchange).read_bytes())
+    at_once = max(map(len, rounds))
+    with running_server(model, list(flags)) as port, ThreadPoolExecutor(at_once) as pool:
+        responses = [list(pool.map(send, each)) for each in rounds]
     Path(exchange).write_text(json.dumps(responses))
 
 

@@ -10,7 +10,11 @@ from compressed_tensors.compressors import PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from compressed_tensors.utils.match import match_name
 from safetensors.torch import load_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+)
 
 from vllm_asym_moe.checkpoint.description import read_checkpoint
 from vllm_asym_moe.checkpoint.locations import Folder
@@ -89,7 +93,9 @@ def load_reference(folder, tensors=None):
     stack_experts(tensors)
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
-    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    sees = hasattr(config, "vision_config")
+    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees else MODEL_FOR_CAUSAL_LM_MAPPING
+    model, report = classes[type(config)].from_pretrained(
         None,
         config=config,
         state_dict=tensors,

@@ -46,9 +46,9 @@ def save_model(folder, model_type, **config):
     return folder
 
 
-def scheme(target, bits, group_size):
-    """Asymmetric weights for the modules whose names match the pattern `target`."""
-    weights = QuantizationArgs(num_bits=bits, symmetric=False, group_size=group_size)
+def scheme(target, bits, group_size, symmetric=False):
+    """For the modules whose names match the pattern `target`."""
+    weights = QuantizationArgs(num_bits=bits, symmetric=symmetric, group_size=group_size)
     return QuantizationScheme(targets=[f"re:{target}"], weights=weights)
 
 

@@ -1,0 +1,46 @@
+"""What the tests of vLLM's options share: a model, prompts, and the comparison."""
+
+import random
+
+from safetensors.torch import load_file
+
+from tests.engine.engine import FIXTURE, Completion
+from tests.engine.reference import load_reference, logprob_gaps, with_one_wrong_zero_point
+from tests.engine.test_engines import TOLERANCE
+from tests.engine.test_other_libraries import with_one_wrong_code
+from tests.engine.tiny_models import EXPERTS, VOCABULARY_SIZE, quantize_in_place, save_model, scheme
+
+REORDERED = FIXTURE.parent / "tiny-gptq-desc-act"  # experts and attention
+KERNELS = {"TRITON_INTERPRET": "1"}  # in float16; float32 takes the torch path
+PROMPTS = [random.Random(size).choices(range(2, VOCABULARY_SIZE), k=size) for size in (40, 7, 2)]
+
+
+def save_mixed_model(folder):
+    """Experts that need padding, and dense layers with and without zero points."""
+    experts = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=96)
+    save_model(
+        folder, "qwen2_moe", num_hidden_layers=2, shared_expert_intermediate_size=64, **experts
+    )
+    return quantize_in_place(
+        folder,
+        scheme(EXPERTS, bits=4, group_size=32),
+        scheme(r".*\.self_attn\.\w+_proj$", bits=8, group_size=32),
+        scheme(r".*\.shared_expert\.\w+_proj$", bits=4, group_size=32, symmetric=True),
+    )
+
+
+def model_named(name, folder):
+    return REORDERED if name == "reordered" else save_mixed_model(folder)
+
+
+def assert_right(model, responses, dtype="float32"):
+    """As transformers answers, and not as it does with one wrong number in an expert."""
+    completions = [Completion.from_response(response) for response in responses]
+    damage = with_one_wrong_code if model == REORDERED else with_one_wrong_zero_point
+    damaged = damage(load_file(model / "model.safetensors"))
+    gap, wrong = (
+        logprob_gaps(load_reference(model, tensors), completions).max()
+        for tensors in (None, damaged)
+    )
+    print(f"largest gap in a log-probability: {gap:.1e}; with the damage: {wrong:.1e}")
+    assert gap < TOLERANCE[dtype] < wrong
