@@ -52,6 +52,15 @@ def test_as_usually_quantized(tmp_path, family, ranks):
     assert any(hasattr(layer, "weight_packed") for layer in outputs)
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_ragged_groups_that_two_ranks_split(tmp_path, family):
+    twins = compress(family(), [group(size=48)], USUAL)
+    model = assert_served_and_passed(twins, tmp_path, family, 2)
+    outputs = [layer for name, layer in model.module.named_modules() if name.endswith(".o_proj")]
+    assert any(hasattr(layer, "weight_packed") for layer in outputs)
+
+
 @combinations(
     lambda name, family: name == "GPTQModel" or family in (families.llama4, families.minimax_m2),
     name=["GPTQModel", "AWQ"],

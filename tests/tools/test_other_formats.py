@@ -55,6 +55,15 @@ def test_reordered_layers_are_timed_where_vllm_refuses_them(run, name):
     assert all(0 < each["rows"][0]["error"] < FP16 for each in (report, *report["dense"]))
 
 
+@pytest.mark.release
+def test_a_split_group_is_timed_as_ours_where_a_hip_kernel_takes_whole_ones(run):
+    config = config_in("compressed-tensors", size=128, symmetric=True)
+    with rocm_card("gfx1100"):
+        qkv, o = json.loads(run(f"{BENCH} --tp 2", config).stdout)["dense"]
+    assert (qkv["left_to"], o["left_to"]) == ("RDNA3W4A16LinearKernel", None)
+    assert 0 < o["rows"][0]["error"] < FP16
+
+
 @pytest.mark.parametrize("name", ["AWQ", "GPTQModel", "AutoRound"])
 def test_tune(run, cache_folder, name):
     config = config_in(name, reordered=WRITERS[name].reorders)
