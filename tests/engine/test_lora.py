@@ -31,11 +31,11 @@ release = pytest.mark.release
 
 @pytest.fixture
 def qwen2(tmp_path):
-    """Each of two ranks holds one and a half groups of an expert."""
+    """Each of two ranks holds one and a half groups of an expert, and half of the shared one's."""
     sizes = {"moe_intermediate_size": 192, "shared_expert_intermediate_size": 64}
     counts = {"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2}
     folder = save_model(tmp_path / "model", "qwen2_moe", **sizes, **counts)
-    dense = scheme(r".*\.(self_attn|shared_expert)\.\w+_proj$", bits=4, group_size=32)
+    dense = scheme(r".*\.(self_attn|shared_expert)\.\w+_proj$", bits=4, group_size=64)
     return quantize_in_place(folder, scheme(EXPERTS, bits=4, group_size=64), dense)
 
 

@@ -28,7 +28,8 @@ def kernels(monkeypatch):
     used, real = [], launch.moe
 
     def recording(x, *arguments):
-        used.append(arguments[-1].step_for(len(x)).kernel)
+        *_, plan, _ = arguments
+        used.append(plan.step_for(len(x)).kernel)
         real(x, *arguments)
 
     monkeypatch.setattr(launch, "moe", recording)
@@ -76,8 +77,8 @@ def faulty(monkeypatch):
     variants = set()
 
     def launch_or_fail(*arguments):
-        *inputs, out, plan = arguments
-        out.copy_(reference.moe(*inputs) * (1.1 if plan.variant in variants else 1))
+        *inputs, out, plan, adapter = arguments
+        out.copy_(reference.moe(*inputs, adapter) * (1.1 if plan.variant in variants else 1))
 
     monkeypatch.setattr(launch, "moe", launch_or_fail)
     for module in (selfcheck, summary):
