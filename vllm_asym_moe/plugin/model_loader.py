@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
+from vllm.model_executor.offloader import get_offloader
 
 from vllm_asym_moe.plugin.claims import CLAIMS
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
@@ -51,6 +52,7 @@ class ModelLoader:
         # Models are nested, and only the outermost sees the tensors' whole names.
         if _loading.get() or not (self._stream or _has_our_layers(model)):
             return type(model).load_weights(model, weights, *args, **kwargs)
+        _refuse_a_reload_under_prefetching()
         if self._stream is None:
             self._stream = WeightStream(model)
             allow_shared_kv(model)
@@ -75,6 +77,16 @@ class ModelLoader:
         if first_load:
             first_load.check(loaded)
         return loaded
+
+
+def _refuse_a_reload_under_prefetching() -> None:
+    """vLLM would write into the buffers that layers share, and the next prefetch would bring back
+    the old codes beside our new exponents. Those buffers exist once the first load is over."""
+    if getattr(get_offloader(), "buffer_pool", None) is not None:
+        raise AsymMoEError(
+            "vLLM cannot reload weights that --offload-group-size keeps on the CPU. Start the "
+            "server on the new checkpoint, or offload with --cpu-offload-gb"
+        )
 
 
 def _has_our_layers(module: torch.nn.Module) -> bool:
