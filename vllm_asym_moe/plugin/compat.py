@@ -174,6 +174,12 @@ def situ_caps(moe: Any) -> tuple[float | None, float | None]:
     )
 
 
+def offload_again(parameter: Any) -> None:
+    """For a parameter that got new memory. If UVA had offloaded it, vLLM does so again after
+    `process_weights_after_loading`, but only if its mark has gone by then."""
+    vars(parameter).pop("_vllm_is_uva_offloaded", None)
+
+
 def moe_factory() -> Any:
     from vllm.model_executor.layers import fused_moe
 

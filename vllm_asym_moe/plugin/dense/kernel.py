@@ -15,6 +15,7 @@ from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.selfcheck import check_linear
 from vllm_asym_moe.core.tiling.plan import Plan
 from vllm_asym_moe.core.weight import QuantizedWeight
+from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.moe.staging import SUFFIXES
 from vllm_asym_moe.plugin.support import group_refusal
 
@@ -103,6 +104,7 @@ class AsymLinearKernel(MPLinearKernel):
         _plans[self.layout, c.act_type] = check_linear(matrix, dtype=c.act_type)
         for field, tensor in matrix.tensors():
             replace_parameter(layer, SUFFIXES[field], tensor)
+            compat.offload_again(getattr(layer, SUFFIXES[field]))
 
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None

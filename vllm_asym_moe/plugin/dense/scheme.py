@@ -105,6 +105,8 @@ class CheckedWNA16(CompressedTensorsWNA16):
             for part in self._arrivals.lacking(layer, suffix, self.optional_parts):
                 name = part_name(layer, self.layer_name, part)
                 raise AsymMoEError(f"the checkpoint lacks {name}.{suffix}. {REDOWNLOAD}")
+        if arrived and self.optional_parts:
+            self._zero_unfilled_scales(layer)
         if self._order:
             self._order.finish(expected=arrived)
             if arrived and not (self._window and self._window.scattered):
@@ -117,6 +119,14 @@ class CheckedWNA16(CompressedTensorsWNA16):
             self._key_compile_cache(layer)
         if not self._summary.layouts:
             self._summary.announce(device, plan=None)
+
+    def _zero_unfilled_scales(self, layer: Any) -> None:
+        """A reload may come in new memory, whose contents the repack would refuse as scales."""
+        unfilled = self._arrivals.lacking(layer, SCALE)
+        parts = layer.weight_scale.data.split(layer.output_partition_sizes)
+        for part, scales in zip("qkv", parts, strict=False):
+            if part in unfilled:
+                scales.zero_()
 
     def _create_window(self, layer: Any, window: Window, rank: int, sizes: dict[str, Any]) -> None:
         # vLLM's scheme would set these, and its LoRA layers read them.
