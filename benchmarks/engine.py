@@ -3,7 +3,7 @@
     python -m benchmarks.engine MODEL
     python -m benchmarks.engine --random-layers 48 --engines plugin,stock,marlin --side-by-side
 
-Each engine has a process of its own. docs/tuning.md says what the figures mean.
+Each engine has a process of its own. docs/benchmarks.md says what the figures mean.
 """
 
 import argparse

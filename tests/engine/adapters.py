@@ -1,20 +1,10 @@
-"""LoRA adapters as PEFT saves them, and a real server's answers as they come and go.
-
-As in engine.py, the client runs as a program inside the server's network namespace.
-"""
+"""Random LoRA adapters for a transformers model, and that model with each merged in."""
 
 import json
 import re
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
 from safetensors.torch import save_file
-
-from examples.serve import HOST, request, running_server
-from tests.engine.engine import Completion, run_on_cpu_host
 
 
 def weights_of(model):
@@ -31,7 +21,7 @@ def weights_of(model):
 
 
 def save_and_merge(folder, model, pattern, rank, alpha):
-    """Save a random adapter for the modules that match, and merge it into `model`."""
+    """For the modules that match, with tensors for each expert, as transformers 4 had them."""
     generator, tensors, targets = torch.Generator().manual_seed(rank), {}, set()
     for module, weight in weights_of(model):
         if re.search(pattern, module):
@@ -52,43 +42,15 @@ def save_and_merge(folder, model, pattern, rank, alpha):
     return model
 
 
-def serve_in_steps(model, flags, steps, scratch, environment):
-    """A step is (path, body) to post, or {served name: prompt} to complete all at once.
+def save_and_merge_with_peft(folder, model):
+    """For attention and the experts, which PEFT adapts as stacked parameters."""
+    from peft import LoraConfig, get_peft_model
 
-    Returns the completions of each such batch by name, the server's metrics, and its log.
-    """
-    exchange = scratch / "exchange.json"
-    exchange.write_text(json.dumps(steps))
-    flags = ["--enforce-eager", "--max-model-len", "128", "--served-model-name", "base", *flags]
-    log = run_on_cpu_host(["-m", __name__, exchange, model, *flags], environment=environment)
-    batches, metrics = json.loads(exchange.read_bytes())
-    completions = [{n: Completion.from_response(r) for n, r in each.items()} for each in batches]
-    return completions, metrics, log
-
-
-def text(port, path, body=None):
-    data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-    with build_opener(ProxyHandler({})).open(
-        Request(f"http://{HOST}:{port}{path}", data, headers)
-    ) as response:
-        return response.read().decode()
-
-
-def main(exchange, model, *flags):
-    def complete(name, prompt):
-        asked = {"max_tokens": 3, "temperature": 0, "ignore_eos": True, "echo": True, "logprobs": 5}
-        body = {"model": name, "prompt": prompt, "return_tokens_as_token_ids": True, **asked}
-        return name, request(port, "/v1/completions", body)
-
-    batches = []
-    with running_server(model, list(flags)) as port, ThreadPoolExecutor(8) as pool:
-        for step in json.loads(Path(exchange).read_bytes()):
-            if isinstance(step, dict):
-                batches.append(dict(pool.map(complete, step, step.values())))
-            else:
-                text(port, *step)
-        Path(exchange).write_text(json.dumps([batches, text(port, "/metrics")]))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parameters = ["experts.gate_up_proj", "experts.down_proj"]
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj"], target_parameters=parameters)
+    adapted, generator = get_peft_model(model, config), torch.Generator().manual_seed(0)
+    for name, factor in adapted.named_parameters():
+        if "lora_" in name:
+            factor.data.normal_(0, 0.1, generator=generator)
+    adapted.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the Hub
+    return adapted.merge_and_unload()

@@ -1,6 +1,7 @@
 """LoRA in real engines, against transformers on the merged weights."""
 
 import copy
+import json
 import random
 import re
 import shutil
@@ -8,8 +9,8 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.engine.adapters import save_and_merge, serve_in_steps
-from tests.engine.engine import FIXTURE
+from tests.engine.adapters import save_and_merge, save_and_merge_with_peft
+from tests.engine.engine import FIXTURE, Completion, call, completion, converse
 from tests.engine.reference import load_reference, logprob_gaps, with_one_wrong_zero_point
 from tests.engine.test_engines import TOLERANCE
 from tests.engine.tiny_models import EXPERTS, VOCABULARY_SIZE, quantize_in_place, save_model, scheme
@@ -40,27 +41,35 @@ def qwen2(tmp_path):
 
 
 def batch(*names):
+    """One request to each adapter, all at once."""
     generator, vocabulary = random.Random(len(names)), range(2, VOCABULARY_SIZE)
-    return {name: generator.choices(vocabulary, k=3 + 4 * i) for i, name in enumerate(names)}
+    prompts = (generator.choices(vocabulary, k=3 + 4 * index) for index in range(len(names)))
+    requests = [completion(prompt, new_tokens=3) for prompt in prompts]
+    return [
+        {"path": each["path"], "body": each["body"] | {"model": name}}
+        for name, each in zip(names, requests, strict=True)
+    ]
 
 
-def assert_adapts(
-    model, scratch, names, steps, *flags, dtype="float32", start_on=None, **variables
-):
-    """The server starts with the adapters `names`. Returns its metrics."""
-    base = load_reference(model)
-    references = {"base": base} | {
-        name: save_and_merge(scratch / name, copy.deepcopy(base), *adapter)
-        for name, adapter in ADAPTERS.items()
-    }
-    flags = [*flags, "--dtype", dtype, "--enable-lora", "--max-loras", "2", "--lora-modules"]
-    flags += [f"{name}={scratch / name}" for name in names]
+def assert_answers(model, references, rounds, *flags, dtype="float32", **variables):
+    """Each answer is that of its adapter's merged model. Returns the server's metrics."""
+    flags = [*flags, "--dtype", dtype, "--enable-lora", "--max-loras", "2", "--enforce-eager"]
+    flags += ["--served-model-name", "base"]
     environment = {"TRITON_INTERPRET": "1"} | variables
-    batches, metrics, log = serve_in_steps(start_on or model, flags, steps, scratch, environment)
+    (*responses, (metrics,)), log = converse(
+        model, flags, [*rounds, [{"path": "/metrics"}]], environment
+    )
     print(log)
     assert re.search("asym_moe is on: .*" + ("torch" if dtype == "float32" else "Triton"), log)
-    for name, completion in (each for completions in batches for each in completions.items()):
-        gaps = {of: logprob_gaps(each, [completion]).max() for of, each in references.items()}
+    answers = [
+        (request["body"]["model"], Completion.from_response(response))
+        for pair in zip(rounds, responses, strict=True)
+        for request, response in zip(*pair, strict=True)
+        if request["path"] == "/v1/completions"
+    ]
+    assert answers
+    for name, answer in answers:
+        gaps = {of: logprob_gaps(each, [answer]).max() for of, each in references.items()}
         own = gaps.pop(name)
         print(f"{name}: {own:.1e} from its own weights, {min(gaps.values()):.1e} from any others")
         assert own < TOLERANCE[dtype]
@@ -68,19 +77,33 @@ def assert_adapts(
     return metrics
 
 
+def assert_adapts(model, scratch, names, rounds, *flags, start_on=None, **options):
+    """The server starts with those of ADAPTERS that are in `names`."""
+    base = load_reference(model)
+    references = {"base": base} | {
+        name: save_and_merge(scratch / name, copy.deepcopy(base), *adapter)
+        for name, adapter in ADAPTERS.items()
+    }
+    flags += ("--lora-modules", *(f"{name}={scratch / name}" for name in names))
+    return assert_answers(start_on or model, references, rounds, *flags, **options)
+
+
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=release)])
 def test_adapters_that_come_and_go_on_padded_shards(qwen2, tmp_path, dtype):
-    steps = [
+    rounds = [
         batch("base", "all", "experts"),
-        ("/v1/unload_lora_adapter", {"lora_name": "all"}),
-        *(
-            ("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(tmp_path / name)})
-            for name in ("late", "attention")
-        ),
+        [{"path": "/v1/unload_lora_adapter", "body": {"lora_name": "all"}}],
+        [
+            {
+                "path": "/v1/load_lora_adapter",
+                "body": {"lora_name": n, "lora_path": f"{tmp_path}/{n}"},
+            }
+            for n in ("late", "attention")
+        ],
         batch("late", "attention"),
     ]
     options = {"dtype": dtype, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    metrics = assert_adapts(qwen2, tmp_path, ["all", "experts"], steps, *TWO_RANKS, **options)
+    metrics = assert_adapts(qwen2, tmp_path, ["all", "experts"], rounds, *TWO_RANKS, **options)
     assert re.search(r'running_lora_adapters="\w+,\w+"', metrics), "no batch had two adapters"
 
 
@@ -89,17 +112,17 @@ def test_adapters_that_come_and_go_on_padded_shards(qwen2, tmp_path, dtype):
 def test_other_ways_to_split_an_adapter(qwen2, tmp_path, option):
     if option == "--fully-sharded-loras" and compat.release() == (0, 27):
         pytest.skip("this vLLM's LoRA kernel multiplies in bf16, which the interpreter cannot")
-    steps = [batch("base", "experts", "late")]
-    assert_adapts(qwen2, tmp_path, ["experts", "late"], steps, *TWO_RANKS, option)
+    rounds = [batch("base", "experts", "late")]
+    assert_adapts(qwen2, tmp_path, ["experts", "late"], rounds, *TWO_RANKS, option)
 
 
 @release
 @pytest.mark.skipif(not compat.shares_adapters_across_data_parallel(), reason="the load stops")
 @pytest.mark.parametrize("flags", [[], ["--enable-expert-parallel"]])
 def test_data_parallel(qwen2, tmp_path, flags):
-    steps = [batch("experts"), batch("base", "experts", "late")]  # at first, one rank is idle
-    flags = [*flags, "--data-parallel-size", "2", "--api-server-count", "1"]
-    assert_adapts(qwen2, tmp_path, ["experts", "late"], steps, *flags)
+    rounds = [batch("experts"), batch("base", "experts", "late")]  # at first, one rank is idle
+    flags = [*flags, "--data-parallel-size", "2"]
+    assert_adapts(qwen2, tmp_path, ["experts", "late"], rounds, *flags)
 
 
 @release
@@ -120,6 +143,16 @@ def test_a_reload_under_an_adapter(qwen2, tmp_path):
     damaged = shutil.copytree(qwen2, tmp_path / "damaged")
     weights = damaged / "model.safetensors"
     save_file(with_one_wrong_zero_point(load_file(qwen2 / weights.name)), weights)
-    reload = {"method": "reload_weights", "kwargs": {"weights_path": str(qwen2)}}
-    steps = [("/collective_rpc", reload), batch("base", "all")]
-    assert_adapts(qwen2, tmp_path, ["all"], steps, start_on=damaged, VLLM_SERVER_DEV_MODE="1")
+    rounds = [[call("reload_weights", weights_path=str(qwen2))], batch("base", "all")]
+    assert_adapts(qwen2, tmp_path, ["all"], rounds, start_on=damaged)
+
+
+@release
+def test_an_adapter_by_peft_for_a_block_that_vllm_names_otherwise(tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 4, "intermediate_size": 192}
+    model = save_model(tmp_path / "model", "mixtral", **sizes)
+    base = load_reference(quantize_in_place(model, scheme(EXPERTS, bits=4, group_size=64)))
+    merged = save_and_merge_with_peft(tmp_path / "peft", copy.deepcopy(base))
+    module = {"name": "peft", "path": str(tmp_path / "peft"), "is_3d_lora_weight": True}
+    flags = ["--enable-mixed-moe-lora-format", "--lora-modules", json.dumps(module), *TWO_RANKS]
+    assert_answers(model, {"base": base, "peft": merged}, [batch("base", "peft")], *flags)

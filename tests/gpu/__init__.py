@@ -3,7 +3,7 @@
     pytest tests/gpu [--vllm-folder=FOLDER]
 
 Under TRITON_INTERPRET=1 those that can fail without a GPU run on the CPU at a tiny size, which
-keeps them and their helpers working. docs/tuning.md says more.
+keeps them and their helpers working. docs/development.md says more.
 """
 
 import pytest

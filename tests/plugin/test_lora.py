@@ -43,7 +43,7 @@ def assert_adapts(experts, config=None, size=1, tokens=3, formula=(), on_input=F
         rank.set_adapter(0, adapters[0])
         rank.set_adapter(2, adapters[1])
         rank.choose(chosen)
-        total += rank(*inputs).double()
+        total += rank(*(each.T.contiguous().T for each in inputs)).double()  # strided
     if on_input:
         inputs = x * weights, torch.ones_like(weights), ids
     expected = answer(experts, chosen, inputs, *formula)
@@ -165,6 +165,11 @@ def test_adapters_on_attention_alone_leave_the_layer_as_it_is():
     rank = Rank(experts, options={"lora_config": lora}).load(experts.tensors())
     assert method.check_experts.call_args.kwargs["lora"] is False
     assert adapters_given(rank, experts) == [None]
+
+
+def test_adapters_in_another_dtype_are_refused():
+    with pytest.raises(AsymMoEError, match="--lora-dtype"):
+        LoraRank(small(), options={"lora_config": LoRAConfig(lora_dtype=torch.bfloat16)})
 
 
 def test_load_balancing_is_refused():

@@ -69,6 +69,12 @@ class ExpertName(NamedTuple):
     projection: str
 
 
+def split_at_layer(name: str) -> tuple[str, str]:
+    """The numbered layer that holds a module, and the module's name inside it, if any."""
+    found = _IN_LAYER.fullmatch(name)
+    return (found[1] + found[2], found[3] or "") if found else (name, "")
+
+
 def split_name(tensor: str) -> tuple[str, str]:
     """The tensor's module and suffix."""
     module, _, suffix = tensor.rpartition(".")

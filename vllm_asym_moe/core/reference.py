@@ -6,16 +6,15 @@ import torch.nn.functional as F
 from vllm_asym_moe.core.activation import Activation
 from vllm_asym_moe.core.adapter import Adapted, Adapter
 from vllm_asym_moe.core.layout import PANEL_ROWS, PackedExperts, PackedMatrix
+from vllm_asym_moe.core.packing import WEIGHTS_AT_ONCE
 from vllm_asym_moe.core.panels import from_panels
-
-_WEIGHTS_AT_ONCE = 2**24
 
 
 def project(x: torch.Tensor, matrix: PackedMatrix, expert: int) -> torch.Tensor:
     """[M, columns] -> float32 [M, rows]"""
     layout = matrix.layout
     x = F.pad(x.float(), (0, layout.padded_columns - x.shape[1]))
-    at_once = max(1, _WEIGHTS_AT_ONCE // (PANEL_ROWS * layout.padded_columns))
+    at_once = max(1, WEIGHTS_AT_ONCE // (PANEL_ROWS * layout.padded_columns))
     pieces = [
         x @ from_panels(matrix, expert, slice(start, start + at_once)).dequantize()[0].T
         for start in range(0, layout.panels, at_once)

@@ -63,15 +63,8 @@ def check_experts(
     map_dtype = None if expert_map is None else expert_map.dtype
     order = None if experts.order is None else (experts.order.shape, experts.order.stride())
     matrices = _form(experts.gate_up), _form(experts.down)
-    form = (
-        *matrices,
-        experts.layout.gated,
-        function,
-        map_dtype,
-        order,
-        lora and experts.layout.lead,
-        lora,
-    )
+    lead = experts.layout.lead if lora else None
+    form = (*matrices, experts.layout.gated, function, map_dtype, order, lead)
     trials = ExpertTrials(experts, dtype, top_k, function, expert_map)
     kinds = [trials, replace(trials, lora=True)] if lora else [trials]
     return _checked_plan(problem, form, kinds, run)

@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.offloader import get_offloader
 
+from vllm_asym_moe.plugin.adapter_names import map_adapter_names
 from vllm_asym_moe.plugin.claims import CLAIMS
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.stream import Weights, WeightStream
@@ -56,6 +58,8 @@ class ModelLoader:
         if self._stream is None:
             self._stream = WeightStream(model)
             allow_shared_kv(model)
+            if (config := get_current_vllm_config_or_none()) and config.lora_config:
+                map_adapter_names(model, self._stream.source.towers, config)
         stream = self._stream
         first_load = (
             FirstLoad(model, stream.is_draft) if first and stream.source.loads_whole else None

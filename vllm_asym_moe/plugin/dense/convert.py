@@ -7,6 +7,7 @@ import torch
 
 from vllm_asym_moe.core.bitpack import has_padded_words
 from vllm_asym_moe.core.codes import Codes
+from vllm_asym_moe.core.packing import WEIGHTS_AT_ONCE
 from vllm_asym_moe.core.reordering import column_order
 from vllm_asym_moe.formats.base import WeightScheme, WeightSpec
 from vllm_asym_moe.formats.compressed_tensors.tensors import (
@@ -21,7 +22,6 @@ from vllm_asym_moe.formats.compressed_tensors.tensors import (
 
 # Loaded as each column's group. The layer turns that into the input that each column multiplies.
 ORDER = "weight_order"
-_WEIGHTS_AT_ONCE = 2**24
 
 Tensors = dict[str, torch.Tensor]
 
@@ -32,7 +32,7 @@ def unpacked(
     tensors = _pack_quantized(stored, spec)
     spec = replace(spec, scheme=replace(spec.scheme, format=PACK_QUANTIZED, reordered=False))
     weight = tensors[PACKED].new_empty(spec.rows, spec.columns, dtype=dtype)
-    step = max(1, _WEIGHTS_AT_ONCE // spec.columns)
+    step = max(1, WEIGHTS_AT_ONCE // spec.columns)
     for start in range(0, spec.rows, step):
         rows = slice(start, start + step)
         part = PACK_QUANTIZED.decode(tensors, spec, rows)

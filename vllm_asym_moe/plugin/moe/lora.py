@@ -13,9 +13,11 @@ from vllm_asym_moe.core.layout import ExpertsLayout
 from vllm_asym_moe.plugin import compat
 
 
-def lora_refusal(layer: Any, down_reordered: bool) -> str | None:
-    """Why an adapter would meet the wrong tokens or experts. Older releases let these pass."""
+def lora_refusal(layer: Any, lora_config: Any, down_reordered: bool) -> str | None:
+    """Why an adapter would be misread, or meet the wrong tokens or experts. vLLM may not ask."""
     parallel = layer.moe_config.moe_parallel_config
+    if lora_config.lora_dtype != layer.params_dtype:
+        return "vLLM's kernels misread them where --lora-dtype is not the model's dtype"
     if parallel.enable_eplb:
         return "--enable-eplb moves experts without their adapters"
     if parallel.use_ep and layer.expert_map_manager.placement_strategy != "linear":
@@ -63,6 +65,11 @@ class BatchAdapters:
     topk_ids: torch.Tensor
     expert_map: torch.Tensor | None
     _sorted: tuple[Any, ...] = ()  # the slots of the last tokens, by adapter and expert
+
+    def __post_init__(self) -> None:
+        # vLLM's kernels take no strides for these.
+        self.topk_weights = self.topk_weights.contiguous()
+        self.topk_ids = self.topk_ids.contiguous()
 
     def add_gate_up(self, y: torch.Tensor, tokens: slice) -> None:
         context, ids = self.context, self.topk_ids[tokens]

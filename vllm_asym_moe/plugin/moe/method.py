@@ -62,8 +62,8 @@ class AsymMoEMethod(FusedMoEMethodBase):
                 f"{layer.layer_name} differs from the layers before it. Serve without that"
             )
         self._lora = None
-        if compat.takes_adapters(layer, get_current_vllm_config()):
-            if refusal := lora_refusal(layer, projections["w2"].reordered):
+        if compat.takes_adapters(layer, config := get_current_vllm_config()):
+            if refusal := lora_refusal(layer, config.lora_config, projections["w2"].reordered):
                 raise AsymMoEError(
                     f"{layer.layer_name} cannot take LoRA adapters, because {refusal}. Serve "
                     "without that, or leave the experts out of --lora-target-modules"
@@ -94,6 +94,7 @@ class AsymMoEMethod(FusedMoEMethodBase):
         self.loader.finish(scales, may_be_empty=self._dummy and first_load)
         for matrix, layout in self._matrices().items():
             self._add_exponents(layer, matrix, layout)
+            compat.offload_again(getattr(layer, f"{matrix}_weight_scale"))  # its dtype may be new
 
         local = [self.loader.logical(expert) for expert in self.loader.local_experts()]
         self.orders.settle(layer, local)
