@@ -69,7 +69,7 @@ class LoraRank(Rank):
         options = {"lora_config": self.lora_config} | (options or {})
         super().__init__(experts, config, rank, size, options, **layer)
         self.fused, self.slots = fused, [None] * SLOTS
-        self.punica = PunicaWrapperGPU(256, 256, "cpu", lora_config=self.lora_config)
+        self.punica = PunicaWrapperGPU(512, 512, "cpu", lora_config=self.lora_config)
 
     def process(self):
         super().process()

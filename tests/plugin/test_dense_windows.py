@@ -18,6 +18,7 @@ from tests.plugin.dense import NAME, dense_layer
 from tests.plugin.models import Model, completed, config_of, save, under
 from tests.plugin.platforms import rocm_card
 from tests.plugin.ranks import assert_close, job, process_groups, quant_config
+from tests.plugin.test_handover import hands_over
 from tests.plugin.twins import compress
 from tests.plugin.writers import WRITERS, Awq, CompressedTensors, fit
 from vllm_asym_moe.plugin.dense.kernel import AsymLinearKernel
@@ -288,6 +289,7 @@ def test_dummy_weights_and_then_reloads(tmp_path, monkeypatch, mode, name, form)
     assert before == {name: each.data_ptr() for name, each in model.module.named_parameters()}
 
 
+@hands_over
 def test_batch_invariance_has_them_unpacked(tmp_path, monkeypatch, log):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     weight = Weight(128, 128, size=48)

@@ -27,11 +27,15 @@ USUAL = [HEAD, ROUTERS, TOWERS]
 EMBEDDING = group(8, targets=[r"re:.*(embed_tokens|tok_embeddings|backbone\.embeddings)$"])
 
 
-def assert_served_and_passed(twins, folder, family=None, ranks=1, **options):
+def skip_if_vllm_cannot_load(family):
     if family is families.minimax_m3 and (0, 31) <= compat.release() < (0, 34):
         pytest.skip("this release cannot load the vision tower, even without the plugin")
     if family is families.minimax_m3 and compat.release() < (0, 27):
         pytest.skip("this release imports the model only with its compiled operators")
+
+
+def assert_served_and_passed(twins, folder, family=None, ranks=1, **options):
+    skip_if_vllm_cannot_load(family)
     model = twins.assert_served(folder, ACTIVATIONS.get(family), ranks, **options)
     assert check(folder / "model", "--tp", ranks)[1]["problems"] == []
     return model
@@ -185,6 +189,7 @@ def kinds_of_module(tensors):
     ],
 )
 def test_without_any_one_module_neither_the_load_nor_check_passes(tmp_path, family):
+    skip_if_vllm_cannot_load(family)
     twins = compress(family(), skip=[*USUAL, "[qkv]_proj"])
     whole, passed = twins.packed, []
     knows_family = "no class" not in str(check(twins.save(tmp_path))[1]["warnings"])
