@@ -130,7 +130,7 @@ COMPILE_BYTECODE = $(@D)/bin/python -m vllm_cpu_host python -c \
 	'import vllm.entrypoints.cli.serve, vllm_cpu_host.worker' >/dev/null 2>&1
 
 .venvs/vllm-%/.ready: pyproject.toml examples/cpu_host/pyproject.toml Makefile | $(UV)
-	@echo "==> Installing vLLM $* into $(@D) (several GB, the first time)"
+	@echo "==> Installing vLLM $* into $(@D) (9 GB, the first time)"
 	@$(NEW_ENV)
 	@$(INSTALL) vllm==$* $(TRANSFORMERS) -e . -e examples/cpu_host --group test --group lint
 	-@$(COMPILE_BYTECODE)

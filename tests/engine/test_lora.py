@@ -117,7 +117,7 @@ def test_other_ways_to_split_an_adapter(qwen2, tmp_path, option):
 
 
 @release
-@pytest.mark.skipif(not compat.shares_adapters_across_data_parallel(), reason="the load stops")
+@pytest.mark.skipif(compat.release() < compat.DATA_PARALLEL_LORA, reason="the load stops")
 @pytest.mark.parametrize("flags", [[], ["--enable-expert-parallel"]])
 def test_data_parallel(qwen2, tmp_path, flags):
     rounds = [batch("experts"), batch("base", "experts", "late")]  # at first, one rank is idle

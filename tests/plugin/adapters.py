@@ -24,6 +24,7 @@ def stand_in_for_a_gpu(put=setattr):
     put(torch.accelerator, "current_device_index", lambda: 0)
     for module in (torch_utils, punica_utils):
         put(module, "PIN_MEMORY", False)
+        put(module, "is_pin_memory_available", lambda: False)  # by release
     for module in (fused_moe_lora_op, kernel_utils):
         put(module, "get_max_shared_memory_bytes", lambda _: 2**16)
 

@@ -179,6 +179,6 @@ def test_load_balancing_is_refused():
 
 
 def test_data_parallel_is_refused_where_each_rank_loads_its_own_adapters(monkeypatch):
-    monkeypatch.setattr(compat, "shares_adapters_across_data_parallel", lambda: False)
-    with pytest.raises(AsymMoEError, match="each loads its own adapters"):
+    monkeypatch.setattr(compat, "release", lambda: (0, 32))
+    with pytest.raises(AsymMoEError, match="each load their own adapters"):
         LoraRank(small(), size=2, options={"across": ("_DP", "_EP")}, tp_size=1, dp_size=2)

@@ -16,6 +16,7 @@ EXPERT_ZERO_POINTS_ON_ROCM = (0, 29)  # the Triton MoE kernel is given zero poin
 SQUARE_ZERO_POINTS = (0, 29)  # the dense Triton kernel no longer guesses their orientation
 NO_REORDERING = (0, 30)  # a config with `actorder: group` does not parse
 DENSE_ODD_ZERO_POINTS = (0, 31)  # dense layers of other widths than 4 and 8 may have them
+DATA_PARALLEL_LORA = (0, 36)  # ranks that exchange tokens are known to hold the same adapters
 
 
 def parse_release(version: str) -> Release:
@@ -82,10 +83,6 @@ def takes_adapters(layer: Any, vllm_config: Any) -> bool:
     # They also take one expert's weight, such as experts.0.up_proj, for the whole layer.
     names_one = any(target.startswith("experts.") for target in targets or ())
     return names_one or is_in_target_modules(layer.layer_name, targets)
-
-
-def shares_adapters_across_data_parallel() -> bool:
-    return find_spec("vllm.lora.dp_manager") is not None
 
 
 def asks_for_quantized_activations(vllm_config: Any) -> bool:

@@ -24,8 +24,8 @@ def lora_refusal(layer: Any, lora_config: Any, down_reordered: bool) -> str | No
         return "vLLM splits adapters only as --expert-placement-strategy linear splits experts"
     if parallel.pcp_size > 1:
         return "prefill context parallel gathers tokens without their adapters"
-    if parallel.dp_size > 1 and not compat.shares_adapters_across_data_parallel():
-        return "this vLLM's data-parallel ranks exchange tokens, but each loads its own adapters"
+    if parallel.dp_size > 1 and compat.release() < compat.DATA_PARALLEL_LORA:
+        return "before vLLM 0.36, data-parallel ranks may each load their own adapters"
     if parallel.dp_size > 1 and down_reordered and not parallel.use_ep:
         return "data parallel without --enable-expert-parallel splits their reordered channels"
     return None
