@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 import torch
 from vllm.config import LoRAConfig
+from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 
 from tests.plugin.adapters import Adapter, LoraRank, answer, stand_in_for_a_gpu
 from tests.plugin.checkpoints import PREFIX, Experts, clamped_swiglu, group, section
-from tests.plugin.ranks import Rank, assert_close
+from tests.plugin.ranks import Rank, assert_close, quant_config
 from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.plugin import compat
@@ -178,7 +179,25 @@ def test_load_balancing_is_refused():
         LoraRank(small(count=4), size=2, options=options, enable_eplb=True)
 
 
-def test_data_parallel_is_refused_where_each_rank_loads_its_own_adapters(monkeypatch):
-    monkeypatch.setattr(compat, "release", lambda: (0, 32))
-    with pytest.raises(AsymMoEError, match="each load their own adapters"):
-        LoraRank(small(), size=2, options={"across": ("_DP", "_EP")}, tp_size=1, dp_size=2)
+def test_experts_that_take_turns_among_ranks_are_refused():
+    with (
+        mock.patch.object(ExpertMapManager, "placement_strategy", "round_robin"),
+        pytest.raises(AsymMoEError, match="--expert-placement-strategy linear"),
+    ):
+        LoraRank(small(count=4), size=2, options=EXPERT_PARALLEL)
+
+
+@pytest.mark.parametrize(
+    ("kind", "release", "order", "cause"),
+    [
+        ("dp", (0, 32), None, "each load their own adapters"),
+        ("dp", (0, 36), 1, "splits their reordered channels"),
+        ("pcp", (0, 36), None, "prefill context parallel"),
+    ],
+)
+def test_ranks_that_exchange_tokens_are_refused(monkeypatch, kind, release, order, cause):
+    config = quant_config(REORDERED if order else None)
+    monkeypatch.setattr(compat, "release", lambda: release)
+    options, sizes = {"across": (f"_{kind.upper()}", "_EP")}, {"tp_size": 1, f"{kind}_size": 2}
+    with pytest.raises(AsymMoEError, match=cause):
+        LoraRank(small(order=order), config, size=2, options=options, **sizes)
