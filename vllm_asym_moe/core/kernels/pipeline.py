@@ -192,7 +192,7 @@ def moe(
     orders = 0 if experts.order is None else experts.order.shape[1]
     width, term_bytes = layout.down.padded_columns, 4 if plan.splits else 2
     if adapter:  # it may call collectives, so the chunks depend on no rank's padding or plan
-        width, term_bytes = 3 * layout.channels, 2
+        width, term_bytes = 3 * layout.channels, 2  # the intermediate, and gate and up's delta
     # Two orders take both products, and torch's float32 values for the activation.
     per_slot = (32 if orders == 2 else 2) * width + (term_bytes + 2 * orders) * layout.hidden_size
     scratch_per_token = top_k * per_slot + 4 * layout.hidden_size

@@ -112,9 +112,8 @@ class AsymExperts(LoRAExpertsMixin, mk.FusedMoEExpertsModular):
         adapter: Adapter | None = None
         if (context := self._lora_context) and not is_idle(context):
             assert self._lora is not None
-            adapter = batch = BatchAdapters(self._lora, context, x, *routing, expert_map)
-            if channel_order is not None:
-                adapter = ReorderedAdapters(batch, channel_order)
+            stored = BatchAdapters(self._lora, context, x, *routing, expert_map)
+            adapter = stored if channel_order is None else ReorderedAdapters(stored, channel_order)
         result = fused_moe(
             x[:, :hidden] if padding else x,
             experts,
