@@ -129,10 +129,10 @@ INSTALL = $(UV) pip install --quiet --python $(@D)
 COMPILE_BYTECODE = $(@D)/bin/python -m vllm_cpu_host python -c \
 	'import vllm.entrypoints.cli.serve, vllm_cpu_host.worker' >/dev/null 2>&1
 
-.venvs/vllm-%/.ready: pyproject.toml examples/cpu_host/pyproject.toml Makefile | $(UV)
+.venvs/vllm-%/.ready: pyproject.toml testing/cpu_host/pyproject.toml Makefile | $(UV)
 	@echo "==> Installing vLLM $* into $(@D) (9 GB, the first time)"
 	@$(NEW_ENV)
-	@$(INSTALL) vllm==$* $(TRANSFORMERS) -e . -e examples/cpu_host --group test --group lint
+	@$(INSTALL) vllm==$* $(TRANSFORMERS) -e . -e testing/cpu_host --group test --group lint
 	-@$(COMPILE_BYTECODE)
 	@touch $@
 

@@ -98,7 +98,7 @@ def test_wheel_installs_on_each_python(version, wheel, tmp_path):
 def test_install_serves_from_outside_the_checkout(source, expected_answer, tmp_path, request):
     pytest.importorskip("vllm")
     python = install(request.getfixturevalue(source), tmp_path / "env", sys.executable)
-    run(UV, "pip", "install", "--python", python, ROOT / "examples/cpu_host")
+    run(UV, "pip", "install", "--python", python, ROOT / "testing/cpu_host")
     # vLLM comes from behind the new environment, as an image's does with --system-site-packages.
     packages = next(tmp_path.glob("env/lib/*/site-packages"))
     (packages / "vllm.pth").write_text(sysconfig.get_path("purelib"))

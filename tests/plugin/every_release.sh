@@ -34,7 +34,7 @@ for release in "${releases[@]}"; do
     echo "==> vLLM $release"
     env=$scratch/env
     if "$uv" venv --quiet --python '>=3.10,<3.15' "$env" &&
-        "$uv" pip install --quiet --python "$env" "vllm==$release" -e . -e examples/cpu_host --group test &&
+        "$uv" pip install --quiet --python "$env" "vllm==$release" -e . -e testing/cpu_host --group test &&
         "$env/bin/pytest" -q -p no:cacheprovider tests/plugin -m "not interpreter" &&
         TRITON_INTERPRET=1 "$env/bin/pytest" -q -p no:cacheprovider -m interpreter \
             tests/plugin/test_handover.py tests/plugin/test_lora.py; then

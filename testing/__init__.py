@@ -1,0 +1,1 @@
+"""Tools that the tests and the benchmarks share. Not part of the wheel."""
