@@ -15,6 +15,9 @@ from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.kernels import amd
 from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.plan import Problem
+from vllm_asym_moe.core.tiling.tuning_file import choose_plan, save_plan
 
 LAYER = Layer(2, 64, 32)
 EXPERTS = pack_experts(**LAYER.weights)
@@ -79,6 +82,26 @@ def test_a_fault_in_the_amd_variant_falls_back_to_the_portable_one(
     assert f"the amd variant of the {complaint}" in caplog.text
     assert "Using the portable variant" in caplog.text
     assert relative_error(y, LAYER(x, weights, ids)) < 2e-3
+
+
+def test_portable_launches_no_other_variant(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(selfcheck, "choose_plan", choose_plan)
+    gpu, matrix = Gpu("gfx1201", 32), pack_linear(quantized(1, 64, 64, bits=8)[0])
+    dense = Problem.of_linear(matrix, torch.float16)
+    for problem in (Problem.of_experts(EXPERTS, torch.float16, 2), dense):
+        save_plan(gpu, problem, small_plan(gpu, problem))
+
+    with absent_gpu("gfx1201", execute) as launches:
+        assert check().variant == "amd"  # what is remembered of this must not serve below
+        launches.clear()
+        plans = (
+            check(portable=True),
+            selfcheck.check_linear(matrix, dtype=torch.float16, backend="triton", portable=True),
+        )
+    choose_plan.cache_clear()
+    assert {plan.variant for plan in plans} == {"portable"}
+    assert {launch.arguments.get("VARIANT") for launch in launches} == {"portable", None}
 
 
 def execute_then_zero_a_row(launch):

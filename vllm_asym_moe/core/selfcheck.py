@@ -43,10 +43,12 @@ def check_experts(
     expert_map: torch.Tensor | None = None,
     lora: bool = False,
     backend: str = "auto",
+    portable: bool = False,
 ) -> Plan | None:
     """The plan to give `fused_moe`, with int32 ids and float32 weights. None: no kernel is used.
 
-    With `lora`, the kernels that take an adapter's terms are checked too.
+    With `lora`, the kernels that take an adapter's terms are checked too. With `portable`, only
+    that variant is compiled and run, with its default tiles, whatever a tuning file says.
     """
     device = experts.device
     if not uses_triton(backend, device, dtype) or experts.num_experts == 0:
@@ -67,11 +69,13 @@ def check_experts(
     form = (*matrices, experts.layout.gated, function, map_dtype, order, lead)
     trials = ExpertTrials(experts, dtype, top_k, function, expert_map)
     kinds = [trials, replace(trials, lora=True)] if lora else [trials]
-    return _checked_plan(problem, form, kinds, run)
+    return _checked_plan(problem, form, kinds, run, portable)
 
 
-def check_linear(matrix: PackedMatrix, *, dtype: torch.dtype, backend: str = "auto") -> Plan | None:
-    """The plan to give `linear`. None: no kernel is used."""
+def check_linear(
+    matrix: PackedMatrix, *, dtype: torch.dtype, backend: str = "auto", portable: bool = False
+) -> Plan | None:
+    """The plan to give `linear`. The keywords and the result are `check_experts`'s."""
     device = matrix.codes.device
     if not uses_triton(backend, device, dtype):
         return None
@@ -80,7 +84,7 @@ def check_linear(matrix: PackedMatrix, *, dtype: torch.dtype, backend: str = "au
         return linear(trial.x, matrix, backend="triton", plan=plan)
 
     trials = partial(linear_trial, matrix, dtype)
-    return _checked_plan(Problem.of_linear(matrix, dtype), _form(matrix), [trials], run)
+    return _checked_plan(Problem.of_linear(matrix, dtype), _form(matrix), [trials], run, portable)
 
 
 def first_working_plan(
@@ -111,9 +115,13 @@ def _form(matrix: PackedMatrix) -> Hashable:
 
 
 def _checked_plan(
-    problem: Problem, form: Hashable, kinds: Sequence[Callable[[int], Trial]], run: _Run
+    problem: Problem,
+    form: Hashable,
+    kinds: Sequence[Callable[[int], Trial]],
+    run: _Run,
+    portable: bool,
 ) -> Plan:
-    gpu = current_gpu()
+    gpu = replace(current_gpu(), portable=portable)
     key = (gpu, problem, form)
     if key in _checked:
         return _checked[key]
@@ -138,7 +146,8 @@ def _checked_plan(
         faults = (_fault(plan, step, each, run) for step in plan.steps for each in trials_for(step))
         return next(filter(None, faults), None)
 
-    plan = first_working_plan(gpu, problem, choose_plan(gpu, problem), fault_of)
+    preferred = heuristic_plan(gpu, problem) if portable else choose_plan(gpu, problem)
+    plan = first_working_plan(gpu, problem, preferred, fault_of)
     if all(each.telling for step in plan.steps for each in trials_for(step)):
         _checked[key] = plan  # else the next layer is checked too
     return plan
