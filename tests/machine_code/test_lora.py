@@ -12,7 +12,7 @@ from tests.machine_code.test_reordering import QWEN, each_card, spills
 from vllm_asym_moe import PackedExperts, fused_moe
 from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.layout import PackedMatrix
-from vllm_asym_moe.core.shard import ExpertsShape
+from vllm_asym_moe.core.share import ExpertsShape
 from vllm_asym_moe.core.weight import Scheme
 
 

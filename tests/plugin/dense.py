@@ -1,12 +1,16 @@
 """One real vLLM dense layer, as one rank of a larger job would build it."""
 
+import re
+
 import torch
 from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 
 from tests.plugin.checkpoints import Weight
 from tests.plugin.platforms import pretend
-from tests.plugin.ranks import assert_close, job, quant_config
+from tests.plugin.ranks import assert_close, job, quant_config, streamed
+from vllm_asym_moe.plugin import compat
 
+OURS = "Asym"
 NAME = "model.layers.0.self_attn.o_proj"
 
 
@@ -26,11 +30,22 @@ def dense_layer(
         common = dict(params_dtype=dtype, quant_config=config, prefix=NAME, return_bias=False)
         layer = kind(shape[1], shape[0], bias=False, **common, **own)
         if tensors is not None:
-            for suffix, tensor in tensors.items():
-                parameter = getattr(layer, suffix)
-                parameter.weight_loader(parameter, tensor)
-            layer.quant_method.process_weights_after_loading(layer)
+            load_dense(layer, tensors)
     return layer
+
+
+def load_dense(layer, *parts):
+    """From the tensors of one weight, or of each that the layer fuses."""
+    named = ((f"{NAME}{i or ''}.{s}", t) for i, own in enumerate(parts) for s, t in own.items())
+    for name, tensor in streamed(layer, named):
+        index, _, suffix = name.removeprefix(NAME).partition(".")
+        parameter = getattr(layer, suffix)
+        parameter.weight_loader(parameter, tensor, *[int(index or 0)] * (len(parts) > 1))
+    layer.quant_method.process_weights_after_loading(layer)
+
+
+def kernel_of(layer):
+    return re.sub("Linear(Kernel|Method)", "", compat.dense_kernel(layer).__name__)
 
 
 def assert_serves_dense(

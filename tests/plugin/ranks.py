@@ -18,7 +18,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from tests.plugin.checkpoints import PREFIX, section
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 from vllm_asym_moe.plugin import compat, register
-from vllm_asym_moe.plugin.claims import CLAIMS
+from vllm_asym_moe.plugin.claims import claim_of
+from vllm_asym_moe.plugin.load import Load
 from vllm_asym_moe.plugin.stream import WeightStream
 
 
@@ -67,6 +68,14 @@ def run_layer(layer, vllm_config, x, weights, ids):
         return layer.quant_method.apply(layer, x, weights, ids, None, None).clone()
 
 
+def streamed(module, tensors):
+    """A new load of a module that is no whole model, with all that a model's tensors pass."""
+    if not any(map(claim_of, module.modules())):
+        return tensors
+    stream = WeightStream(module)
+    return stream(tensors, Load(module, stream.source, is_draft=False))
+
+
 class Rank:
     """`layer` are FusedMoEFactory's keywords, and `options` are job's."""
 
@@ -103,10 +112,9 @@ class Rank:
         return self.process()
 
     def feed(self, tensors):
-        """Through the plugin's stream, as a model's tensors come."""
         prefix = f"{self.layer.layer_name}."
         named = ((prefix + name, tensor) for name, tensor in tensors.items())
-        stream = WeightStream(self.runner)(named) if self.layer in CLAIMS else named
+        stream = streamed(self.runner, named)
         list(self.layer.load_weights((name.removeprefix(prefix), t) for name, t in stream))
 
     def process(self):

@@ -1,16 +1,15 @@
-"""Dense layers keep vLLM's method, and get our kernel and our checks."""
+"""Dense layers on our kernel, with our checks."""
 
 import pytest
 import torch
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
-    CompressedTensorsLinearMethod,
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+    CompressedTensorsWNA16,
 )
 
 from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, section
-from tests.plugin.dense import NAME, assert_serves_dense, dense_layer
+from tests.plugin.dense import NAME, OURS, assert_serves_dense, dense_layer, kernel_of
 from tests.plugin.models import Model, save, under
 from tests.plugin.ranks import assert_close, quant_config
-from vllm_asym_moe.plugin.dense.kernel import AsymLinearKernel
 from vllm_asym_moe.plugin.errors import AsymMoEError
 
 INT8 = section(group(8))
@@ -21,8 +20,7 @@ ATTENTION = "model.layers.0.self_attn"
 @pytest.mark.parametrize("platform", ["rocm", "cuda", "cpu"])
 def test_int8_with_zero_points_on_each_platform(platform, dtype):
     layer = assert_serves_dense(INT8, platform, dtype=dtype, bits=8)
-    assert type(layer.quant_method) is CompressedTensorsLinearMethod
-    assert type(layer.scheme.kernel) is AsymLinearKernel
+    assert kernel_of(layer) == OURS
 
 
 @pytest.mark.parametrize("by", ["row", "column"])
@@ -49,10 +47,10 @@ def test_square_zero_points_reach_the_kernel_upright(rows, size):
     weight, x = Weight(rows, 128, size=size), torch.randn(3, 128).half()
     options = dict(dtype=x.dtype, kernel_config__linear_backend="triton")
     layer = dense_layer(section(group(size=size)), weight.tensors(), (rows, 128), **options)
-    if isinstance(layer.scheme.kernel, AsymLinearKernel):
+    if kernel_of(layer) == OURS:
         assert_close(layer(x), x.double() @ weight.values().T)
     else:  # it needs a GPU, and reads them as [groups, rows / 8]
-        assert type(layer.scheme.kernel).__name__ == "TritonW4A16LinearKernel"
+        assert kernel_of(layer) == "TritonW4A16"
         assert torch.equal(layer.weight_zero_point, weight.tensors()["weight_zero_point"].T)
 
 
@@ -62,13 +60,14 @@ def test_a_kernel_may_delete_the_checkpoints_parameters(monkeypatch, log):
     def delete(_, layer):
         del layer.weight_packed
 
-    monkeypatch.setattr(AsymLinearKernel, "process_weights_after_loading", delete)
-    dense_layer(INT8, Weight(64, 128, 8).tensors())
+    monkeypatch.setattr(CompressedTensorsWNA16, "process_weights_after_loading", delete)
+    options = dict(dtype=torch.float16, kernel_config__linear_backend="triton")
+    dense_layer(section(), Weight(64, 128).tensors(), **options)
     assert log() == ["asym_moe is on: no MoE layer is ours; architecture cpu"]
 
 
 def test_with_the_plugin_off_our_kernel_takes_nothing():
-    dense_layer(INT8, None)  # registers it
+    dense_layer(INT8, None)
     with pytest.raises(ValueError, match="Failed to find a kernel"):
         dense_layer(quant_config(INT8, "compressed-tensors"), None)
 
@@ -95,7 +94,7 @@ def test_the_ops_fake_agrees_with_the_op():
         getattr(layer, f"weight_{n}").data for n in ("packed", "scale", "zero_point", "exponent")
     ]
     checks = ("test_schema", "test_faketensor")
-    arguments = (torch.randn(3, 128), *tensors, 64, 8, 32)
+    arguments = (torch.randn(3, 128), *tensors, 64, 8, 32, "auto")
     results = torch.library.opcheck(torch.ops.asym_moe.linear, arguments, test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -131,7 +130,7 @@ def test_a_missing_tensor_is_named(tmp_path, module, suffix):
         ("weight_scale", lambda t: t.repeat(1, 2), "group size disagrees"),
         ("weight_scale", lambda t: t / 0, "not finite"),
         ("weight_packed", lambda t: t.long(), "needs int32"),
-        ("weight_packed", lambda t: t[:32], "does not fit"),
+        ("weight_packed", lambda t: t[:32], r"needs int32 \[64, 32"),
         ("weight_zero_point", lambda t: t.T, "needs int32"),
     ],
 )
@@ -144,5 +143,5 @@ def test_a_damaged_tensor_is_named(by, suffix, damage, cause):
 
 @pytest.mark.parametrize("by", ["row", "column"])
 def test_a_weight_with_too_many_rows(by):
-    with pytest.raises(AsymMoEError, match=f"{NAME}.weight_packed"):
+    with pytest.raises(AsymMoEError, match=rf"{NAME}.weight_\w+ has shape \[128, "):
         dense_layer(INT8, Weight(128, 128, 8).tensors(), by=by)

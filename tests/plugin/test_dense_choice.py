@@ -5,27 +5,22 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.compilation.caching import aot_compile_hash_factors
-from vllm.config import KernelConfig
+from vllm.config import CompilationMode, KernelConfig
 from vllm.model_executor.kernels.linear.mixed_precision import conch
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
 from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, section
-from tests.plugin.dense import NAME, assert_serves_dense, dense_layer
+from tests.plugin.dense import NAME, OURS, assert_serves_dense, dense_layer, kernel_of
 from tests.plugin.models import Model, save, under
 from tests.plugin.platforms import ENVIRONMENT, pretend, rocm_card
 from tests.plugin.ranks import assert_close, quant_config
 from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.plugin import compat
-from vllm_asym_moe.plugin.dense import kernel
-from vllm_asym_moe.plugin.errors import AsymMoEError
+from vllm_asym_moe.plugin.dense import method
 
-OURS, GENERIC, HYBRID, RDNA3 = "Asym", "TritonW4A16", "RDNAHybridW4A16", "RDNA3W4A16"
+GENERIC, HYBRID, RDNA3 = "TritonW4A16", "RDNAHybridW4A16", "RDNA3W4A16"
 FP16 = {"dtype": torch.float16}
 TRITON = {"kernel_config__linear_backend": "triton"}
-
-
-def kernel_of(layer):
-    return type(layer.scheme.kernel).__name__.removesuffix("LinearKernel")
 
 
 def chosen(*form, name="asym_moe", dtype=torch.float16, **options):
@@ -138,26 +133,17 @@ def fail_check(*_, **__):
 
 
 @pytest.mark.parametrize("cause", ["has scales from", "No kernel works"])
-def test_vllms_kernel_gets_the_weights_that_ours_refuses(monkeypatch, log, cause):
-    weight = Weight(64, 128)
+@pytest.mark.parametrize("size", [32, 48], ids=["whole groups", "ragged"])
+def test_weights_that_our_kernel_refuses_are_unpacked(monkeypatch, log, cause, size):
+    weight, x = Weight(64, 128, size=size), torch.randn(3, 128).half()
     if cause == "No kernel works":
-        monkeypatch.setattr(kernel, "check_linear", fail_check)
+        monkeypatch.setattr(method, "check_linear", fail_check)
     else:
         too_wide(weight)
-    layer = dense_layer(section(), weight.tensors(), **FP16)
-    stock = dense_layer(quant_config(name="compressed-tensors"), weight.tensors(), **FP16)
-    assert kernel_of(layer) == GENERIC
-    torch.testing.assert_close(layer.state_dict(), stock.state_dict(), rtol=0, atol=0)
-    warning, _ = log()
-    assert warning.startswith(f"asym_moe leaves dense layers such as {NAME} to vLLM's Triton")
+    layer = dense_layer(section(group(size=size)), weight.tensors(), **FP16)
+    assert_close(layer(x), x.double() @ weight.values().T)
+    (warning,) = (line for line in log() if f"unpacks dense layers such as {NAME}" in line)
     assert cause in warning
-
-
-def test_but_not_a_kernel_that_would_misread_them():
-    if compat.release() >= compat.SQUARE_ZERO_POINTS:
-        pytest.skip("this vLLM reads square zero points rightly")
-    with pytest.raises(AsymMoEError, match="has scales from"):
-        dense_layer(section(), too_wide(Weight(32, 128)).tensors(), (32, 128), **FP16)
 
 
 def loaded_model(folder, **weights):
@@ -174,9 +160,14 @@ def test_a_quantized_output_head(tmp_path):
     assert_close(head.quant_method.apply(head, x), x.double() @ weight.values().T)
 
 
-def test_a_graph_compiled_for_one_kernel_is_not_found_for_the_other(tmp_path):
+def test_a_graph_compiled_for_one_kernel_is_not_found_for_another(tmp_path):
+    def key(**weights):
+        config = loaded_model(tmp_path, **weights).vllm_config
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        assert config.additional_config == {}
+        return aot_compile_hash_factors(config)
+
     weights = Weight(128, 128), Weight(128, 128), too_wide(Weight(128, 128))
-    hashes = [
-        aot_compile_hash_factors(loaded_model(tmp_path, **{NAME: w}).vllm_config) for w in weights
-    ]
-    assert hashes[0] == hashes[1] != hashes[2]
+    first, second, unpacked = (key(**{NAME: weight}) for weight in weights)
+    assert first == second != unpacked
+    assert key() != first

@@ -14,16 +14,14 @@ from vllm.model_executor.layers.linear import (
 from tests.checkpoint.builder import check
 from tests.plugin import families
 from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, pack_by_hand, section
-from tests.plugin.dense import NAME, dense_layer
+from tests.plugin.dense import NAME, OURS, dense_layer, kernel_of, load_dense
 from tests.plugin.models import Model, completed, config_of, save, under
 from tests.plugin.platforms import rocm_card
 from tests.plugin.ranks import assert_close, job, process_groups, quant_config
 from tests.plugin.test_handover import hands_over
 from tests.plugin.twins import compress
 from tests.plugin.writers import WRITERS, Awq, CompressedTensors, fit
-from vllm_asym_moe.plugin.dense.kernel import AsymLinearKernel
 from vllm_asym_moe.plugin.errors import AsymMoEError
-from vllm_asym_moe.plugin.stream import WeightStream
 from vllm_asym_moe.tools.bench import dense_cases
 from vllm_asym_moe.tools.bench.cases import LayerShape
 from vllm_asym_moe.tools.bench.workload import workload_of
@@ -43,12 +41,7 @@ def streamed(config, parts, rows, columns, rank=0, ranks=1, dtype=torch.float32)
             layer = MergedColumnParallelLinear(columns, [rows] * len(parts), prefix=NAME, **common)
         else:
             layer = RowParallelLinear(columns, rows, reduce_results=False, prefix=NAME, **common)
-        stream = WeightStream(layer)
-        for index, tensors in enumerate(parts):
-            for name, tensor in stream(under(NAME, tensors).items()):
-                parameter = getattr(layer, name.rpartition(".")[2])
-                parameter.weight_loader(parameter, tensor, *[index] * (len(parts) > 1))
-        layer.quant_method.process_weights_after_loading(layer)
+        load_dense(layer, *parts)
     return layer
 
 
@@ -118,7 +111,7 @@ def test_glm_airs_down_projections(columns, ranks, width, size):
     ):
         layer = dense_layer(G128, tensors, shape, rank=rank, size=ranks)
         assert_close(layer(own), own.double() @ values.T)
-        layout = layer.scheme.kernel.layout
+        layout = layer.quant_method.layout
         assert (layout.columns, layout.group_size, layout.bits) == (width, size, 4)
 
 
@@ -134,7 +127,7 @@ def test_bench_and_tune_take_the_servers_layout(ranks, reordered, bits, monkeypa
     weight = Weight(64, SHARED, bits, 128, order=1 if reordered else None)
     config = WRITERS["compressed-tensors"].section(bits, 128, reordered=reordered)
     layer = streamed(config, [weight.tensors()], 64, SHARED, ranks - 1, ranks)
-    assert workload.packed.layout == layer.scheme.kernel.layout
+    assert workload.packed.layout == layer.quant_method.layout
 
 
 @pytest.mark.parametrize(("ranks", "pads"), [(2, False), (4, False), (8, True)])
@@ -159,11 +152,11 @@ def test_torch_compile_sees_padding_only_where_no_group_divides_the_share(ranks,
 def test_hip_kernels_keep_whole_groups_and_get_no_split_one():
     def kernel(columns):
         config = section(group(size=128, symmetric=True))
-        return dense_layer(config, None, (64, columns), size=2, dtype=torch.float16).scheme.kernel
+        return kernel_of(dense_layer(config, None, (64, columns), size=2, dtype=torch.float16))
 
     with rocm_card("gfx1100"):
-        assert type(kernel(1536)).__name__ == "RDNA3W4A16LinearKernel"
-        assert isinstance(kernel(SHARED), AsymLinearKernel)
+        assert kernel(1536) == "RDNA3W4A16"
+        assert kernel(SHARED) == OURS
 
 
 def test_another_ranks_scales_do_not_count_against_the_range():
@@ -267,7 +260,7 @@ def test_a_ragged_embedding_is_unpacked(tmp_path, log):
     config = section(group(), group(size=48, symmetric=True, targets=[name]))
     model = Model(save(tmp_path, tensors, quantization_config=config))
     assert torch.equal(model.module.get_submodule(name).weight, weight.values())
-    assert any("no embedding with a ragged last group" in line for line in log())
+    assert any("no embedding in int4 g48 symmetric for rows of 128" in line for line in log())
 
 
 @pytest.mark.parametrize("mode", ["direct", "layerwise"])

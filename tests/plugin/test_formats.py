@@ -122,6 +122,7 @@ def test_a_model_that_passes_its_own_share_of_a_stack():
     tensors, inputs, total = experts.tensors(), experts.inputs(), 0
     for index in range(2):
         rank = Rank(experts, None, index, 2, {"parallel_config__enable_expert_parallel": True})
+        rank.feed({})
         for shard, name in zip(("w1", "w3", "w2"), experts.names, strict=True):
             for suffix in ("weight_packed", "weight_scale", "weight_zero_point"):
                 param = getattr(rank.layer, f"{'w2' if shard == 'w2' else 'w13'}_{suffix}")

@@ -35,7 +35,7 @@ def test_the_entry_point_registers_and_can_run_twice():
 @pytest.mark.parametrize(
     ("platform", "symmetric", "flag", "chosen"),
     [
-        ("rocm", False, None, OURS),
+        ("rocm", False, None, "asym_moe_auto"),
         ("rocm", False, OURS, OURS),
         ("rocm", False, STOCK, STOCK),
         ("rocm", True, None, STOCK),

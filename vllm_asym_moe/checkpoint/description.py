@@ -14,6 +14,7 @@ from vllm_asym_moe.checkpoint.model_config import declared_size, declared_sizes,
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module, group_tensors
 from vllm_asym_moe.checkpoint.names import DRAFT, SPEECH, Towers, is_host_table
 from vllm_asym_moe.checkpoint.schemes import SchemeFinder
+from vllm_asym_moe.formats import scaled_bytes
 from vllm_asym_moe.formats.base import CheckpointError, WeightSpec
 from vllm_asym_moe.formats.config import QuantConfig
 from vllm_asym_moe.formats.detect import find_section, parse_section
@@ -102,9 +103,14 @@ def first_of(problems: list[str], shown: int = 10) -> str:
 
 
 def _describe_dense(module: Module, finder: SchemeFinder) -> list[str]:
-    classes = ("Embedding",) if module.is_embedding else ("Linear",)
-    problems = finder.assign(module, None, [module.name], classes)
-    if module.scheme and module.scheme.unsupported and (module.is_router or module.is_embedding):
+    if finder.is_undeclared_fp8(module):
+        module.scheme, problems = scaled_bytes.UNDECLARED_FP8, list[str]()
+    else:
+        problems = finder.assign(module, None, [module.name], module.classes)
+    if module.scheme and module.scheme.is_bytes and not problems:
+        shapes = {suffix: module.shape(suffix) for suffix in module.tensors}
+        problems += filter(None, [scaled_bytes.problem(module.name, shapes)])
+    if module.scheme and not module.scheme.can_unpack and (module.is_router or module.is_embedding):
         problems.append(
             f"{module.name} cannot be served: vLLM may build it unquantized, and we cannot "
             f"unpack it, because {module.scheme.unsupported}. Leave it unquantized."

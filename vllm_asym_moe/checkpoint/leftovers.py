@@ -1,4 +1,4 @@
-"""Small tensors whose values headers cannot show: idle ones, and those that a format can get wrong.
+"""Small tensors whose values headers cannot show: unused ones, and doubtful zero points.
 
 The plugin checks them as it loads them. The commands read them here.
 """
@@ -21,7 +21,7 @@ def check_leftovers(checkpoint: Checkpoint) -> None:
         if module.spec and not module.spec.scheme.unsupported
         for suffix in (format.zero, format.group_index)
         if suffix in module.tensors
-        if suffix == format.group_index or module.spec.is_idle(suffix) or format.may_be_ambiguous
+        if suffix == format.group_index or module.spec.is_unused(suffix) or format.may_be_ambiguous
     )
     for module, spec, suffix in islice(
         stored, None if isinstance(location, Folder) else SAMPLED_TENSORS

@@ -37,6 +37,15 @@ class Module:
         return _EMBEDDING.fullmatch(self.leaf) is not None
 
     @property
+    def is_head(self) -> bool:
+        return self.leaf in ("lm_head", "head", "output")
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """What a config may call a dense module, besides its name."""
+        return ("Embedding",) if self.is_embedding else ("Linear",)
+
+    @property
     def is_router(self) -> bool:
         return _ROUTER.fullmatch(self.name) is not None
 

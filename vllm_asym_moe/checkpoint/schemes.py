@@ -38,6 +38,13 @@ class SchemeFinder:
         narrow = weight.dtype in _NARROW_DTYPES and len(weight.shape) > 1
         return narrow or format.codes in module.tensors or format.scale in module.tensors
 
+    def is_undeclared_fp8(self, module: Module) -> bool:
+        """As it is left where the experts of an FP8 model were quantized afterwards."""
+        weight = module.tensors.get(WEIGHT)
+        declared = any(each.is_float and each.is_bytes for each in self._schemes)
+        is_fp8 = weight is not None and weight.dtype == "F8_E4M3"
+        return is_fp8 and not (declared and self._format.scale in module.tensors)
+
     def assign(
         self, module: Module, size: Size | None, spellings: Iterable[str], classes: Collection[str]
     ) -> list[str]:

@@ -34,8 +34,8 @@ class Codes:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The weights, [E, N, K]."""
         columns = self.codes.shape[-1]
-        size = self.group_size or columns
         lead = self._lead
+        size = min(self.group_size or columns, lead + columns)  # a group may be wider than the row
         grouped = F.pad(self.codes, (lead, -(lead + columns) % size)).unflatten(-1, (-1, size))
         weights = grouped.to(dtype).sub_(self.zero[..., None]).mul_(self.scale[..., None].to(dtype))
         return weights.flatten(-2)[..., lead : lead + columns]

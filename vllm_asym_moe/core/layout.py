@@ -202,10 +202,15 @@ class PackedExperts:
         return self.gate_up.nbytes + self.down.nbytes + order_bytes
 
 
+def held_bits(bits: int) -> int:
+    """The kernels read codes of 4 or 8 bits."""
+    return 4 if bits <= 4 else 8
+
+
 def plan_matrix(rows: int, columns: int, schemes: Iterable[Scheme]) -> MatrixLayout:
     """The layout that holds all of `schemes` without loss: the widest width, the finest group."""
     schemes = list(schemes)
-    bits = 4 if max(scheme.bits for scheme in schemes) <= 4 else 8
+    bits = held_bits(max(scheme.bits for scheme in schemes))
     group_size = _common_group(schemes) or round_up(columns, COLUMN_MULTIPLE)
     return MatrixLayout(rows, columns, bits, group_size)
 
@@ -236,8 +241,12 @@ def plan_experts(
         """Without gaps, so that a change of strides renames no tuning file."""
         return layout.gate_up.used_bytes + layout.down.used_bytes
 
-    sizes = [size for size in range(common, 0, -GROUP_MULTIPLE) if common % size == 0]
-    return min(map(with_group, sizes), key=used_bytes) if sizes else with_group(None)
+    return min(map(with_group, finer_sizes(common)), key=used_bytes) if common else with_group(None)
+
+
+def finer_sizes(group_size: int) -> list[int]:
+    """The group sizes that can hold a weight of this one, the largest first."""
+    return [size for size in range(group_size, 0, -GROUP_MULTIPLE) if group_size % size == 0]
 
 
 def _common_group(schemes: list[Scheme]) -> int:

@@ -86,12 +86,15 @@ def pack_experts(
     return out
 
 
-def pack_linear(weight: QuantizedWeight) -> PackedMatrix:
-    """Convert a dense layer's weight, given as a stack of one expert, for `linear`."""
+def pack_linear(weight: QuantizedWeight, layout: MatrixLayout | None = None) -> PackedMatrix:
+    """Convert a dense layer's weight, given as a stack of one expert, for `linear`.
+
+    A share that starts or ends inside a group needs the `layout` of its window.
+    """
     check_type("weight", weight, QuantizedWeight)
     shape, device = (1, weight.rows, weight.columns), weight.packed.device
-    stacks = [_checked("weight", [weight], shape, 0, device)]
-    layout = plan_matrix(weight.rows, weight.columns, [weight.scheme])
+    stacks = [_checked("weight", [weight], shape, weight.first_column if layout else 0, device)]
+    layout = layout or plan_matrix(weight.rows, weight.columns, [weight.scheme])
     _check_span("weight", stacks[0], layout.bits)
     matrix = _allocate(layout, stacks, 1, device)
     _fill(matrix, stacks, 0)

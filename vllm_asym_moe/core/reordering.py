@@ -18,13 +18,11 @@ def column_order(group_index: torch.Tensor) -> torch.Tensor:
     return group_index.argsort(stable=True)
 
 
-def take_codes(
-    words: torch.Tensor, bits: int, count: int, index: torch.Tensor, held_bits: int
-) -> torch.Tensor:
-    """int32 [rows, words] of `count` codes -> those at `index`, packed at `held_bits`."""
-    per_word = 32 // held_bits
-    if bits != held_bits or len(index) % per_word or len(words) % per_word:
-        return pack_codes(unpack_codes(words, bits, count)[:, index], held_bits)
+def take_codes(words: torch.Tensor, bits: int, count: int, index: torch.Tensor) -> torch.Tensor:
+    """int32 [rows, words] of `count` codes -> those at `index`."""
+    per_word = 32 // bits
+    if bits not in (4, 8) or len(index) % per_word or len(words) % per_word:
+        return pack_codes(unpack_codes(words, bits, count)[:, index], bits)
     # Packed along the rows instead, a column is a run of memory.
     width = len(words) // per_word
     squares = words.T.clone(memory_format=torch.contiguous_format).view(-1, per_word, width)

@@ -10,6 +10,12 @@ from vllm_asym_moe.core.bitpack import as_unsigned, has_padded_words, packed_wid
 from vllm_asym_moe.core.codes import Codes, group_count
 
 GROUP_MULTIPLE = 16
+MAX_GROUP_SIZE = 2**16
+GROUP_SIZES = f"a multiple of {GROUP_MULTIPLE} up to {MAX_GROUP_SIZE:,}"
+
+
+def is_group_size(size: int) -> bool:
+    return 0 < size <= MAX_GROUP_SIZE and size % GROUP_MULTIPLE == 0
 
 
 class Scheme(NamedTuple):
@@ -50,10 +56,9 @@ class QuantizedWeight:
         if self.bits not in range(2, 9):
             raise ValueError(f"bits must be 2 to 8, got {self.bits}")
         size = self.group_size
-        if size is not None and (size <= 0 or size % GROUP_MULTIPLE):
+        if size is not None and not is_group_size(size):
             raise ValueError(
-                f"group_size must be a positive multiple of {GROUP_MULTIPLE}, or None for one "
-                f"scale a row; got {size}"
+                f"group_size must be {GROUP_SIZES}, or None for one scale a row; got {size}"
             )
         if self.packed.dtype != torch.int32 or self.packed.ndim != 3 or 0 in self.packed.shape[1:]:
             raise ValueError(f"packed must be int32 [experts, N, words], got {_show(self.packed)}")

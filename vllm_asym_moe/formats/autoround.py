@@ -29,7 +29,9 @@ def parse(section: Mapping[str, Any]) -> QuantConfig:
         where = f"extra_config[{key[:80]!r}]"
         target = f"re:.*?(?:{key})" if _PATTERN.search(key) else key
         given = {name: each for name, each in mapping(changes, where).items() if each is not None}
-        if field(settings := {**section, **given}, "bits", int, where) >= _UNQUANTIZED_BITS:
+        settings = {**section, **given}
+        in_fp8 = settings.get("bits") == 8 and "fp" in str(settings.get("data_type"))
+        if in_fp8 or field(settings, "bits", int, where) >= _UNQUANTIZED_BITS:
             ignore.append(target)
         else:
             overrides[target] = _scheme(settings, packing, where)

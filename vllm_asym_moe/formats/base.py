@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -109,9 +109,13 @@ class WeightScheme:
         return Scheme(self.bits, self.group_size)
 
     @property
-    def widened(self) -> "WeightScheme":
-        """At 4 or 8 bits. The codes stay as they are, so their middle becomes a zero point."""
-        return replace(self, bits=4 if self.bits <= 4 else 8, symmetric=False)
+    def is_bytes(self) -> bool:
+        """Its `weight` is plain FP8 or int8, which `scaled_bytes` can unpack."""
+        return self.format is None and self.bits == 8 and self.symmetric
+
+    @property
+    def can_unpack(self) -> bool:
+        return self.is_bytes or not self.unsupported
 
     @property
     def required(self) -> tuple[str, ...]:
@@ -122,7 +126,7 @@ class WeightScheme:
         return (*values, format.group_index) if self.reordered else values
 
     def holds(self, suffix: str) -> bool:
-        """Whether a weight may have such a tensor, be it required or idle."""
+        """Whether a weight may have such a tensor, be it required or unused."""
         format = self.format
         assert format is not None
         own = (format.codes, format.scale, format.zero, format.group_index, format.shape)
@@ -160,7 +164,7 @@ class WeightSpec:
     def required(self) -> tuple[str, ...]:
         return self.scheme.required
 
-    def is_idle(self, suffix: str) -> bool:
+    def is_unused(self, suffix: str) -> bool:
         """Whether a tensor with this suffix may be stored and plays no part."""
         return self.scheme.holds(suffix) and suffix not in self.required
 
@@ -186,13 +190,23 @@ class WeightSpec:
             message += f": the config's group size disagrees with its {groups} groups a row"
         return message
 
-    def check(self, name: str, suffix: str, tensor: torch.Tensor) -> None:
-        """Raises CheckpointError for a tensor of the wrong form or values."""
+    def check(
+        self, name: str, suffix: str, tensor: torch.Tensor, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """Raises CheckpointError for a tensor of the wrong form or values.
+
+        `dtype` is the one that the model computes in.
+        """
         problem = self.form_problem(suffix, tensor.dtype, tensor.shape)
-        if not problem and not tensor.is_meta:
+        if not problem:
             problem = self.format.value_problem(suffix, tensor, self)
         if problem:
             raise CheckpointError(f"{name} {problem}. {REDOWNLOAD}.")
+        is_narrowed = suffix in (self.format.scale, BIAS) and dtype == torch.float16 != tensor.dtype
+        if is_narrowed and (largest := tensor.abs().max().item()) > torch.finfo(dtype).max:
+            raise CheckpointError(
+                f"{name} holds {largest:g}, and float16 ends at 65504. Serve with --dtype bfloat16."
+            )
 
 
 def _same_counts(groups: torch.Tensor, wanted: torch.Tensor) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from vllm_asym_moe.core.shard import ExpertsShape
+from vllm_asym_moe.core.share import ExpertsShape
 from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
 from vllm_asym_moe.formats.config import QuantConfig
 

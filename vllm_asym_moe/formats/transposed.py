@@ -8,7 +8,7 @@ import torch
 
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.codes import Codes
-from vllm_asym_moe.core.weight import GROUP_MULTIPLE
+from vllm_asym_moe.core.weight import GROUP_SIZES, is_group_size
 from vllm_asym_moe.formats.base import (
     FLOATS,
     CheckpointError,
@@ -96,8 +96,8 @@ def check_settings(settings: Mapping[str, Any], method: str, where: str) -> None
 def group_size(settings: Mapping[str, Any], method: str, where: str) -> int | None:
     """None: one scale a row."""
     size = field(settings, "group_size q_group_size", int, where)
-    if size != -1 and (size <= 0 or size % GROUP_MULTIPLE):
-        raise not_decoded(method, f"has groups of {size}, not -1 or a multiple of {GROUP_MULTIPLE}")
+    if size != -1 and not is_group_size(size):
+        raise not_decoded(method, f"has groups of {size}, not -1 or {GROUP_SIZES}")
     return None if size == -1 else size
 
 

@@ -3,6 +3,7 @@
 from functools import cache
 
 NAME = "asym_moe"
+BY_DEFAULT = "asym_moe_auto"  # what vLLM calls the method where no flag has asked for it
 
 
 @cache  # vLLM may load its plugins more than once in a process
@@ -22,8 +23,9 @@ def register() -> None:
             logger.warning("%s", warning)
         from vllm.model_executor.layers.quantization import register_quantization_config
 
-        from vllm_asym_moe.plugin.config import AsymMoEConfig
+        from vllm_asym_moe.plugin.config import AsymMoEConfig, AutoConfig
 
         register_quantization_config(NAME)(AsymMoEConfig)
+        register_quantization_config(BY_DEFAULT)(AutoConfig)
     except Exception:
         logger.exception("%s is off: it cannot be loaded into this vLLM", NAME)

@@ -1,10 +1,13 @@
-"""Every difference between the vLLM releases that we serve on.
+"""Every difference between the vLLM releases that we serve on, and every private name of vLLM's.
 
 `check` reads this where vLLM may be absent, so each function imports what it needs.
 """
 
 import re
+from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
 Release = tuple[int, ...]
@@ -15,8 +18,20 @@ OLDEST_VLLM, NEWEST_VLLM = (0, 25), (0, 36)
 EXPERT_ZERO_POINTS_ON_ROCM = (0, 29)  # the Triton MoE kernel is given zero points
 SQUARE_ZERO_POINTS = (0, 29)  # the dense Triton kernel no longer guesses their orientation
 NO_REORDERING = (0, 30)  # a config with `actorder: group` does not parse
-DENSE_ODD_ZERO_POINTS = (0, 31)  # dense layers of other widths than 4 and 8 may have them
 DATA_PARALLEL_LORA = (0, 36)  # ranks that exchange tokens are known to hold the same adapters
+
+# vLLM's kernels, by the names of their classes.
+# Dense ones in Triton alone, for any card. Not the hybrid ones for RDNA, which decode in HIP.
+GENERIC_DENSE_KERNELS = ("TritonW4A16LinearKernel", "ConchLinearKernel")
+GENERIC_EXPERTS, W8A8_EXPERTS = "TritonWNA16Experts", "TritonExperts"
+_HIP_KERNEL = re.compile(r"rdna|aiter|flydsl", re.IGNORECASE)
+# The methods with which these families' loaders reorder the rows of queries and keys. Each takes a
+# tensor's name and the tensor, and returns both.
+_ROTARY_HOOKS = {
+    "Llama4ForCausalLM": "permute_qk_weight_for_rotary",
+    "MistralForCausalLM": "maybe_remap_mistral",
+}
+_DIRECT = "vllm.model_executor.model_loader.reload.direct"
 
 
 def parse_release(version: str) -> Release:
@@ -48,8 +63,9 @@ def download(model: str, revision: str | None, load_config: Any) -> str:
     from vllm.config import LoadConfig
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-    settings = ("load_format", "download_dir", "ignore_patterns")
-    loader = DefaultModelLoader(LoadConfig(**{key: getattr(load_config, key) for key in settings}))
+    settings = {key: getattr(load_config, key) for key in ("download_dir", "ignore_patterns")}
+    files = load_config.load_format.replace("runai_streamer", "safetensors")
+    loader = DefaultModelLoader(LoadConfig(load_format=files, **settings))
     return loader._prepare_weights(model, None, revision, True, None)[0]
 
 
@@ -71,6 +87,23 @@ def projection_names(layer: Any) -> tuple[str, ...]:
 def expert_map(layer: Any) -> Any:
     """On 0.27 with AITER on, `layer.expert_map` is a 0/1 mask instead."""
     return layer._expert_map
+
+
+def routing_tables(layer: Any) -> Any:
+    return layer._expert_routing_tables()
+
+
+def ends_in_padding(layer: Any, parent: Any) -> bool:
+    """Whether a merged layer's last part is no checkpoint's. Before 0.35 only its parent knows."""
+    sizes = ((layer, "padding_size"), (parent, "pad_size"), (parent, "in_proj_padding"))
+    padding = next(filter(None, (getattr(holder, name, 0) for holder, name in sizes)), 0)
+    return padding > 0 and layer.output_partition_sizes[-1] == padding
+
+
+def is_requantized() -> bool:
+    """Whether --quantization-config will quantize the layer that is being built once more."""
+    name = "vllm.model_executor.layers.quantization.online.requantization"
+    return find_spec(name) is not None and import_module(name).is_requantization_source()
 
 
 def takes_adapters(layer: Any, vllm_config: Any) -> bool:
@@ -110,22 +143,54 @@ def misreads_zero_points(kernel: Any) -> bool:
     return kernel.config.zero_points and groups == rows // 8
 
 
-def tensor_renames(model_type: str, wants_w1: bool) -> dict[re.Pattern[str], str]:
+def tensor_renames(model: Any, model_type: str, wants_w1: bool) -> dict[re.Pattern[str], str]:
     """Rewrites of published tensor names into those that this release's loaders know."""
     renames, pairs = {}, [("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")]
-    if model_type == "granitemoe":
-        from vllm.model_executor.models.granitemoe import GraniteMoeModel
-
-        # Granite's first loader has names of its own, whatever its MoE layer says.
-        if hasattr(GraniteMoeModel, "hf_to_vllm_mapper"):
-            pairs = [(new, old) for old, new in pairs]
-        else:
+    if model_type in ("granitemoe", "granitemoehybrid"):
+        # Granite's first loaders have names of their own, whatever its MoE layer says.
+        has_mapper = any(hasattr(type(each), "hf_to_vllm_mapper") for each in model.children())
+        if not has_mapper:
             renames[re.compile(r"\.router\.weight$")] = ".router.layer.weight"
+        if has_mapper or model_type == "granitemoehybrid":
+            pairs = [(new, old) for old, new in pairs]
     elif not wants_w1:
         pairs = []
     return renames | {
         re.compile(rf"(\bexperts\.\d+)\.{old}\."): rf"\1.{new}." for old, new in pairs
     }
+
+
+def mend_expert_mapping(model: Any) -> None:
+    """On 0.27, Granite 4's table of experts' tensors names parameters that have since moved."""
+    for module in model.modules():
+        if type(module).__name__ == "GraniteMoeHybridModel" and hasattr(
+            module, "get_expert_mapping"
+        ):
+            table = [
+                (name.replace(".experts.w", ".experts.routed_experts.w"), *rest)
+                for name, *rest in module.get_expert_mapping()
+            ]
+            module.get_expert_mapping = table.copy
+
+
+def is_model(module: Any) -> bool:
+    kind = type(module)
+    has_interface = hasattr(kind, "embed_input_ids") or hasattr(kind, "compute_logits")
+    return has_interface and hasattr(kind, "load_weights")
+
+
+def rotary_hook(model: Any) -> Any:
+    """The model's method for that, if it has one. Raises AttributeError if it was renamed."""
+    for module in model.modules():
+        for kind, name in _ROTARY_HOOKS.items():
+            if hasattr(type(module), name) or type(module).__name__ == kind:
+                return getattr(module, name)
+    return None
+
+
+def is_hip(kernel: type) -> bool:
+    """Compiled for AMD's cards, and not by Triton."""
+    return _HIP_KERNEL.search(kernel.__name__) is not None
 
 
 def backend_names(option: str) -> tuple[str, ...]:
@@ -181,3 +246,64 @@ def moe_factory() -> Any:
     from vllm.model_executor.layers import fused_moe
 
     return getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
+
+
+def compiled_graph_keys(vllm_config: Any) -> dict[str, str]:
+    """Inductor's table of extra cache keys, which vLLM's own key for a graph covers too."""
+    settings = vllm_config.compilation_config.inductor_compile_config
+    return settings.setdefault("unsafe_marked_cacheable_functions", {})
+
+
+def prefetches_weights() -> bool:
+    from vllm.model_executor.offloader import PrefetchOffloader, get_offloader
+
+    return isinstance(get_offloader(), PrefetchOffloader)
+
+
+def reads_files(weights: Any) -> bool:
+    """Whether these tensors come from vLLM's own reader of a checkpoint."""
+    return getattr(weights, "__name__", None) == "get_all_weights"
+
+
+def reloads_directly(model: Any) -> bool:
+    """In place, with all layers repacked at the end. Otherwise an update goes layer by layer."""
+    return find_spec(_DIRECT) is not None and import_module(_DIRECT).reloads_directly(model)
+
+
+def update_has_begun(model: Any, at_layerwise_end: Callable[[], None]) -> bool:
+    """Whether vLLM has begun an update since we last asked. It tells a model of neither end."""
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    if vars(model).get("_direct_reload_begun") is True:
+        model._direct_reload_begun = "and the plugin knows"  # vLLM reads only its truth
+        return True
+    # A layerwise update opens a record for each module. One without tensors has no use for it.
+    bare = next(each for each in model.modules() if not (each._parameters or each._buffers))
+    if not (record := layerwise.get_layerwise_info(bare)).can_load():
+        return False
+
+    class Witness(layerwise.LayerReloadingInfo):
+        def reset(self) -> None:  # vLLM calls this before it repacks the layers that still wait
+            super().reset()
+            at_layerwise_end()
+
+    layerwise.LAYERWISE_INFO[bare] = Witness(record.restore_metadata, record.restore_device)
+    for layer in model.modules():
+        # vLLM would mix what it has kept of a failed update into this one.
+        if (kept := layerwise.get_layerwise_info(layer)).loaded_weights:
+            kept.loaded_weights.clear()
+            layerwise.restore_layer_on_meta(layer, kept)
+            layerwise.initialize_online_processing(layer)
+    return True
+
+
+def missing_private_name() -> str | None:
+    """One of those that would otherwise change without an error."""
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    if not hasattr(DefaultModelLoader, "get_all_weights"):
+        return "get_all_weights"
+    begun = SimpleNamespace(_direct_reload_begun=True)
+    if find_spec(_DIRECT) and not import_module(_DIRECT).direct_reload_active(begun):
+        return "_direct_reload_begun"
+    return None

@@ -1,35 +1,30 @@
 """The `asym_moe` quantization config: which checkpoints we take, and how each layer is built."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
-from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
-    CompressedTensorsWNA16,
-)
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from vllm_asym_moe.core.layout import ExpertsLayout
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
 from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
 from vllm_asym_moe.formats.config import Patterns, QuantConfig
-from vllm_asym_moe.formats.detect import SECTION_FILES, parse_section, section_apart
-from vllm_asym_moe.plugin import NAME, compat, support
-from vllm_asym_moe.plugin.claims import CLAIMS, DenseClaim, ExpertsClaim
-from vllm_asym_moe.plugin.dense.claim import claim_dense
+from vllm_asym_moe.formats.detect import parse_section, section_apart
+from vllm_asym_moe.plugin import BY_DEFAULT, NAME, compat, support
+from vllm_asym_moe.plugin.claims import DenseClaim, ExpertsClaim, claim_of
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.matching import Matcher
-from vllm_asym_moe.plugin.moe.claim import claim_experts
-from vllm_asym_moe.plugin.source import Origin, Source, open_source
+from vllm_asym_moe.plugin.source import PRESHARDED, Origin, Source, open_source, read_json
 from vllm_asym_moe.plugin.summary import Summary
 
 
@@ -41,9 +36,11 @@ class AsymMoEConfig(CompressedTensorsConfig):
     so a model that we do not take never loads them.
     """
 
+    is_asked_for = True  # by the flag
     summary: Summary
+    experts_layouts: set[ExpertsLayout]  # of the layers so far
     _stored: QuantConfig  # in the files' names
-    _renamed: QuantConfig  # in vLLM's
+    renamed: QuantConfig  # in vLLM's
     _vllm_schemes: dict[WeightScheme, dict[str, Any]]  # vLLM's own record of each of our schemes
     _mappers: tuple[Any, ...] = ()
     _origin: Origin | None = None
@@ -56,10 +53,8 @@ class AsymMoEConfig(CompressedTensorsConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None
     ) -> str | None:
-        if user_quant == NAME:  # or another method would take the checkpoint without a word
-            return NAME
-        by_default = user_quant is None and current_platform.is_rocm()
-        return NAME if by_default and compressed_tensors.has_zero_points(hf_quant_cfg) else None
+        # For any format, or another method would take the checkpoint without a word.
+        return NAME if user_quant == NAME else None
 
     @classmethod
     def get_config_filenames(cls) -> list[str]:
@@ -87,8 +82,8 @@ class AsymMoEConfig(CompressedTensorsConfig):
         with reported(Exception, about=about):
             self = super().from_config({**config, "config_groups": groups})
             self._vllm_schemes = {s: _vllm_scheme(g, config.get("format")) for s, g in left.items()}
-        self._stored = self._renamed = parsed
-        self.summary = Summary()
+        self._stored = self.renamed = parsed
+        self.summary, self.experts_layouts = Summary(), set()
         return self
 
     def maybe_update_config(
@@ -96,10 +91,8 @@ class AsymMoEConfig(CompressedTensorsConfig):
     ) -> None:
         """The headers are read later, by each worker: only then is `--load-format` known."""
         if not hasattr(self, "_stored"):
-            with reported(ValueError, about=f"cannot read {' or '.join(SECTION_FILES)}"):
-                section = section_apart(
-                    lambda file: get_hf_file_to_dict(file, model_name, revision)
-                )
+            with reported(ValueError, about="cannot read the quantization config"):
+                section = section_apart(partial(read_json, model_name, revision))
             if section is None:
                 raise AsymMoEError(
                     "this checkpoint is not quantized: its config.json has no "
@@ -114,7 +107,7 @@ class AsymMoEConfig(CompressedTensorsConfig):
         """Rename our patterns from the checkpoint's modules to vLLM's, by vLLM's own rules."""
         super().apply_vllm_mapper(hf_to_vllm_mapper)
         self._mappers += (hf_to_vllm_mapper,)
-        self.__dict__.pop("_matcher", None)
+        self.__dict__.pop("matcher", None)
         self._watch_models()
 
         def renamed(targets: dict[str, Any], ignore: Patterns) -> tuple[dict[str, Any], Patterns]:
@@ -122,12 +115,12 @@ class AsymMoEConfig(CompressedTensorsConfig):
             scratch.apply_vllm_mapper(hf_to_vllm_mapper)
             return scratch.target_scheme_map, Patterns(scratch.ignore)
 
-        old = self._renamed
+        old = self.renamed
         by_target, ignore = renamed(dict(old.by_target), old.ignore)
         pairs = (
             renamed(dict.fromkeys(names.entries), skipped) for names, skipped in old.transforms
         )
-        self._renamed = replace(
+        self.renamed = replace(
             old,
             by_target=by_target,
             targets=Patterns(by_target, in_order=old.targets.in_order),
@@ -136,25 +129,27 @@ class AsymMoEConfig(CompressedTensorsConfig):
         )
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        from vllm_asym_moe.plugin.dense.build import dense_method
+        from vllm_asym_moe.plugin.moe.build import experts_method
+
         self._watch_models()
-        self._source.check_layer(prefix)
+        self.source.check_layer(prefix)
         if isinstance(layer, RoutedExperts):
-            return self._experts_method(layer, prefix)
+            return experts_method(self, layer, prefix)
         if isinstance(layer, LinearBase | VocabParallelEmbedding):
-            CLAIMS[layer] = claim_dense(
-                layer,
-                prefix,
-                self._source,
-                self._matcher,
-                self.packed_modules_mapping,
-                lambda: self._configured_scheme(layer, prefix),
-            )
+            return dense_method(self, layer, prefix)
+        return self.vllm_method(layer, prefix)
+
+    def vllm_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        """The method that vLLM has for the layer, in the scheme of its claim."""
         return super().get_quant_method(layer, prefix)
 
-    def get_scheme_dict(self, layer: torch.nn.Module, layer_name: str | None = None) -> Any:
-        match CLAIMS.get(layer):
-            case DenseClaim(built=scheme):
-                pass
+    def get_scheme_dict(self, layer: torch.nn.Module | None, layer_name: str | None = None) -> Any:
+        if layer is None:  # Qwen4 asks about its n-gram table, which keeps a form of its own
+            return None
+        match claim_of(layer):
+            case DenseClaim(scheme=scheme, method=method):
+                scheme = None if method else scheme
             case ExpertsClaim(schemes=schemes):
                 scheme = schemes.distinct[0] if schemes else None
             case _:
@@ -163,27 +158,20 @@ class AsymMoEConfig(CompressedTensorsConfig):
             self._vllm_schemes[scheme] = _vllm_scheme(compressed_tensors.group_of(scheme), None)
         return scheme and self._vllm_schemes[scheme]
 
-    def get_scheme(self, layer: torch.nn.Module, layer_name: str | None = None) -> Any:
-        from vllm_asym_moe.plugin.dense.kernel import register_kernel
-        from vllm_asym_moe.plugin.dense.scheme import CheckedWNA16
-
-        with reported(ValueError, NotImplementedError, about=f"vLLM cannot serve {layer_name}"):
-            scheme = super().get_scheme(layer, layer_name)
-        claim = CLAIMS.get(layer)
-        if type(scheme) is not CompressedTensorsWNA16 or not isinstance(claim, DenseClaim):
-            return scheme
-        if claim.scheme is None or claim.scheme.format is None:
-            return scheme
-        register_kernel(AsymMoEConfig)
-        return CheckedWNA16(scheme, claim, self.summary)
+    def configured_scheme(self, layer: torch.nn.Module, prefix: str) -> WeightScheme | None:
+        """What the config alone says, by vLLM's own matching of its layers' names and classes."""
+        with reported(ValueError, about=f"vLLM cannot serve {prefix}"):
+            record = super().get_scheme_dict(layer, prefix) or {}
+        targets = (name for name, each in self.target_scheme_map.items() if each is record)
+        return self.renamed.by_target.get(next(targets, ""))
 
     @cached_property
-    def _source(self) -> Source:
+    def source(self) -> Source:
         return open_source(self._origin, self._stored, get_current_vllm_config())
 
     @cached_property
-    def _matcher(self) -> Matcher | None:
-        checkpoint = self._source.checkpoint
+    def matcher(self) -> Matcher | None:
+        checkpoint = self.source.checkpoint
         return Matcher(checkpoint, self._mappers) if checkpoint else None
 
     def _watch_models(self) -> None:
@@ -191,26 +179,25 @@ class AsymMoEConfig(CompressedTensorsConfig):
 
         watch_models(AsymMoEConfig)
 
-    def _configured_scheme(self, layer: torch.nn.Module, prefix: str) -> WeightScheme | None:
-        """By vLLM's own matching of its layers' names and classes."""
-        with reported(ValueError, about=f"vLLM cannot serve {prefix}"):
-            record = super().get_scheme_dict(layer, prefix) or {}
-        targets = (name for name, each in self.target_scheme_map.items() if each is record)
-        return self._renamed.by_target.get(next(targets, ""))
 
-    def _experts_method(self, layer: Any, prefix: str) -> Any:
-        from vllm_asym_moe.plugin.moe import fallback
-        from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
+class AutoConfig(AsymMoEConfig):
+    """Without the flag, we take a layer only from vLLM's generic kernels, or where it has none."""
 
-        claim = claim_experts(layer, prefix, self._source, self._matcher, self._renamed)
-        reason = claim.schemes and (fallback.unsupported_option(layer) or claim.schemes.unsupported)
-        CLAIMS[layer] = replace(claim, ours=claim.schemes is not None and not reason)
-        if claim.schemes is None:
-            return UnquantizedFusedMoEMethod(layer.moe_config)
-        if reason:
-            vllm_method = super().get_quant_method
-            return fallback.hand_over(layer, claim.schemes, reason, vllm_method, self.summary)
-        return AsymMoEMethod(layer.moe_config, claim.schemes, self.summary)
+    is_asked_for = False
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        # A draft model's config is given its target's method.
+        is_open = user_quant in (None, BY_DEFAULT) and current_platform.is_rocm()
+        return BY_DEFAULT if is_open and compressed_tensors.has_zero_points(hf_quant_cfg) else None
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        is_presharded = get_current_vllm_config().load_config.load_format in PRESHARDED
+        if is_presharded and not any(each.reordered for each in self._stored.schemes):
+            return self.vllm_method(layer, prefix)  # the files hold its kernels' layouts
+        return super().get_quant_method(layer, prefix)
 
 
 def _vllm_scheme(group: dict[str, Any], storage: Any) -> dict[str, Any]:

@@ -1,27 +1,28 @@
-"""Put our stream in front of a model's `load_weights`.
+"""A model's `load_weights`, with our stream in front of it and a `Load` around it.
 
-A quantization config is shown single layers, and never the model. So torch tells us of each module
-as it is registered, and a model that holds our layers gets a `load_weights` of its own, as vLLM's
-reload gives it. No class is changed.
+vLLM shows a quantization config single layers, and never the model. So torch tells us of each
+module as it is registered, and a model that holds our layers gets a `load_weights` of its own. No
+class is changed. If this hook misses a model, its layers refuse to be repacked.
 """
 
 import weakref
-from contextvars import ContextVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.offloader import get_offloader
 
+from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.adapter_names import map_adapter_names
-from vllm_asym_moe.plugin.claims import CLAIMS
+from vllm_asym_moe.plugin.claims import claim_of
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.load import Load
 from vllm_asym_moe.plugin.stream import Weights, WeightStream
-from vllm_asym_moe.plugin.unloaded import FirstLoad, allow_shared_kv
+from vllm_asym_moe.plugin.unloaded import Unloaded
 
-_loading: ContextVar[bool] = ContextVar("asym_moe_loading", default=False)
 # How vLLM's loaders meet a tensor that has no parameter, or one of another shape.
 _MISFITS = (AssertionError, AttributeError, KeyError, IndexError, RuntimeError, ValueError)
 
@@ -29,16 +30,14 @@ _MISFITS = (AssertionError, AttributeError, KeyError, IndexError, RuntimeError, 
 @cache
 def watch_models(config_class: type) -> None:
     def on_registration(parent: Any, name: str, child: torch.nn.Module | None) -> None:
-        is_model = hasattr(type(parent), "embed_input_ids") or hasattr(
-            type(parent), "compute_logits"
-        )
-        if not is_model or not hasattr(type(parent), "load_weights") or child is None:
+        if child is None or not compat.is_model(parent) or "load_weights" in vars(parent):
             return
         # The Transformers back end puts vLLM's layers into a child that it has registered already.
-        ours = isinstance(vars(parent).get("quant_config"), config_class)
-        if "load_weights" not in vars(parent) and (ours or _has_our_layers(child)):
+        if isinstance(vars(parent).get("quant_config"), config_class) or _has_claims(child):
             parent.load_weights = ModelLoader(parent)
 
+    if name := compat.missing_private_name():
+        raise AsymMoEError(f"this vLLM has no {name}, which the plugin needs. Use a tested release")
     register_module_module_registration_hook(on_registration)
 
 
@@ -46,52 +45,98 @@ class ModelLoader:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = weakref.ref(model)  # a cycle would keep a deleted model's memory
         self._stream: WeightStream | None = None
-        self._first = True
+        self._load: Load | None = None
+        self._path: str | None = None  # of the checkpoint that was last taken
+        self._loaded_at_first: set[str] = set()
 
     def __call__(self, weights: Weights, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
-        first, self._first = self._first, False
-        # Models are nested, and only the outermost sees the tensors' whole names.
-        if _loading.get() or not (self._stream or _has_our_layers(model)):
+        if self._stream is None and not _has_claims(model):
             return type(model).load_weights(model, weights, *args, **kwargs)
-        _refuse_a_reload_under_prefetching()
-        if self._stream is None:
-            self._stream = WeightStream(model)
-            allow_shared_kv(model)
-            if (config := get_current_vllm_config_or_none()) and config.lora_config:
-                map_adapter_names(model, self._stream.source.towers, config)
-        stream = self._stream
-        first_load = (
-            FirstLoad(model, stream.is_draft) if first and stream.source.loads_whole else None
-        )
-        token = _loading.set(True)
+        stream = self._stream or self._take_over(model)
+        source, is_first = stream.source, self._load is None
+        is_update = compat.update_has_begun(model, self._end_update)
+        if self._load is None or is_update or not self._load.is_open:
+            self._load = self._begin(model, stream, is_update)
+        load = self._load
+
+        with load.dropped_on_failure(), self._misfits_reported(model, load):
+            from_files = is_update and self._is_from_files(weights)
+            is_whole = is_first and not is_update and source.loads_whole
+            unloaded = Unloaded(model, load) if is_whole else None
+            loaded = type(model).load_weights(model, stream(weights, load), *args, **kwargs)
+            if unloaded:
+                load.close(unloaded.names(loaded))
+                self._loaded_at_first = set(loaded or ())
+            elif from_files:
+                load.may_be_partial = False
+                # LoRA renames the parameters.
+                left_out = () if source.lora else self._loaded_at_first - set(loaded or ())
+                load.close(sorted(left_out))
+        return loaded
+
+    def _take_over(self, model: Any) -> WeightStream:
+        # Models are nested. The outermost is called first, and only it sees the whole names.
+        for inner in model.modules():
+            if inner is not model and isinstance(vars(inner).get("load_weights"), ModelLoader):
+                del inner.load_weights
+        with reported():
+            self._stream = stream = WeightStream(model)
+        self._path = stream.source.path
+        compat.mend_expert_mapping(model)
+        if (config := get_current_vllm_config_or_none()) and config.lora_config:
+            map_adapter_names(model, stream.source.towers, config)
+        return stream
+
+    def _begin(self, model: Any, stream: WeightStream, is_update: bool) -> Load:
+        last = self._load
+        if (last or is_update) and compat.prefetches_weights():
+            # The next prefetch would bring back the old codes, beside our new exponents.
+            raise AsymMoEError(
+                "vLLM cannot reload weights that --offload-group-size keeps on the CPU. Start the "
+                "server on the new checkpoint, or offload with --cpu-offload-gb"
+            )
+        if last and last.is_open:  # it was given up
+            last.drop()
+        is_layerwise = bool(last or is_update) and not compat.reloads_directly(model)
+        load = Load(model, stream.source, stream.is_draft)
+        load.is_layerwise = is_layerwise
+        # A failed update may have replaced any layer, so only a whole one repairs the model.
+        load.may_be_partial = is_layerwise and not (last and last.has_failed)
+        return load
+
+    def _end_update(self) -> None:
+        if self._load is None or self._load.has_failed:
+            raise AsymMoEError("this update of the weights has failed. Start a new one")
+        self._load.close()
+
+    def _is_from_files(self, weights: Weights) -> bool:
+        """Raises for files whose config gives their tensors another meaning."""
+        assert self._stream is not None
+        source = self._stream.source
+        if source.path == self._path and not compat.reads_files(weights):
+            return False
         try:
-            with reported():
-                loaded = type(model).load_weights(model, stream(weights), *args, **kwargs)
+            source.check_replacement()
+        except BaseException:
+            source.model_config.model = self._path  # or it would be blamed for the next update too
+            raise
+        self._path = source.path
+        return True
+
+    @contextmanager
+    def _misfits_reported(self, model: Any, load: Load) -> Iterator[None]:
+        try:
+            yield
         except (AsymMoEError, torch.OutOfMemoryError):
             raise
         except _MISFITS as error:
             said = " ".join(str(error).split())[:300] or "its shape is another"
             raise AsymMoEError(
-                f"vLLM's {type(model).__name__} cannot load {stream.current}: {said}. "
+                f"vLLM's {type(model).__name__} cannot load {''.join(load.names[-1:])}: {said}. "
                 "`vllm-asym-moe check` compares the checkpoint with its config"
             ) from error
-        finally:
-            _loading.reset(token)
-        if first_load:
-            first_load.check(loaded)
-        return loaded
 
 
-def _refuse_a_reload_under_prefetching() -> None:
-    """vLLM would write into the buffers that layers share, and the next prefetch would bring back
-    the old codes beside our new exponents. Those buffers exist once the first load is over."""
-    if getattr(get_offloader(), "buffer_pool", None) is not None:
-        raise AsymMoEError(
-            "vLLM cannot reload weights that --offload-group-size keeps on the CPU. Start the "
-            "server on the new checkpoint, or offload with --cpu-offload-gb"
-        )
-
-
-def _has_our_layers(module: torch.nn.Module) -> bool:
-    return any(layer in CLAIMS for layer in module.modules())
+def _has_claims(module: torch.nn.Module) -> bool:
+    return any(map(claim_of, module.modules()))

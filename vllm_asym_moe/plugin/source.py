@@ -1,25 +1,33 @@
 """Where a model's weights come from: the description of its files, if there are any to read."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_asym_moe.checkpoint.description import Checkpoint, describe, first_of
-from vllm_asym_moe.checkpoint.files import INDEX_FILE, read_shards
+from vllm_asym_moe.checkpoint.files import CONFIG_FILE, INDEX_FILE, read_shards
+from vllm_asym_moe.checkpoint.json_files import CONFIG_LIMITS, read_object
 from vllm_asym_moe.checkpoint.locations import Folder
 from vllm_asym_moe.checkpoint.model_config import declared_size, model_type
 from vllm_asym_moe.checkpoint.names import DRAFT, Towers
+from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.formats.config import QuantConfig
+from vllm_asym_moe.formats.detect import find_section, parse_section, section_apart
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.settings import Settings, read_settings
 
 _FROM_SAFETENSORS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral")
+_WITH_HEADERS = (*_FROM_SAFETENSORS, "runai_streamer")
 # These give the model all of a checkpoint's tensors in one call.
-_FROM_FILES = (*_FROM_SAFETENSORS, "runai_streamer", "pt", "npcache", "tensorizer")
-_PRESHARDED = ("sharded_state", "runai_streamer_sharded")
+_FROM_FILES = (*_WITH_HEADERS, "pt", "npcache", "tensorizer")
+PRESHARDED = ("sharded_state", "runai_streamer_sharded")
 
 
 @dataclass(frozen=True)
@@ -37,10 +45,21 @@ class Source:
     quant_config: QuantConfig  # in the files' names
     towers: Towers
     model_type: str
+    settings: Settings
     dtype: torch.dtype
-    loads_whole: bool  # the first load must fill every parameter
+    load_format: str
+    lora: bool
+    model: str | None  # as the server was started
     draft_model: str | None  # where speculative decoding takes its weights from
-    model: str | None
+    model_config: Any  # vLLM's, for these files. A reload points it at the new ones
+
+    @property
+    def path(self) -> str | None:
+        return self.model_config and self.model_config.model
+
+    @property
+    def loads_whole(self) -> bool:
+        return self.model is not None and self.load_format in _FROM_FILES
 
     def check_layer(self, prefix: str) -> None:
         """A draft layer's faults count once vLLM builds one."""
@@ -55,20 +74,39 @@ class Source:
                 "the checkpoint has no draft (MTP) layers. Serve it without --speculative-config"
             )
 
+    def check_replacement(self) -> None:
+        """Tensors of the same shapes mean other weights under another config."""
+        config = self.model_config
+        if "quantization_config" in str(config.hf_overrides):
+            return
+        read = partial(read_json, config.model, config.revision)
+        with reported(about=f"cannot reload from {config.model}"):
+            section = find_section(read(CONFIG_FILE) or {}) or section_apart(read)
+            schemes = parse_section(section).schemes if section else []
+        running = set(map(_meaning, self.quant_config.schemes))
+        if other := next((each for each in schemes if _meaning(each) not in running), None):
+            raise AsymMoEError(
+                f"the config of {config.model} stores weights as {other}, in a way that the "
+                "running model's does not. Start the server on the new checkpoint"
+            )
+
 
 def open_source(origin: Origin | None, quant_config: QuantConfig, vllm_config: Any) -> Source:
     """Raises AsymMoEError for whatever the headers show to be wrong."""
     load_format, served = vllm_config.load_config.load_format, vllm_config.model_config
-    if load_format in _PRESHARDED:
+    if load_format in PRESHARDED:
         raise AsymMoEError(
             f"--load-format {load_format} holds weights in another kernel's layout. "
             "Load the original checkpoint instead"
         )
-    config, checkpoint = {}, None
+    settings = read_settings(vllm_config.additional_config)
+    draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
+    config, checkpoint, own = {}, None, None
     with reported():
         if origin is not None:
             # vLLM edits the config of a draft model that lies in its target's files.
             is_served = served is not None and served.model == origin.model
+            own = served if is_served else draft
             config = (served.hf_config if is_served else origin.hf_config).to_dict()
             in_object_store = is_served and served.model_weights
             if folder := None if in_object_store else _folder(origin, vllm_config.load_config):
@@ -77,29 +115,38 @@ def open_source(origin: Origin | None, quant_config: QuantConfig, vllm_config: A
         if checkpoint and checkpoint.problems:
             raise AsymMoEError(first_of(checkpoint.problems))
         towers = checkpoint.towers if checkpoint else Towers(declared_size(config, "layers"))
-    extra = vllm_config.load_config.model_loader_extra_config
-    tracks = extra.get("enable_weights_track") if isinstance(extra, dict) else None  # vLLM's switch
-    draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
     return Source(
         checkpoint,
         quant_config,
         towers,
         model_type(config),
-        served.dtype if served else torch.get_default_dtype(),
-        loads_whole=load_format in _FROM_FILES and tracks is not False,
-        draft_model=draft.model if draft else None,
+        settings,
+        dtype=served.dtype if served else torch.get_default_dtype(),
+        load_format=load_format,
+        lora=vllm_config.lora_config is not None,
         model=origin.model if origin else None,
+        draft_model=draft.model if draft else None,
+        model_config=own,
     )
+
+
+def read_json(model: str, revision: str | None, file: str) -> Mapping[str, Any] | None:
+    """One of a model's files, if it exists."""
+    if not os.path.isdir(model):
+        return get_hf_file_to_dict(file, model, revision)
+    folder = Folder(Path(model))
+    return read_object(folder, file, CONFIG_LIMITS) if folder.size(file) else None
+
+
+def _meaning(scheme: WeightScheme) -> object:
+    """Symmetric weights read the same by every version of their format's zero points."""
+    return (replace(scheme, format=None), type(scheme.format)) if scheme.symmetric else scheme
 
 
 def _folder(origin: Origin, load_config: Any) -> Folder | None:
-    path = origin.model
-    if load_config.load_format in _FROM_SAFETENSORS and not os.path.isdir(path):
-        path = compat.download(path, origin.revision, load_config)
-    elif load_config.load_format not in (*_FROM_SAFETENSORS, "runai_streamer"):
+    if load_config.load_format not in _WITH_HEADERS or "://" in (path := origin.model):
         return None
+    if not os.path.isdir(path):
+        path = compat.download(path, origin.revision, load_config)
     folder = Folder(Path(path))
-    has_headers = os.path.isdir(path) and (
-        folder.size(INDEX_FILE) or folder.has_anywhere("*.safetensors")
-    )
-    return folder if has_headers else None
+    return folder if folder.size(INDEX_FILE) or folder.has_anywhere("*.safetensors") else None

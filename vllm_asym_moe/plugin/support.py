@@ -1,18 +1,23 @@
 """Who serves a layer, as far as the checkpoint and the release tell. `check` asks the same.
 
-Each function returns a reason, or None. Nothing here imports vLLM.
+Nothing here imports vLLM.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from typing import Literal, NamedTuple
 
+from vllm_asym_moe.checkpoint.description import Checkpoint
+from vllm_asym_moe.checkpoint.headers import read_tensor
+from vllm_asym_moe.checkpoint.model_config import ties_embeddings
 from vllm_asym_moe.checkpoint.modules import Module
-from vllm_asym_moe.core.weight import GROUP_MULTIPLE
+from vllm_asym_moe.checkpoint.names import DRAFT, ENCODER, Place
+from vllm_asym_moe.core.reordering import column_order
+from vllm_asym_moe.core.weight import GROUP_SIZES, is_group_size
 from vllm_asym_moe.core.window import Window, plan_window
-from vllm_asym_moe.formats.base import WeightScheme, WeightSpec
-from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
+from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
 from vllm_asym_moe.formats.config import QuantConfig
 from vllm_asym_moe.formats.experts import ExpertSchemes
+from vllm_asym_moe.formats.scaled_bytes import UNDECLARED_FP8
 from vllm_asym_moe.plugin import compat
 
 PLUGIN_OFF = (
@@ -21,6 +26,16 @@ PLUGIN_OFF = (
 )
 # Their loaders take stacked or fused experts that are interleaved or transposed.
 OWN_STACKING = ("gpt_oss", "llama4_text")
+# Besides multimodal projectors: DeepSeek-V4's grouped output projection, and Alice AI's mixer.
+_READ_DIRECTLY = ("wo_a", "res_proj")
+# The parts of fused layers, for models that declare none and for `check`, which builds no model.
+FUSED = {
+    "qkv_proj": [["q_proj", "k_proj", "v_proj"], ["wq", "wk", "wv"]],
+    "gate_up_proj": [["gate_proj", "up_proj"], ["w1", "w3"]],
+    "fused_qkv_a_proj": [["q_a_proj", "kv_a_proj_with_mqa"]],
+    "in_proj_qkvz": [["in_proj_qkv", "in_proj_z"]],
+    "in_proj_ba": [["in_proj_b", "in_proj_a"]],
+}
 
 
 def config_refusal(config: QuantConfig, release: compat.Release) -> str | None:
@@ -36,7 +51,7 @@ def config_refusal(config: QuantConfig, release: compat.Release) -> str | None:
 def experts_refusal(
     prefix: str, schemes: ExpertSchemes, model_type: str, stacked: bool = False
 ) -> str | None:
-    """Why nobody serves these experts, whatever the server's options are."""
+    """Why vLLM's loader would misread these experts, whoever serves them."""
     if model_type == "gpt_oss" and not all(each.symmetric for each in schemes.distinct):
         return "vLLM's loader for gpt-oss skips zero points. Quantize it with symmetric: true"
     if stacked and model_type in OWN_STACKING and not schemes.unsupported:
@@ -44,6 +59,11 @@ def experts_refusal(
             f"vLLM's loader for {model_type} would transpose the stacked, packed tensors of "
             f"{prefix}. Save each expert by itself, as llm-compressor does"
         )
+    return None
+
+
+def untested_format(prefix: str, schemes: ExpertSchemes) -> str | None:
+    """Why --quantization asym_moe does not leave these experts to vLLM."""
     if schemes.unsupported and not (len(schemes.distinct) == 1 and schemes.distinct[0].is_w8a8):
         return (
             f"our kernels do not serve {prefix}, because {schemes.unsupported}, and we have not "
@@ -52,13 +72,17 @@ def experts_refusal(
     return None
 
 
-def handover_fault(schemes: ExpertSchemes, release: compat.Release, on_rocm: bool) -> str | None:
-    """Why vLLM cannot take over experts that an option keeps from our kernels."""
+def vllm_fault(
+    schemes: ExpertSchemes, release: compat.Release, on_rocm: bool, generic: bool
+) -> str | None:
+    """What vLLM is known to get wrong of these experts. `generic`: on its Triton kernel."""
     scheme, *others = schemes.distinct
     if others:
         return "it gives every expert the first one's scheme"
     if scheme.reordered:
-        return "its Triton kernel does not undo activation reordering"
+        return "it does not undo activation reordering"
+    if scheme.unsupported or not generic:
+        return None
     if scheme.bits not in (4, 8):
         return f"its Triton kernel takes no {scheme.bits}-bit weights"
     if not scheme.symmetric and scheme.bits != 4:
@@ -68,75 +92,93 @@ def handover_fault(schemes: ExpertSchemes, release: compat.Release, on_rocm: boo
     return None
 
 
-def dense_scheme(stored: WeightScheme, release: compat.Release) -> WeightScheme:
-    """The `pack-quantized` scheme that a dense layer is built in."""
-    if stored.unsupported:
-        return stored
-    scheme = replace(stored, format=PACK_QUANTIZED)
-    vllm_lacks = not stored.symmetric and release < compat.DENSE_ODD_ZERO_POINTS
-    if stored.bits not in (4, 8) and (vllm_lacks or stored.reordered):
-        return scheme.widened
-    return scheme
+class DenseSite(NamedTuple):
+    """Where in a model a dense weight is used."""
+
+    kind: Literal["linear", "embedding", "head"]
+    columns: int
+    ranks: int = 1  # that share those
 
 
-def dense_window(
-    built: WeightScheme, columns: int, ranks: int, rows: Iterable[int]
-) -> Window | None:
-    """What each rank holds for our kernel, or None where vLLM can shard the layer by itself.
+def unpack_reason(checkpoint: Checkpoint, modules: Sequence[Module], site: DenseSite) -> str | None:
+    """Why the layer that is loaded from `modules`, of which some are quantized, is not.
 
-    `ranks` share the `columns`. `rows` are the whole weight's, and a rank's of each fused part.
+    Raises CheckpointError where they can neither stay packed nor be unpacked.
     """
-    share, bits = columns // ranks, built.bits
-    cuts_group = built.group_size and (share % built.group_size or (built.reordered and ranks > 1))
-    cuts_codes = ranks > 1 and share * bits % 32
-    cuts_zero_points = not built.symmetric and any(count * bits % 32 for count in rows)
-    if built.unsupported or not (cuts_group or cuts_codes or cuts_zero_points):
+    first, schemes = modules[0], {module.scheme for module in modules}
+    if len(schemes) > 1:
+        if all(each.can_unpack for each in schemes if each):
+            return "vLLM fuses them with weights in another scheme"
+        stored = " and ".join(f"{each.name} is {each.scheme or 'unquantized'}" for each in modules)
+        raise CheckpointError(f"{stored}, but vLLM fuses them into one layer. Quantize them alike.")
+    scheme, place = first.scheme, checkpoint.towers.place_of(first.name)
+    assert scheme is not None
+    if scheme == UNDECLARED_FP8:
+        return scheme.unsupported
+    if site.kind == "embedding" and scheme.can_unpack and _no_embedding(scheme, site.columns):
+        return f"vLLM has no embedding in {scheme} for rows of {site.columns}"
+    if scheme.unsupported:
         return None
-    return plan_window(built.grouping, columns, ranks, built.reordered)
+    if place == Place(ENCODER, None) or first.leaf in _READ_DIRECTLY:
+        return "vLLM's model reads the weight of such a layer directly"
+    if site.kind != "linear" and place.tower == DRAFT:
+        return "a draft model also loads the main model's into them"
+    if site.kind != "linear" and ties_embeddings(checkpoint.model_config):
+        return "the output head is tied to the embedding"
+    if scheme.reordered and not _share_an_order(checkpoint, modules):
+        return "vLLM fuses them with weights whose columns are in another order"
+    return too_scattered(dense_window(scheme, site.columns, site.ranks))
 
 
-def unpack_reason(window: Window | None) -> str | None:
-    """Why a dense weight is served unquantized, though our kernel could take it."""
-    if window and window.scattered and window.row_bytes >= 2 * window.share:
+def dense_window(scheme: WeightScheme, columns: int, ranks: int) -> Window:
+    return plan_window(scheme.grouping, columns, ranks, scheme.reordered)
+
+
+def too_scattered(window: Window) -> str | None:
+    if window.scattered and window.row_bytes >= 2 * window.share:
         return "activation reordering leaves each rank too few columns of each group"
     return None
 
 
-def embedding_unpack_reason(spec: WeightSpec) -> str | None:
-    scheme = spec.scheme
-    if not scheme.symmetric or 32 % scheme.bits or scheme.reordered:
-        return f"vLLM has no embedding in {scheme}"
-    if spec.columns % (scheme.group_size or spec.columns):
-        return "vLLM has no embedding with a ragged last group"
-    return None
+def vllm_can_shard(scheme: WeightScheme, columns: int, ranks: int, rows: Iterable[int]) -> bool:
+    """Whether vLLM's own parameters hold a rank's share, which then cuts no group and no word.
 
-
-def fusion_refusal(modules: Sequence[Module]) -> str | None:
-    """Weights that vLLM fuses into one layer must be alike, unless we can unpack them all."""
-    schemes = {module.scheme for module in modules}
-    if len(schemes) == 1 or not any(each and each.unsupported for each in schemes):
-        return None
-    stored = " and ".join(f"{each.name} is {each.scheme or 'unquantized'}" for each in modules)
-    return f"{stored}, but vLLM fuses them into one layer. Quantize them alike"
-
-
-def group_refusal(group_size: int | None) -> str | None:
-    if group_size and group_size % GROUP_MULTIPLE:
-        return (
-            f"its group size, {group_size}, is not a multiple of {GROUP_MULTIPLE}. "
-            "Quantize it with another"
-        )
-    return None
+    `ranks` share the `columns`. `rows` are the whole weight's, and a rank's of each fused part.
+    """
+    share, bits = columns // ranks, scheme.bits
+    cuts_group = scheme.group_size and share % scheme.group_size
+    cuts_codes = ranks > 1 and share * bits % 32
+    cuts_zero_points = not scheme.symmetric and any(count * bits % 32 for count in rows)
+    cannot_sort = scheme.reordered and (ranks > 1 or bits not in (4, 8))
+    return not (cuts_group or cuts_codes or cuts_zero_points or cannot_sort)
 
 
 def dense_refusal(scheme: WeightScheme, share: int) -> str | None:
-    """Why no kernel takes a dense weight with `share` inputs on each rank."""
-    if reason := group_refusal(scheme.group_size):
-        return reason
-    if scheme.unsupported and share % (scheme.group_size or 1):
+    """Why no kernel takes a packed dense weight with `share` inputs on each rank."""
+    if not (scheme.format and scheme.unsupported and scheme.group_size):
+        return None
+    if not is_group_size(scheme.group_size):
+        return (
+            f"its group size, {scheme.group_size}, is not {GROUP_SIZES}. Quantize it with another"
+        )
+    if share % scheme.group_size:
         return (
             f"the {share} inputs of each rank end inside a group of {scheme.group_size}, and our "
             f"kernel cannot step in, because {scheme.unsupported}. "
             "Use a smaller tensor-parallel size"
         )
     return None
+
+
+def _no_embedding(scheme: WeightScheme, columns: int) -> bool:
+    is_ragged = columns % (scheme.group_size or columns) > 0
+    is_plain = scheme.symmetric and not (scheme.reordered or scheme.is_bytes or 32 % scheme.bits)
+    return is_ragged or not is_plain
+
+
+def _share_an_order(checkpoint: Checkpoint, modules: Sequence[Module]) -> bool:
+    """The parts of a fused layer share its inputs, and as a rule their order too."""
+    suffix = checkpoint.quant_config.format.group_index
+    entries = [module.tensors[suffix] for module in modules if len(modules) > 1]
+    orders = [column_order(read_tensor(checkpoint.location, entry)) for entry in entries]
+    return all(order.equal(orders[0]) for order in orders)

@@ -10,7 +10,7 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.transform import TransformConfig
 from pydantic import ValidationError
 
-from vllm_asym_moe.core.weight import GROUP_MULTIPLE
+from vllm_asym_moe.core.weight import GROUP_SIZES, is_group_size
 from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
 from vllm_asym_moe.formats.compressed_tensors.tensors import METHOD, PACK_QUANTIZED
 from vllm_asym_moe.formats.config import LINEAR, MAX_GROUPS, Patterns, QuantConfig
@@ -120,8 +120,8 @@ def _scheme(group: Mapping[str, Any], storage: Any, where: str) -> WeightScheme:
         f"the strategy is {strategy!r}, not 'group' or 'channel'": (
             strategy not in ("group", "channel")
         ),
-        f"the group size {group_size} is not a multiple of {GROUP_MULTIPLE}": (
-            (group_size or 0) % GROUP_MULTIPLE
+        f"the group size {group_size} is not {GROUP_SIZES}": (
+            group_size and not is_group_size(group_size)
         ),
     }
     unsupported = next((reason for reason, holds in reasons.items() if holds), None)

@@ -1,4 +1,4 @@
-"""A dense weight's tensors as its layer takes them: `pack-quantized`, or unpacked."""
+"""A dense weight's tensors as its layer takes them: in one form for every format, or unpacked."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,19 +9,17 @@ from vllm_asym_moe.core.bitpack import has_padded_words
 from vllm_asym_moe.core.codes import Codes
 from vllm_asym_moe.core.packing import WEIGHTS_AT_ONCE
 from vllm_asym_moe.core.reordering import column_order
-from vllm_asym_moe.formats.base import WeightScheme, WeightSpec
+from vllm_asym_moe.formats.base import WeightSpec
 from vllm_asym_moe.formats.compressed_tensors.tensors import (
     GROUP_INDEX,
     PACK_QUANTIZED,
     PACKED,
-    SCALE,
     SHAPE,
     ZERO_POINT,
     plain_zero_points,
 )
 
-# Loaded as each column's group. The layer turns that into the input that each column multiplies.
-ORDER = "weight_order"
+GROUPS = "weight_groups"  # each column's group. vLLM's loaders drop a tensor that is named g_idx
 
 Tensors = dict[str, torch.Tensor]
 
@@ -36,37 +34,28 @@ def unpacked(
     for start in range(0, spec.rows, step):
         rows = slice(start, start + step)
         part = PACK_QUANTIZED.decode(tensors, spec, rows)
-        if (groups := tensors.get(ORDER)) is not None:
+        if (groups := tensors.get(GROUPS)) is not None:
             part = Codes(part.codes, part.scale[..., groups], part.zero[..., groups], group_size=1)
         weight[rows] = part.dequantize()[0]
     return weight
 
 
-def needs_converting(scheme: WeightScheme) -> bool:
-    return scheme.format != PACK_QUANTIZED or scheme.reordered or _has_odd_zero_points(scheme)
+def converted(stored: Mapping[str, torch.Tensor], specs: Sequence[WeightSpec]) -> Tensors:
+    """`pack-quantized`, with unpacked zero points, which a model's loader can cut at any row.
 
-
-def converted(
-    stored: Mapping[str, torch.Tensor], specs: Sequence[WeightSpec], built: WeightScheme
-) -> Tensors:
-    """For a layer that is built in the scheme `built`. `specs` are those that the tensors fit."""
+    `specs` are those that the tensors fit.
+    """
     spec = specs[0]
     tensors, bits = _pack_quantized(stored, spec), spec.scheme.bits
-    if _has_odd_zero_points(spec.scheme) and (zero := tensors[ZERO_POINT]).dtype == torch.int32:
-        # Their packing shows only beside the weight's rows, which a fused layer's loader lacks.
+    if (zero := tensors.get(ZERO_POINT)) is not None and zero.dtype == torch.int32:
         padded = spec.format == PACK_QUANTIZED and has_padded_words(len(zero), bits, spec.rows)
         if padded is None:  # one release wrote both tensors, so the codes may tell
             told = {has_padded_words(tensors[PACKED].shape[1], bits, s.columns) for s in specs}
             padded = told.pop() if len(told) == 1 else None
         tensors[ZERO_POINT] = plain_zero_points(zero, bits, spec.rows, padded)
-    if spec.scheme.symmetric and not built.symmetric:
-        tensors[ZERO_POINT] = torch.zeros_like(tensors[SCALE], dtype=torch.int8)
-    # A reload waits for the shape.
-    return tensors | {SHAPE: torch.tensor([spec.rows, spec.columns], device=tensors[PACKED].device)}
-
-
-def _has_odd_zero_points(scheme: WeightScheme) -> bool:
-    return not scheme.symmetric and 32 % scheme.bits > 0
+    # A layerwise reload repacks once it has counted enough elements, so the largest goes last.
+    shape = torch.tensor([spec.rows, spec.columns], device=tensors[PACKED].device)
+    return {SHAPE: shape} | dict(sorted(tensors.items(), key=lambda item: item[0] == PACKED))
 
 
 def _pack_quantized(stored: Mapping[str, torch.Tensor], spec: WeightSpec) -> Tensors:
@@ -76,6 +65,6 @@ def _pack_quantized(stored: Mapping[str, torch.Tensor], spec: WeightSpec) -> Ten
         for suffix in spec.required
     }
     if GROUP_INDEX in tensors:  # which, if it was never set, is all -1 and means no reordering
-        places = column_order(tensors.pop(GROUP_INDEX)).argsort()
-        tensors[ORDER] = (places // (spec.scheme.group_size or spec.columns)).int()
+        positions = column_order(tensors.pop(GROUP_INDEX)).argsort()
+        tensors[GROUPS] = (positions // (spec.scheme.group_size or spec.columns)).int()
     return tensors

@@ -1,119 +1,141 @@
-"""Dense tensors on their way from the files to the model's own loader."""
+"""Dense tensors on their way from the files to the model's own loader.
+
+A quantized weight's tensors wait for each other. Then they are checked, and converted or unpacked.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
 
 import torch
 
+from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import DRAFT, LANGUAGE, SPEECH, Place
 from vllm_asym_moe.core.log import logger
+from vllm_asym_moe.formats import scaled_bytes
 from vllm_asym_moe.formats.base import BIAS, WEIGHT, WeightScheme, WeightSpec
-from vllm_asym_moe.formats.compressed_tensors.tensors import SHAPE
-from vllm_asym_moe.plugin import compat, support
-from vllm_asym_moe.plugin.claims import DenseClaim
-from vllm_asym_moe.plugin.dense.convert import converted, needs_converting, unpacked
+from vllm_asym_moe.plugin.claims import DenseClaim, claim_of
+from vllm_asym_moe.plugin.dense.convert import Tensors, converted, unpacked
+from vllm_asym_moe.plugin.dense.rotary import RotaryRows
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.load import Load
 from vllm_asym_moe.plugin.source import Source
-from vllm_asym_moe.plugin.validation import check_loaded
 
 
 class DenseStream:
-    """Drops tensors that play no part, and converts the modules that vLLM built in another form."""
+    def __init__(self, model: torch.nn.Module, source: Source, built: Collection[Place]) -> None:
+        self._source, self._rotary = source, RotaryRows(model)
+        claims = {m: c for m in model.modules() if isinstance(c := claim_of(m), DenseClaim)}
+        biased = (c for layer, c in claims.items() if getattr(layer, "bias", None) is not None)
+        self._unbiased = {name for claim in claims.values() for name in claim.modules}
+        self._unbiased -= {name for claim in biased for name in claim.modules}
 
-    def __init__(
-        self,
-        source: Source,
-        claims: Collection[DenseClaim],
-        built: Collection[Place],
-        unbiased: Collection[str],  # modules whose layer has no bias
-    ) -> None:
-        self._source, self._unbiased, self._release = source, unbiased, compat.release()
-        self._modules = source.checkpoint.dense if source.checkpoint else {}
-        self._waiting: dict[str, dict[str, torch.Tensor]] = {}
-        self._specs = {name: module.spec for name, module in self._modules.items()}
-        packed = {name for claim in claims if claim.scheme for name in claim.modules}
-        self._unpacked = {
-            name
+        checkpoint = source.checkpoint
+        self._modules = checkpoint.dense if checkpoint else {}
+        packed = {name for claim in claims.values() if claim.scheme for name in claim.modules}
+        # AITER's fusion makes them experts of the MoE layer, which is then vLLM's.
+        fuses_shared = any(getattr(m, "num_fused_shared_experts", 0) for m in _managers(model))
+        wanted = {
+            name: module
             for name, module in self._modules.items()
-            if module.scheme and not module.scheme.unsupported and name not in packed
-            if _is_wanted(source.towers.place_of(name), built)
+            if module.scheme and module.scheme.can_unpack
+            if name in packed or _is_wanted(source.towers.place_of(name), built)
+            if not (fuses_shared and "shared_expert" in name)
         }
-        reasons = {name: claim.unpack_reason for claim in claims for name in claim.modules}
+        self._unpacked = wanted.keys() - packed
+        self._schemes = {
+            name: module.scheme
+            for name, module in wanted.items()
+            if module.scheme and (name in self._unpacked or not module.scheme.unsupported)
+        }
+        # Read now, since the files may be gone by the next reload.
+        self._specs = {
+            n: checkpoint.exact_spec(m) for n, m in wanted.items() if checkpoint and m.spec
+        }
+        reasons = {name: c.unpack_reason for c in claims.values() for name in c.modules}
         self._announce({name: reasons.get(name) for name in sorted(self._unpacked)})
 
+    def reads(self, module: str, suffix: str) -> bool:
+        """Whether the tensor is a quantized weight's that we check. Others pass untouched."""
+        if (scheme := self._scheme_of(module)) is None:
+            return False
+        if suffix == BIAS:
+            return module in self._unbiased
+        return scheme.is_bytes or scheme.holds(suffix)
+
     def convert(
-        self, name: str, module: str, suffix: str, tensor: torch.Tensor
+        self, name: str, module: str, suffix: str, tensor: torch.Tensor, load: Load
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        scheme, spec = self._scheme_of(module), self._specs.get(module)
-        is_codes = suffix == self._source.quant_config.format.codes
-        if is_codes and scheme is None and module in self._modules:
+        stored, scheme = self._modules.get(module), self._scheme_of(module)
+        if stored and not stored.scheme and suffix == self._source.quant_config.format.codes:
             raise AsymMoEError(f"{name} is quantized, and the running model's weight is not")
-        if scheme is None or scheme.unsupported:
+        if scheme is None or not self.reads(module, suffix):
             yield name, tensor
-        elif suffix == BIAS and module in self._unbiased:  # AutoGPTQ gives every weight one
-            if not tensor.is_meta and tensor.any():
+        elif suffix == BIAS:  # AutoGPTQ gives every weight one
+            if tensor.any():
                 raise AsymMoEError(
                     f"{name} is not zero, but vLLM builds this layer without a bias. "
                     "Use the config.json that was saved with the weights"
                 )
-        elif spec and spec.is_idle(suffix) and suffix != SHAPE:
-            if suffix == spec.format.group_index and module not in self._modules:
-                spec = replace(spec, columns=max(tensor.numel(), 1))  # they were only a guess
-            check_loaded(name, suffix, tensor, spec, self._source.dtype)
-        elif not (scheme.holds(suffix) and self._is_converted(module, scheme)):
-            yield name, tensor  # its shape too, for which a reload waits
-        elif suffix != SHAPE:
-            # A streaming loader uses its buffer again.
-            self._waiting.setdefault(module, {})[suffix] = tensor.clone()
-            if self._lacking(module, scheme) is None:
-                yield from ((f"{module}.{s}", t) for s, t in self._whole(module, scheme))
-
-    def finish(self) -> None:
-        if module := next(iter(self._waiting), None):
-            scheme = self._scheme_of(module)
-            assert scheme is not None
-            lacking, self._waiting = self._lacking(module, scheme), {}
-            raise AsymMoEError(
-                f"the checkpoint lacks {module}.{lacking}. vLLM holds this weight in another "
-                "form, so its tensors must come in one call"
-            )
+        elif suffix not in (required := self._required(module, scheme)):
+            self._check_unused(module, suffix, tensor, scheme)
+        else:
+            tensors = load.waiting.pop(module, {})
+            if lacking := [each for each in required if each != suffix and each not in tensors]:
+                # A streaming loader uses its buffer again.
+                load.waiting[module] = tensors | {suffix: tensor.clone()}
+                load.waiting_for[module] = lacking[0]
+            else:
+                whole = self._whole(module, scheme, tensors | {suffix: tensor})
+                yield from ((f"{module}.{own}", each) for own, each in whole)
 
     def _scheme_of(self, module: str) -> WeightScheme | None:
-        stored = self._modules.get(module)
-        return stored.scheme if stored else self._source.quant_config.scheme_of(module)
+        if module in self._modules:
+            return self._schemes.get(module)
+        scheme = self._source.quant_config.scheme_of(module, Module(module).classes)
+        return None if scheme is None or scheme.unsupported else scheme
 
-    def _is_converted(self, module: str, scheme: WeightScheme) -> bool:
-        return module in self._unpacked or needs_converting(scheme)
+    def _required(self, module: str, scheme: WeightScheme) -> Collection[str]:
+        if scheme.is_bytes:
+            return WEIGHT, next(
+                s for s in scaled_bytes.SCALES if s in self._modules[module].tensors
+            )
+        return scheme.required
 
-    def _lacking(self, module: str, scheme: WeightScheme) -> str | None:
-        required = scheme.required
-        return next((suffix for suffix in required if suffix not in self._waiting[module]), None)
+    def _check_unused(
+        self, module: str, suffix: str, tensor: torch.Tensor, scheme: WeightScheme
+    ) -> None:
+        """Leaving the tensor out must change nothing."""
+        spec, format, name = self._specs.get(module), scheme.format, f"{module}.{suffix}"
+        if spec is None and format and suffix == format.group_index:
+            spec = WeightSpec(scheme, 1, max(tensor.numel(), 1))
+        elif spec is None and format and suffix == format.zero and tensor.ndim == 2:
+            # Without headers, only its own shape tells the weight's. Its last word may be short.
+            rows = tensor.shape[format.rows_axis]
+            rows = (
+                rows if tensor.dtype == torch.int8 else rows * 32 // scheme.bits - 31 // scheme.bits
+            )
+            if problem := format.value_problem(suffix, tensor, WeightSpec(scheme, max(rows, 1), 1)):
+                raise AsymMoEError(f"{name} {problem}")
+        if spec:
+            spec.check(name, suffix, tensor)
 
-    def _whole(self, module: str, scheme: WeightScheme) -> Iterable[tuple[str, torch.Tensor]]:
-        tensors, dtype = self._waiting.pop(module), self._source.dtype
-        specs = self._fitting(module, scheme, tensors)
-        spec = self._specs[module] = specs[0]
+    def _whole(
+        self, module: str, scheme: WeightScheme, tensors: Tensors
+    ) -> Iterable[tuple[str, torch.Tensor]]:
+        dtype = self._source.dtype
+        if scheme.is_bytes:
+            return [(WEIGHT, scaled_bytes.unpacked(module, tensors, dtype))]
+        specs = [self._specs[module]] if module in self._specs else _fitting(scheme, tensors)
         for suffix, tensor in tensors.items():
-            check_loaded(f"{module}.{suffix}", suffix, tensor, spec, dtype)
+            specs[0].check(f"{module}.{suffix}", suffix, tensor, dtype)
         if module in self._unpacked:
-            return [(WEIGHT, unpacked(tensors, spec, dtype))]
-        built = support.dense_scheme(scheme, self._release)
+            return [(WEIGHT, unpacked(tensors, specs[0], dtype))]
         with reported(ValueError, about=f"cannot read the zero points of {module}"):
-            return converted(tensors, specs, built).items()
-
-    def _fitting(
-        self, module: str, scheme: WeightScheme, tensors: dict[str, torch.Tensor]
-    ) -> list[WeightSpec]:
-        """The likeliest first. Without headers, a row's last word leaves its length in doubt."""
-        if (checkpoint := self._source.checkpoint) and module in self._modules:
-            return [checkpoint.exact_spec(self._modules[module])]
-        assert scheme.format is not None
-        sizes = scheme.format.sizes(scheme, {s: tuple(each.shape) for s, each in tensors.items()})
-        specs = [WeightSpec(scheme, *size) for size in sizes or [(1, 1)]]
-        forms = [(suffix, each.dtype, each.shape) for suffix, each in tensors.items()]
-        fitting = [spec for spec in specs if not any(spec.form_problem(*form) for form in forms)]
-        return fitting or specs  # which a misshapen tensor then fails
+            tensors = converted(tensors, specs)
+        if self._source.towers.place_of(module).tower != LANGUAGE:
+            return tensors.items()
+        columns = specs[0].columns
+        return [(s, self._rotary.permuted(module, s, t, columns)) for s, t in tensors.items()]
 
     def _announce(self, reasons: dict[str, str | None]) -> None:
         for reason, count in Counter(reasons.values()).items():
@@ -124,6 +146,23 @@ class DenseStream:
                 next(name for name in reasons if reasons[name] == reason),
                 reason or "vLLM builds their layers unquantized",
             )
+
+
+def _fitting(scheme: WeightScheme, tensors: Tensors) -> list[WeightSpec]:
+    """The likeliest first. Without headers, a row's last word leaves its length in doubt."""
+    assert scheme.format is not None
+    sizes = scheme.format.sizes(scheme, {s: tuple(each.shape) for s, each in tensors.items()})
+    specs = [WeightSpec(scheme, *size) for size in sizes or [(1, 1)]]
+
+    def misfits(spec: WeightSpec) -> list[str]:
+        return [s for s, each in tensors.items() if spec.form_problem(s, each.dtype, each.shape)]
+
+    closest = min(specs, key=lambda spec: (len(misfits(spec)), spec.format.codes in misfits(spec)))
+    return [spec for spec in specs if not misfits(spec)] or [closest]
+
+
+def _managers(model: torch.nn.Module) -> Iterator[object]:
+    return (vars(module).get("expert_map_manager") for module in model.modules())
 
 
 def _is_wanted(place: Place, built: Collection[Place]) -> bool:

@@ -13,7 +13,6 @@ from vllm_asym_moe.core.activation import Activation
 from vllm_asym_moe.core.adapter import Adapter
 from vllm_asym_moe.core.layout import PackedExperts
 from vllm_asym_moe.core.moe import fused_moe
-from vllm_asym_moe.core.tiling.plan import Plan
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.moe.lora import BatchAdapters, Helpers, ReorderedAdapters, is_idle
 
@@ -56,12 +55,11 @@ class AsymExperts(LoRAExpertsMixin, mk.FusedMoEExpertsModular):
         moe_config: Any,
         quant_config: Any,
         tensors: Callable[[], LayerTensors],
-        activation: Activation,
-        plan: Plan | None,
+        options: dict[str, Any],  # for `fused_moe`
         lora: Helpers | None,
     ) -> None:
         super().__init__(moe_config=moe_config, quant_config=quant_config)
-        self._tensors, self._activation, self._plan, self._lora = tensors, activation, plan, lora
+        self._tensors, self._options, self._lora = tensors, options, lora
 
     @staticmethod
     def activation_format() -> Any:
@@ -118,11 +116,10 @@ class AsymExperts(LoRAExpertsMixin, mk.FusedMoEExpertsModular):
             x[:, :hidden] if padding else x,
             experts,
             *routing,
-            activation=self._activation,
             expert_map=expert_map,
             out=None if padding else out,
-            plan=self._plan,
             adapter=adapter,
+            **self._options,
         )
         if not padding:
             return result

@@ -1,22 +1,31 @@
-"""The weight loader of every expert parameter: check each tensor, stage it, miss none."""
+"""The weight loader of every expert parameter: check each tensor, and stage this rank's share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
+from vllm_asym_moe.core.reordering import column_order
 from vllm_asym_moe.formats.base import BIAS, REDOWNLOAD
-from vllm_asym_moe.formats.compressed_tensors.tensors import (
-    PACK_QUANTIZED,
-)
+from vllm_asym_moe.formats.compressed_tensors.tensors import GROUP_INDEX, PACK_QUANTIZED, PACKED
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
-from vllm_asym_moe.plugin.moe.placing import Arrival, Placer
+from vllm_asym_moe.plugin.load import LayerLoad
 from vllm_asym_moe.plugin.moe.staging import Projection
-from vllm_asym_moe.plugin.validation import check_loaded
 
 # gpt-oss's loader passes gate and up as one tensor, under shard ids of its own.
 _GATE_UP = "gpt_oss_w13"
 _ALIASES = {"gpt_oss_w2": "w2"}
+
+
+class _Piece(NamedTuple):
+    """One tensor of one expert."""
+
+    tensor: torch.Tensor
+    suffix: str  # in the checkpoint's own format, as is the tensor
+    parameter: torch.Tensor
+    shard_id: str
+    expert: int  # physical
 
 
 class ExpertLoader:
@@ -24,30 +33,22 @@ class ExpertLoader:
 
     def __init__(
         self,
-        layer_name: str,
+        layer: Any,
         projections: Mapping[str, Projection],  # by shard id
-        local_index: Callable[[int], int],  # of a physical expert; -1 on another rank
-        num_physical: int,
         dtype: torch.dtype,
-        has_bias: bool,
-        interleaved: bool,
+        current_load: Callable[[], LayerLoad],
     ) -> None:
-        self.layer_name, self.projections, self.dtype = layer_name, projections, dtype
-        self._local_index, self._num_physical = local_index, num_physical
-        self._has_bias, self._interleaved = has_bias, interleaved
-        self._arrived: set[tuple[int, str, str]] = set()  # local expert, shard id, suffix
-        self._placer = Placer(projections)
-        self._scales_seen: set[str] = set()
-        self._scale_dtypes: dict[str, torch.dtype] = {}  # fixed by the first finished load
-
-    @property
-    def is_loading(self) -> bool:
-        return bool(self._arrived)
+        moe = layer.moe_config
+        self.layer_name, self.projections, self.dtype = layer.layer_name, projections, dtype
+        self.scale_dtypes: dict[str, torch.dtype] = {}  # by matrix; fixed by the first repack
+        self._current_load, self._num_physical = current_load, moe.num_experts
+        self._local_index = layer.expert_map_manager.map_global_to_local  # -1 on another rank
+        self._has_bias, self._interleaved = moe.has_bias, moe.activation.value == "swigluoai"
 
     def local_experts(self) -> list[int]:
         """The physical expert at each local index."""
-        places = {self._local_index(expert): expert for expert in range(self._num_physical)}
-        return [places[index] for index in sorted(places) if index >= 0]
+        experts = {self._local_index(expert): expert for expert in range(self._num_physical)}
+        return [experts[index] for index in sorted(experts) if index >= 0]
 
     def logical(self, expert: int) -> int:
         """Load balancing's redundant experts start as copies of the first ones."""
@@ -75,31 +76,25 @@ class ExpertLoader:
                 pieces = list(zip(experts, loaded_weight, strict=True))
             else:
                 pieces = [(expert_id, loaded_weight)]
-            loaded = [self._load(param, tensor, suffix, shard_id, e) for e, tensor in pieces]
+            load = self._current_load()
+            with load.owner.dropped_on_failure(), reported():
+                loaded = [
+                    self._load(load, _Piece(t, suffix, param, shard_id, e)) for e, t in pieces
+                ]
             return any(loaded) if return_success else None
 
         load_expert_tensor.supports_moe_loading = True  # type: ignore[attr-defined]
         return load_expert_tensor
 
-    def finish(self, scale_dtypes: Mapping[str, torch.dtype], may_be_empty: bool) -> None:
-        """Raise unless every tensor of every local expert has arrived since the last call."""
-        arrived, self._arrived, self._placer = self._arrived, set(), Placer(self.projections)
-        missing = [
-            self._name(expert, projection, suffix)
-            for index, expert in enumerate(self.local_experts())
-            for shard_id, projection in self.projections.items()
-            for suffix in self._required(projection, expert)
-            if (index, shard_id, suffix) not in arrived
-        ]
-        if missing and (arrived or not may_be_empty):
-            others = f" and {len(missing) - 1} more of the layer's tensors" * (len(missing) > 1)
-            advice = REDOWNLOAD if arrived else "vLLM's loader may not know the checkpoint's names"
-            raise AsymMoEError(f"the checkpoint lacks {missing[0]}{others}. {advice}")
-        self._scale_dtypes = dict(scale_dtypes)
+    def lacking(self, load: LayerLoad) -> Iterator[str]:
+        for expert in self.local_experts():
+            for shard_id, projection in self.projections.items():
+                for suffix in self._required(projection, expert):
+                    if (expert, shard_id) not in load.arrived[suffix]:
+                        yield self._name(expert, projection, suffix)
 
-    def _load(
-        self, param: torch.Tensor, tensor: torch.Tensor, suffix: str, shard_id: str, expert: int
-    ) -> bool:
+    def _load(self, load: LayerLoad, piece: _Piece) -> bool:
+        tensor, suffix, param, shard_id, expert = piece
         if shard_id not in self.projections and shard_id != _GATE_UP:
             raise AsymMoEError(f"{self.layer_name} has no projection for shard {shard_id!r}")
         if not 0 <= expert < self._num_physical:
@@ -107,64 +102,87 @@ class ExpertLoader:
                 f"the checkpoint holds an expert {expert} for {self.layer_name}, but the model's "
                 f"config gives it {self._num_physical}. {REDOWNLOAD}"
             )
-        if (index := self._local_index(expert)) < 0:
+        if self._local_index(expert) < 0:
             return False
         shard_ids = ("w1", "w3") if shard_id == _GATE_UP else (shard_id,)
         projection = self.projections[shard_ids[0]]
         spec = projection.spec(self.logical(expert))
-        suffix = PACK_QUANTIZED.renamed(suffix, spec.format)  # as the checkpoint has it
+        suffix = PACK_QUANTIZED.renamed(suffix, spec.format)
         name = self._name(expert, projection, suffix)
         if suffix not in self._required(projection, expert):
             raise AsymMoEError(f"{name} is no tensor of an expert in {spec.scheme}. {REDOWNLOAD}")
-        if param.is_meta or tensor.is_meta:
-            # A reload's rehearsal. vLLM counts what is copied to tell when the layer is whole, and
-            # would replay a plain copy without us: so copy the full share, from a new tensor.
+        load.arrived[suffix].update((expert, each) for each in shard_ids)
+        if param.is_meta:
+            # A layerwise reload counts what would be copied, to tell when the layer is whole.
             for each in shard_ids:
-                share = self.projections[each].region(param)[index]
-                share.copy_(tensor.new_empty(share.shape, device="meta"))
-        elif shard_id == _GATE_UP:
-            check_loaded(name, suffix, tensor, replace(spec, rows=2 * spec.rows), self.dtype)
+                share = self.projections[each].region(param)[0]
+                share.copy_(torch.empty_like(share))
+            return True
+
+        replace(spec, rows=len(shard_ids) * spec.rows).check(name, suffix, tensor, self.dtype)
+        if suffix == spec.format.scale:
+            self._fit_scale_dtype(load, param, projection.matrix, name, tensor)
+        tensors: tuple[torch.Tensor, ...] = (tensor,)
+        if shard_id == _GATE_UP:
             with reported(about=name):
-                parts = spec.format.split_rows(suffix, tensor, spec, self._interleaved)
-            for each, part in zip(shard_ids, parts, strict=True):
-                self._stage(param, part, suffix, each, expert, index)
-        else:
-            self._stage(param, tensor, suffix, shard_id, expert, index)
+                tensors = spec.format.split_rows(suffix, tensor, spec, self._interleaved)
+        for each, own in zip(shard_ids, tensors, strict=True):
+            self._stage(load.scratch, _Piece(own, suffix, param, each, expert))
         return True
 
-    def _stage(
-        self,
-        param: torch.Tensor,
-        tensor: torch.Tensor,
-        suffix: str,
-        shard_id: str,
-        expert: int,
-        index: int,
-    ) -> None:
-        projection = self.projections[shard_id]
-        spec, name = projection.spec(self.logical(expert)), self._name(expert, projection, suffix)
-        if suffix == spec.format.scale and tensor.is_floating_point():
-            self._fit_scale_dtype(param, projection.matrix, tensor.dtype)
-        check_loaded(name, suffix, tensor, spec, self.dtype)
-        if suffix == spec.format.scale and tensor.dtype != param.dtype:
-            _require_exact(name, tensor, param.dtype)
-        self._arrived.add((index, shard_id, suffix))
-        self._placer.place(
-            Arrival(name, suffix, tensor, param, shard_id, self.logical(expert), index)
-        )
+    def _stage(self, scratch: dict[Any, Any], piece: _Piece) -> None:
+        """Put a checked tensor where it waits to be repacked, once its orders are known."""
+        tensor, suffix, param, shard_id, expert = piece
+        projection, logical = self.projections[shard_id], self.logical(expert)
+        spec = projection.spec(logical)
+        served = spec.format.renamed(suffix, PACK_QUANTIZED)
+        # Down's inputs are gate and up's outputs, so sorting their rows spares down a gather.
+        sorts_rows = shard_id != "w2" and served != GROUP_INDEX
+        needs = [
+            ("order", expert, each)
+            if sorts and self.projections[each].schemes[logical].reordered
+            else None
+            for each, sorts in (("w2", sorts_rows), (shard_id, served == PACKED))
+        ]
+        if any(key and key not in scratch for key in needs):
+            # A streaming loader uses its buffer again.
+            scratch.setdefault(("waiting", expert), []).append(
+                piece._replace(tensor=tensor.clone())
+            )
+            return
 
-    def _fit_scale_dtype(self, param: torch.Tensor, matrix: str, dtype: torch.dtype) -> None:
+        # Made once for all experts: a view costs as much as a small copy.
+        view = ("view", param.data_ptr(), param.dtype, shard_id, served, spec.scheme)
+        if view not in scratch:
+            scratch[view] = projection.staged(param, served, spec.scheme)
+        target = scratch[view][self._local_index(expert)]
+        if any(needs) or spec.format != PACK_QUANTIZED:  # so that the GPU moves the codes about
+            tensor = spec.format.pack_quantized(suffix, tensor.to(param.device), spec)
+        if served == GROUP_INDEX:
+            scratch["order", expert, shard_id] = target.copy_(column_order(tensor))
+            for waiting in scratch.pop(("waiting", expert), ()):
+                self._stage(scratch, waiting)
+            return
+        with reported(ValueError, about=self._name(expert, projection, suffix)):
+            orders = map(scratch.get, needs)
+            target.copy_(projection.cut(tensor, served, spec.scheme, param.device, *orders))
+
+    def _fit_scale_dtype(
+        self, load: LayerLoad, param: torch.Tensor, matrix: str, name: str, scale: torch.Tensor
+    ) -> None:
         """Scales keep the checkpoint's dtype, which only its tensors tell: a cast would round."""
-        if matrix in self._scale_dtypes:  # captured graphs and compiled kernels depend on it now
-            dtype = self._scale_dtypes[matrix]
-        elif matrix in self._scales_seen:
-            dtype = torch.promote_types(dtype, param.dtype)
-        holds_scales = matrix in self._scales_seen
-        self._scales_seen.add(matrix)
-        if dtype.itemsize == param.dtype.itemsize and not holds_scales:
-            param.data = param.data.view(dtype)
-        elif dtype != param.dtype:
-            param.data = param.data.to(dtype)
+        holds_scales = ("scales", matrix) in load.scratch
+        load.scratch["scales", matrix] = True
+        dtype = torch.promote_types(scale.dtype, param.dtype) if holds_scales else scale.dtype
+        dtype = self.scale_dtypes.get(matrix, dtype)  # captured graphs and kernels depend on it
+        if dtype != param.dtype:
+            is_free = dtype.itemsize == param.dtype.itemsize and not holds_scales
+            param.data = param.data.view(dtype) if is_free else param.data.to(dtype)
+        if dtype != scale.dtype and not torch.equal(scale.to(dtype).to(scale.dtype), scale):
+            raise AsymMoEError(
+                f"{name} is {scale.dtype}, and the running model holds these scales as {dtype}, "
+                "which would round them. Start the server on the new checkpoint"
+            )
 
     def _required(self, projection: Projection, expert: int) -> tuple[str, ...]:
         required = projection.spec(self.logical(expert)).required
@@ -172,11 +190,3 @@ class ExpertLoader:
 
     def _name(self, expert: int, projection: Projection, suffix: str) -> str:
         return f"{self.layer_name}.{self.logical(expert)}.{projection.name}.{suffix}"
-
-
-def _require_exact(name: str, scale: torch.Tensor, held_as: torch.dtype) -> None:
-    if not torch.equal(scale.to(held_as).to(scale.dtype), scale):
-        raise AsymMoEError(
-            f"{name} is {scale.dtype}, and the running model holds these scales as {held_as}, "
-            "which would round them. Start the server on the new checkpoint"
-        )

@@ -1,11 +1,12 @@
 """The MoE method: allocate a layer's parameters, repack them once they are loaded, and run."""
 
 import weakref
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
-from vllm.config import CUDAGraphMode, get_current_vllm_config
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
@@ -19,44 +20,37 @@ from vllm_asym_moe.formats.compressed_tensors.tensors import ZERO_POINT
 from vllm_asym_moe.formats.experts import ExpertSchemes
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.load import LayerLoad, StagedMethod, not_streamed
 from vllm_asym_moe.plugin.moe.experts import AsymExperts, LayerTensors, activation_of
 from vllm_asym_moe.plugin.moe.loader import ExpertLoader
 from vllm_asym_moe.plugin.moe.lora import Helpers, lora_refusal
 from vllm_asym_moe.plugin.moe.orders import Orders
-from vllm_asym_moe.plugin.moe.staging import (
-    EXPONENT,
-    SUFFIXES,
-    packed_matrix,
-    plan_shard,
-    widening_bytes,
-)
-from vllm_asym_moe.plugin.summary import Summary
+from vllm_asym_moe.plugin.moe.staging import plan_share
+from vllm_asym_moe.plugin.parts import EXPONENT, OF_EXPERTS, SUFFIXES, loaded_parameters
+
+if TYPE_CHECKING:
+    from vllm_asym_moe.plugin.config import AsymMoEConfig
 
 
-class AsymMoEMethod(FusedMoEMethodBase):
+class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
     """Not a subclass of vLLM's method, whose class name makes its loaders transpose."""
 
     supports_eplb = True  # every tensor of an expert is one slice of an expert-first parameter
 
-    def __init__(self, moe: Any, schemes: ExpertSchemes, summary: Summary) -> None:
+    def __init__(self, config: "AsymMoEConfig", moe: Any, schemes: ExpertSchemes) -> None:
         super().__init__(moe)
-        self.schemes, self.summary = schemes, summary
+        self.source, self.summary, self.schemes = config.source, config.summary, schemes
         self.moe_kernel: Any = None
-        self._dummy = get_current_vllm_config().load_config.load_format == "dummy"
+        self._layouts = config.experts_layouts
+        self._holds_staged_tensors = False
 
     def create_weights(
         self, layer: Any, num_experts: int, params_dtype: torch.dtype, **_: Any
     ) -> None:
-        moe = self.moe
-        if params_dtype == torch.float32 and _captures_graphs():
-            raise AsymMoEError(
-                "float32 runs on plain torch, which a graph cannot capture. "
-                "Pass --dtype bfloat16, or --enforce-eager"
-            )
-        with reported(ValueError, about=layer.layer_name):
-            self.activation = activation_of(moe)
-        self.layout, projections = plan_shard(moe, self.schemes, compat.projection_names(layer))
-        if moe.moe_parallel_config.enable_eplb and set(self.summary.layouts) - {self.layout}:
+        moe, self.activation = self.moe, activation_of(self.moe)
+        self.layout, projections = plan_share(moe, self.schemes, compat.projection_names(layer))
+        self._layouts.add(self.layout)
+        if moe.moe_parallel_config.enable_eplb and len(self._layouts) > 1:
             raise AsymMoEError(
                 f"--enable-eplb needs experts of one size in every layer, and the scheme of "
                 f"{layer.layer_name} differs from the layers before it. Serve without that"
@@ -69,32 +63,30 @@ class AsymMoEMethod(FusedMoEMethodBase):
                     "without that, or leave the experts out of --lora-target-modules"
                 )
             self._lora = Helpers(moe, self.layout)
-        self.loader = ExpertLoader(
-            layer.layer_name,
-            projections,
-            layer.expert_map_manager.map_global_to_local,
-            moe.num_experts,
-            params_dtype,
-            moe.has_bias,
-            interleaved=moe.activation.value == "swigluoai",
-        )
+        self.loader = ExpertLoader(layer, projections, params_dtype, self._staging_load)
         for matrix, layout in self._matrices().items():
             self._register(layer, matrix, layout, num_experts)
         self.orders = Orders(layer, self.loader, num_experts)
 
+        widening = sum(each.widening_bytes for each in projections.values())
         self.summary.schemes += self.schemes.distinct
-        self.summary.layouts.append(self.layout)
+        self.summary.moe_layers += 1
         self.summary.held_bytes += num_experts * self.layout.nbytes()
-        self.summary.widening_bytes += num_experts * widening_bytes(projections.values())
+        self.summary.widening_bytes += num_experts * round(widening)
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        """Runs again on every reload, and then must leave each tensor at its address."""
-        first_load = self.moe_kernel is None
-        scales = {name: getattr(layer, f"{name}_weight_scale").dtype for name in self._matrices()}
-        self.loader.finish(scales, may_be_empty=self._dummy and first_load)
+    def parameters_to_watch(self, layer: Any) -> Iterable[tuple[str, torch.Tensor]]:
+        """The experts' own have a loader that counts by itself."""
+        return (each for each in loaded_parameters(layer) if not each[0].startswith(OF_EXPERTS))
+
+    def lacking(self, load: LayerLoad) -> Iterator[str]:
+        return self.loader.lacking(load)
+
+    def repack(self, layer: Any, load: LayerLoad | None) -> None:
         for matrix, layout in self._matrices().items():
             self._add_exponents(layer, matrix, layout)
-            compat.offload_again(getattr(layer, f"{matrix}_weight_scale"))  # its dtype may be new
+            scale = getattr(layer, f"{matrix}_weight_scale")
+            self.loader.scale_dtypes[matrix] = scale.dtype
+            compat.offload_again(scale)  # its dtype may be new
 
         local = [self.loader.logical(expert) for expert in self.loader.local_experts()]
         self.orders.settle(layer, local)
@@ -107,7 +99,8 @@ class AsymMoEMethod(FusedMoEMethodBase):
             )
             with reported(ValueError, about=f"this rank's share of {layer.layer_name}"):
                 pack_experts(gate=gate[0] if gate else None, up=up, down=down, out=experts)
-        if first_load:
+        self._holds_staged_tensors = False
+        if self.moe_kernel is None:
             self._make_kernel(layer, experts)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
@@ -146,11 +139,18 @@ class AsymMoEMethod(FusedMoEMethodBase):
         )
 
     def packed(self, layer: Any) -> PackedExperts:
-        gate_up, down = (packed_matrix(layer, *each) for each in self._matrices().items())
+        """Read anew each time, since offloading and reloading swap the parameters."""
+        gate_up, down = (_packed_matrix(layer, *each) for each in self._matrices().items())
         return PackedExperts(self.layout, gate_up, down, self.orders.gathered(layer))
 
+    def _staging_load(self) -> LayerLoad:
+        if self.load is None:
+            raise not_streamed(self.loader.layer_name)
+        self._holds_staged_tensors = True
+        return self.load
+
     def _tensors(self, layer: Any) -> LayerTensors:
-        if self.loader.is_loading:
+        if self._holds_staged_tensors:
             raise AsymMoEError(
                 f"{layer.layer_name} got new weights that were never repacked. "
                 "Update weights through vLLM's reload_weights"
@@ -191,6 +191,7 @@ class AsymMoEMethod(FusedMoEMethodBase):
                 activation=self.activation,
                 expert_map=compat.expert_map(layer),
                 lora=self._lora is not None,
+                **self.source.settings.check_options,
             )
         self.summary.announce(experts.device, plan)
 
@@ -198,19 +199,23 @@ class AsymMoEMethod(FusedMoEMethodBase):
         dispatch = maybe_make_prepare_finalize(
             moe=self.moe,
             quant_config=quant_config,
-            routing_tables=layer._expert_routing_tables(),
+            routing_tables=compat.routing_tables(layer),
             allow_new_interface=True,
         )
         held = weakref.proxy(layer)  # a cycle would keep a deleted model's memory until gc runs
+        options = {
+            "activation": self.activation,
+            "backend": self.source.settings.backend,
+            "plan": plan,
+        }
         kernels = AsymExperts(
-            self.moe, quant_config, lambda: self._tensors(held), self.activation, plan, self._lora
+            self.moe, quant_config, lambda: self._tensors(held), options, self._lora
         )
         self.moe_kernel = mk.FusedMoEKernel(dispatch, kernels)
         if self._lora:  # vLLM will call the kernel through a method of its own, which wants these
             layer.w13_weight, layer.w2_weight = self._lora.weights.values()
 
 
-def _captures_graphs() -> bool:
-    config = get_current_vllm_config()
-    on_gpu = config.device_config.device_type == "cuda"
-    return on_gpu and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+def _packed_matrix(layer: Any, matrix: str, layout: MatrixLayout) -> PackedMatrix:
+    tensors: Any = {f: getattr(layer, f"{matrix}_{s}", None) for f, s in SUFFIXES.items()}
+    return PackedMatrix(layout, **tensors)

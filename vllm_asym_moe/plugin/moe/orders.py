@@ -21,7 +21,7 @@ class Orders:
         for projections in (self._inputs, [self._down]):
             if any(each.reordered for each in projections):
                 first = projections[0]
-                order = torch.zeros(experts, first.places * first.shape[1], dtype=torch.int32)
+                order = torch.zeros(experts, first.count * first.share.shape[1], dtype=torch.int32)
                 parameter = torch.nn.Parameter(order, requires_grad=False)
                 set_weight_attrs(parameter, {"weight_loader": loader.weight_loader(GROUP_INDEX)})
                 layer.register_parameter(f"{first.matrix}_{GROUP_INDEX}", parameter)
@@ -31,7 +31,7 @@ class Orders:
         return self._of_inputs(layer)[:, : self._count] if self._count else None
 
     def of_channels(self, layer: Any) -> torch.Tensor | None:
-        """int32 [local experts, intermediate]: the stored channel in each sorted place."""
+        """int32 [local experts, intermediate]: the stored channel at each sorted position."""
         return layer.w2_weight_g_idx.data if self._down.reordered else None
 
     def settle(self, layer: Any, local: Sequence[int]) -> None:
@@ -41,8 +41,8 @@ class Orders:
         if not any(each.reordered for each in self._inputs):
             return
         orders = self._of_inputs(layer)
-        for place, projection in enumerate(self._inputs):
-            _fill_plain(orders[:, place], projection, local)
+        for projection in self._inputs:
+            _fill_plain(orders[:, projection.index], projection, local)
         differ = not orders[:, 0].equal(orders[:, -1])
         if not self._count:
             # Load balancing may bring another rank's expert.

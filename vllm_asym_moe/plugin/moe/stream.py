@@ -19,7 +19,11 @@ from vllm_asym_moe.formats.compressed_tensors.tensors import (
 from vllm_asym_moe.plugin.claims import ExpertsClaim
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.support import OWN_STACKING
-from vllm_asym_moe.plugin.validation import check_loaded
+
+
+def reads(claims: Sequence[ExpertsClaim]) -> bool:
+    """Whether we check these experts' tensors. Others pass untouched."""
+    return bool(claims and claims[0].schemes and not claims[0].schemes.unsupported)
 
 
 def convert(
@@ -30,7 +34,7 @@ def convert(
     roles = PROJECTIONS.get(found.projection)
     if suffix == SHAPE and (len(claims) != 1 or (schemes and not roles)):
         return
-    if schemes is None or schemes.unsupported or not roles:
+    if not (schemes and roles and reads(claims)):
         yield name, tensor
         return
 
@@ -47,13 +51,13 @@ def convert(
         spec = WeightSpec(row[expert % len(row)], *claim.size(roles[0]))
         whole = replace(spec, rows=2 * spec.rows) if len(roles) == 2 else spec
         if suffix not in spec.required and not (suffix == BIAS and claim.has_bias):
-            _check_idle(name, suffix, piece, whole, claim)
+            _check_unused(name, suffix, piece, whole, claim)
             continue
-        if len(roles) == 2 or not claim.ours:  # our own loader checks what reaches it
-            check_loaded(name, suffix, piece, whole, claim.source.dtype)
+        if len(roles) == 2 or not claim.method:  # our own loader checks what reaches it
+            whole.check(name, suffix, piece, claim.source.dtype)
         served = spec.format.renamed(suffix, PACK_QUANTIZED)
         if claim.source.model_type in OWN_STACKING and found.expert is not None:
-            piece = piece if claim.ours else _for_vllm(suffix, piece, whole)
+            piece = piece if claim.method else _for_vllm(suffix, piece, whole)
             yield (name if served == suffix else name.removesuffix(suffix) + served), piece
             continue
         parts: Sequence[torch.Tensor] = [piece]
@@ -61,7 +65,7 @@ def convert(
             with reported(about=name):
                 parts = spec.format.split_rows(suffix, piece, spec, claim.interleaved)
         for leaf, part in zip(separate_projections(found.projection), parts, strict=True):
-            part = part if claim.ours else _for_vllm(suffix, part, spec)
+            part = part if claim.method else _for_vllm(suffix, part, spec)
             yield f"{found.prefix}.{expert}.{leaf}.{served}", part
 
 
@@ -70,7 +74,7 @@ def _for_vllm(suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> torch.Tens
     return packed_zero_points(tensor, spec.scheme.bits) if suffix == spec.format.zero else tensor
 
 
-def _check_idle(
+def _check_unused(
     name: str, suffix: str, tensor: torch.Tensor, spec: WeightSpec, claim: ExpertsClaim
 ) -> None:
     """Leaving the tensor out must change nothing."""
@@ -80,12 +84,12 @@ def _check_idle(
             "If that is meant, add these experts to the config's ignore list"
         )
     if suffix == BIAS:
-        if not tensor.is_meta and tensor.any():
+        if tensor.any():
             raise AsymMoEError(
                 f"{name} is not zero, but vLLM builds this model's experts without a bias. "
                 "Use a vLLM release whose model has one"
             )
-    elif not spec.is_idle(suffix):
+    elif not spec.is_unused(suffix):
         raise AsymMoEError(f"{name} is no tensor of an expert in {spec.scheme}. {REDOWNLOAD}")
     elif suffix in (SHAPE, spec.format.group_index, spec.format.zero):
-        check_loaded(name, suffix, tensor, spec, claim.source.dtype)
+        spec.check(name, suffix, tensor)

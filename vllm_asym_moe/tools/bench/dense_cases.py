@@ -7,7 +7,6 @@ from vllm_asym_moe.core.window import Window
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.plugin import support
 from vllm_asym_moe.tools.bench.cases import LayerShape
-from vllm_asym_moe.tools.check.machine import installed_release
 
 ROLES = ("qkv", "o", "shared gate_up", "shared down")
 
@@ -71,16 +70,13 @@ def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
             notes.append(f"Dense {role} is left out: --tp {tp} does not divide it.")
             continue
         (parts, share), ranks = size, tp if role in ROLES[1::2] else 1
-        built = support.dense_scheme(shape.scheme, installed_release())
-        if reason := support.dense_refusal(built, share):
-            notes.append(f"Dense {role} is left out: {reason}.")
-            continue
-        window = support.dense_window(built, share * ranks, ranks, parts)
-        if reason := support.unpack_reason(window):
+        window = support.dense_window(shape.scheme, share * ranks, ranks)
+        is_plain = support.vllm_can_shard(shape.scheme, share * ranks, ranks, parts)
+        if reason := support.too_scattered(window):
             notes.append(f"Dense {role} is left out: it is unpacked, because {reason}.")
         else:
             one = replace(shape, experts=1, top_k=1, intermediate=sum(parts), hidden=share)
-            shards.append(DenseShard(role, one, window))
+            shards.append(DenseShard(role, one, None if is_plain else window))
     if unquantized:
         notes.append(
             f"The checkpoint does not quantize these dense layers: {', '.join(unquantized)}."

@@ -52,9 +52,7 @@ def tensors(
         places = torch.arange(weight.columns, device=one.packed.device)
         if orders is not None:
             places = orders[expert].argsort()
-            one = replace(
-                one, packed=take_codes(one.packed[0], bits, len(places), places, bits)[None]
-            )
+            one = replace(one, packed=take_codes(one.packed[0], bits, len(places), places)[None])
         if isinstance(format, Transposed):
             stored = format.encode(one.unpack(), bits)
         else:

@@ -15,7 +15,7 @@ from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.moe import fused_moe
 from vllm_asym_moe.core.packing import pack_experts, pack_linear
 from vllm_asym_moe.core.selfcheck import check_experts, check_linear
-from vllm_asym_moe.core.shard import ExpertsShape
+from vllm_asym_moe.core.share import ExpertsShape
 from vllm_asym_moe.core.tiling.plan import Plan, Problem
 from vllm_asym_moe.core.weight import Scheme
 from vllm_asym_moe.core.window import Window

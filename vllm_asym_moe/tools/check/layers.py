@@ -3,23 +3,24 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 import torch
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
-from vllm_asym_moe.checkpoint.model_config import declared_size, model_type, ties_embeddings
+from vllm_asym_moe.checkpoint.model_config import declared_size, model_type
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
 from vllm_asym_moe.checkpoint.names import ENCODER, LANGUAGE, is_host_table
 from vllm_asym_moe.core.layout import COLUMN_MULTIPLE
-from vllm_asym_moe.core.window import Window
-from vllm_asym_moe.formats.base import BIAS, WeightSpec
+from vllm_asym_moe.formats.base import BIAS, WEIGHT, CheckpointError
 from vllm_asym_moe.plugin import support
+from vllm_asym_moe.plugin.support import DenseSite
 from vllm_asym_moe.tools.check.report import ExpertGroup, Memory, Report
 
+# How vLLM's models use a module, which the load learns from their layers.
 _MLP_OUTPUTS = ("down_proj", "w2")
-_SPLIT_BY_COLUMN = ("o_proj", "out_proj", "wo", *_MLP_OUTPUTS)
-_FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_SPLIT_BY_COLUMN = ("o_proj", "out_proj", "wo", "wo_b", *_MLP_OUTPUTS)
+_FUSED_WITH = {leaf: row for rows in support.FUSED.values() for row in rows for leaf in row}
 # The low-rank projections of latent attention, which every rank holds whole, as it does routers.
 _REPLICATED = re.compile(r"shared_expert_gate|q_a_proj|kv_a_proj\w*")
 _HANDED_OVER = (
@@ -56,12 +57,12 @@ def add_layers(checkpoint: Checkpoint, report: Report) -> None:
         # Headers give the length of a row only to a word, and ranks must divide the true one.
         if module.spec and module.spec.columns % COLUMN_MULTIPLE and not checkpoint.problems:
             module.spec = checkpoint.exact_spec(module)
-        unpacked = _is_unpacked(checkpoint, module, report)
-        nbytes = _held_bytes(checkpoint, module, unpacked, report)
-        memory.other_bytes += _share(module, nbytes, report.tp, heads)
-        checkpoint.record(
-            module.name, list(_dense_problems(checkpoint, module, unpacked, report.tp))
-        )
+        try:
+            nbytes = _held_bytes(checkpoint, module, report.tp)
+        except CheckpointError as error:
+            checkpoint.record(module.name, [str(error)])
+        else:
+            memory.other_bytes += _share(module, nbytes, report.tp, heads)
     checkpoint.problems += _split_problems(checkpoint, report)
 
 
@@ -73,7 +74,8 @@ def _experts_server(checkpoint: Checkpoint, layer: ExpertLayer, report: Report) 
     if layer.schemes is None:
         return "nobody" if any(module.scheme for module in layer.modules) else "vllm"
     family, stacked = model_type(checkpoint.model_config), layer.modules[0].stacked
-    if refusal := support.experts_refusal(layer.prefix, layer.schemes, family, stacked):
+    refusal = support.experts_refusal(layer.prefix, layer.schemes, family, stacked)
+    if refusal := refusal or support.untested_format(layer.prefix, layer.schemes):
         checkpoint.record(layer.prefix, [f"{layer.prefix} cannot be served: {refusal}."])
         return "nobody"
     if not layer.schemes.unsupported:
@@ -98,69 +100,42 @@ def _packed_bytes(checkpoint: Checkpoint, layer: ExpertLayer, tp: int) -> int:
     return layer.experts * (fullest + 4 * orders)
 
 
-def _is_unpacked(checkpoint: Checkpoint, module: Module, report: Report) -> bool:
-    """As far as it shows without vLLM's model, which may build other layers unquantized too."""
-    spec = module.spec
-    if spec is None or spec.scheme.unsupported or checkpoint.problems:
-        return False
-    if module.is_embedding:
-        return bool(
-            support.embedding_unpack_reason(spec) or ties_embeddings(checkpoint.model_config)
-        )
-    return support.unpack_reason(_window(checkpoint, module, report)) is not None
-
-
-def _window(checkpoint: Checkpoint, module: Module, report: Report) -> Window | None:
-    assert module.spec is not None
-    built = support.dense_scheme(module.spec.scheme, report.machine.release)
-    ranks = min(_input_ranks(checkpoint, module, report.tp), module.spec.columns)
-    return support.dense_window(built, module.spec.columns, ranks, [module.spec.rows])
-
-
 def _input_ranks(checkpoint: Checkpoint, module: Module, tp: int) -> int:
     in_language_model = checkpoint.towers.place_of(module.name).tower == LANGUAGE
     return tp if module.leaf in _SPLIT_BY_COLUMN and in_language_model else 1
 
 
-def _held_bytes(checkpoint: Checkpoint, module: Module, unpacked: bool, report: Report) -> int:
-    """An estimate for all ranks together, in the checkpoint's own dtype."""
+def _held_bytes(checkpoint: Checkpoint, module: Module, tp: int) -> int:
+    """An estimate for all ranks together. Raises CheckpointError where the load would stop.
+
+    vLLM's model may build other layers unquantized too, which only the load shows.
+    """
     if is_host_table(module.name):
         return 0
-    if (spec := module.spec) is None or spec.scheme.unsupported:
+    spec, scheme = module.spec, module.scheme
+    if scheme is None or checkpoint.problems or not (spec or WEIGHT in module.tensors):
         return module.nbytes
-    if unpacked:
-        return 2 * spec.rows * spec.columns
-    if window := _window(checkpoint, module, report):
-        ranks = _input_ranks(checkpoint, module, report.tp)
-        held = ranks * (window.layout(spec.rows).nbytes() + 4 * window.width * window.scattered)
-    else:
-        built = support.dense_scheme(spec.scheme, report.machine.release)
-        held = _nbytes(replace(spec, scheme=built))
+    rows, columns = (spec.rows, spec.columns) if spec else (*module.shape(WEIGHT), 1)[:2]
+    kind: Any = "embedding" if module.is_embedding else "head" if module.is_head else "linear"
+    site = DenseSite(kind, columns, min(_input_ranks(checkpoint, module, tp), columns))
+    parent = module.name.rpartition(".")[0]
+    names = (f"{parent}.{leaf}" for leaf in _FUSED_WITH.get(module.leaf, ()))
+    fused = [checkpoint.dense[name] for name in names if name in checkpoint.dense]
+    if support.unpack_reason(checkpoint, fused or [module], site):
+        return 2 * rows * columns
+    if reason := support.dense_refusal(scheme, columns // site.ranks):
+        raise CheckpointError(f"No kernel serves {module.name}: {reason}.")
+    if scheme.unsupported or support.vllm_can_shard(scheme, columns, site.ranks, [rows]):
+        return module.nbytes
+    window = support.dense_window(scheme, columns, site.ranks)
+    held = site.ranks * (window.layout(rows).nbytes() + 4 * window.width * window.scattered)
     return held + sum(entry.nbytes for suffix, entry in module.tensors.items() if suffix == BIAS)
-
-
-def _nbytes(spec: WeightSpec) -> int:
-    bits = spec.scheme.bits
-    per_group = 16 + (0 if spec.scheme.symmetric else bits)
-    return spec.rows * (spec.columns * bits + spec.groups * per_group) // 8
 
 
 def _share(module: Module, nbytes: int, tp: int, key_value_heads: int | None) -> int:
     if not module.is_matrix or module.is_router or _REPLICATED.fullmatch(module.leaf):
         return nbytes
     return nbytes // (min(tp, key_value_heads or tp) if module.leaf in ("k_proj", "v_proj") else tp)
-
-
-def _dense_problems(
-    checkpoint: Checkpoint, module: Module, unpacked: bool, tp: int
-) -> Iterator[str]:
-    if module.spec and not (unpacked or checkpoint.problems):
-        share = module.spec.columns // _input_ranks(checkpoint, module, tp)
-        if reason := support.dense_refusal(module.spec.scheme, share):
-            yield f"No kernel serves {module.name}: {reason}."
-    first = checkpoint.dense.get(f"{module.name.rpartition('.')[0]}.{_FUSED_WITH.get(module.leaf)}")
-    if first and (refusal := support.fusion_refusal([first, module])):
-        yield f"{refusal}."
 
 
 def _split_problems(checkpoint: Checkpoint, report: Report) -> Iterator[str]:

@@ -1,0 +1,38 @@
+"""What the operator gives under `asym_moe` in vLLM's --additional-config."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from vllm_asym_moe.plugin import NAME
+from vllm_asym_moe.plugin.errors import AsymMoEError
+
+_KERNELS = ("auto", "portable", "torch")
+
+
+@dataclass(frozen=True)
+class Settings:
+    kernels: str = "auto"
+    optional_weights: tuple[str, ...] = ()  # globs of those that the checkpoint may lack
+
+    @property
+    def backend(self) -> str:
+        """As `fused_moe` takes it."""
+        return "torch" if self.kernels == "torch" else "auto"
+
+    @property
+    def check_options(self) -> dict[str, Any]:
+        """For the check at load."""
+        return {"backend": self.backend, "portable": self.kernels == "portable"}
+
+
+def read_settings(additional_config: Any) -> Settings:
+    given = additional_config.get(NAME, {}) if isinstance(additional_config, dict) else {}
+    where, known = f"--additional-config's {NAME}", [each.name for each in fields(Settings)]
+    if not isinstance(given, dict) or set(given) - set(known):
+        raise AsymMoEError(f"{where} takes the keys {' and '.join(known)}, and it is {given!r}")
+    kernels, optional = given.get("kernels", "auto"), given.get("optional_weights", [])
+    if kernels not in _KERNELS:
+        raise AsymMoEError(f"{where}.kernels must be one of {', '.join(_KERNELS)}, not {kernels!r}")
+    if not isinstance(optional, list) or not all(isinstance(each, str) for each in optional):
+        raise AsymMoEError(f"{where}.optional_weights must be a list of names, not {optional!r}")
+    return Settings(kernels, tuple(optional))
