@@ -7,15 +7,17 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
+from vllm_asym_moe.core.text import PrintableError
+
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_LFS_POINTER = 1024
 
 
-class FileFault(Exception):
+class FileFault(PrintableError):
     """A checkpoint's file is missing or damaged. The message names it and says what to do."""
 
 
-class NoSuchModel(Exception):
+class NoSuchModel(PrintableError):
     """The name leads to no folder and to no repository that can be reached."""
 
 

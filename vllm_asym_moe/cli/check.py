@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vllm_asym_moe.checkpoint.locations import locate
-from vllm_asym_moe.cli.common import FAILED, format_size, plain_errors
+from vllm_asym_moe.cli.common import FAILED, bullets, format_size, plain_errors, say
 
 if TYPE_CHECKING:
     from vllm_asym_moe.tools.check.report import ExpertGroup, Report
 
-_SHOWN = 10
 _LABEL_WIDTH = 12
 _SERVERS = {"asym_moe": "We take", "vllm": "vLLM keeps", "nobody": "Not served"}
 
@@ -40,7 +39,7 @@ def check(
     else:
         # Lines are never wrapped, so that a tensor's name or the command can be copied whole.
         for label, text in _findings(report):
-            typer.echo(f"{label:<{_LABEL_WIDTH}}{text}")
+            say(f"{label:<{_LABEL_WIDTH}}{text}")
         _print_verdict(report)
     raise typer.Exit(0 if report.ok else FAILED)
 
@@ -86,15 +85,12 @@ def _print_verdict(report: "Report") -> None:
         "vLLM's own HIP kernel may be faster here. Compare" if report.bench_command else "Serve"
     )
     typer.secho(f"\nThe config and headers pass. {advice} with:", fg="green", bold=True)
-    typer.echo(f"  {report.bench_command or report.serve_command}")
+    say(f"  {report.bench_command or report.serve_command}")
 
 
 def _print_list(title: str, items: list[str], colour: str | None = None) -> None:
     typer.secho(f"\n{title}", fg=colour, bold=True)
-    for item in items[:_SHOWN]:
-        typer.echo(f"  - {item}")
-    if len(items) > _SHOWN:
-        typer.echo(f"  ... and {len(items) - _SHOWN:,} more, which --json lists.")
+    say(*bullets(items, rest="more, which --json lists"))
 
 
 def _describe(group: "ExpertGroup") -> str:

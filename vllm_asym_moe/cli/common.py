@@ -1,15 +1,17 @@
-"""What every command prints when it cannot go on."""
+"""How every command prints, and what it says when it cannot go on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
 import typer
 
 from vllm_asym_moe.checkpoint.locations import FileFault, NoSuchModel
+from vllm_asym_moe.core.text import printable
 
 FAILED = 1
 WRONG_CALL = 2
+MOST_PROBLEMS_SHOWN = 10
 
 # Left out of our requirements, so that installing us cannot replace a ROCm image's builds.
 _PACKAGES_THAT_VLLM_BRINGS = {
@@ -26,8 +28,12 @@ _PACKAGES_THAT_VLLM_BRINGS = {
 }
 
 
-def fail(message: str, status: int = FAILED) -> NoReturn:
-    typer.echo(f"Error: {message}", err=True)
+def say(*lines: str) -> None:
+    typer.echo(printable(*lines))
+
+
+def fail(message: str, status: int = FAILED, details: Sequence[str] = ()) -> NoReturn:
+    typer.echo(printable(f"Error: {message}", *details), err=True)
     raise typer.Exit(status)
 
 
@@ -52,6 +58,12 @@ def plain_errors() -> Iterator[None]:
         fail(str(error), WRONG_CALL)
     except FileFault as error:
         fail(str(error))
+
+
+def bullets(items: Sequence[str], rest: str = "more") -> list[str]:
+    lines = [f"  - {item}" for item in items[:MOST_PROBLEMS_SHOWN]]
+    left = len(items) - len(lines)
+    return [*lines, f"  ... and {left:,} {rest}."] if left else lines
 
 
 def format_size(nbytes: int) -> str:

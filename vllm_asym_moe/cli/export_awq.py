@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from vllm_asym_moe.cli.common import WRONG_CALL, fail, format_size, plain_errors
+from vllm_asym_moe.cli.common import WRONG_CALL, bullets, fail, format_size, plain_errors, say
 from vllm_asym_moe.cli.progress import progress_bar
 from vllm_asym_moe.tools.export_awq.destination import BadDestination, check_folders
 
@@ -53,19 +53,19 @@ def export_awq(
                     progress=partial(show, "Converting"),
                 )
         except CheckpointError as error:
-            fail(f"{error}\n{destination} was not written.")
-    typer.echo(
+            fail(f"{destination} was not written.", details=bullets(error.args))
+    say(
         f"Wrote {destination}: {result.converted_weights:,} weights converted and verified "
         f"(int4 g{result.group_size}), {result.kept_tensors:,} tensors and "
         f"{result.copied_files:,} files copied, {format_size(result.nbytes)}."
     )
     if result.rounded_scales:
-        typer.echo(
+        say(
             f"Note: {result.rounded_scales:,} tiny scales were rounded. "
             f"No weight moved by more than {scales.LARGEST_ROUNDING_ERROR:.1e}."
         )
     for note in result.notes:
-        typer.echo(f"Note: {note}")
+        say(f"Note: {note}")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from vllm_asym_moe.cli.common import say
 from vllm_asym_moe.cli.measuring import (
     DEFAULT_MODEL,
     MAX_TOKENS,
@@ -37,8 +38,8 @@ def tune(
     with measuring():
         ours, notes = served_by_us(layers.dense)
     for note in (*layers.notes, *notes):
-        typer.echo(note)
+        say(note)
     for shard in layers.experts + ours:
         with measuring() as progress:
             tuned = tuner.tune(shard, progress, max_tokens, candidates)
-        typer.echo(tuned.as_text())
+        say(*tuned.as_lines())

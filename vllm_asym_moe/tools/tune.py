@@ -35,7 +35,7 @@ class Tuned:
     microseconds: dict[int, tuple[float, float]]  # by token count: untuned, then tuned
     rejected: int
 
-    def as_text(self) -> str:
+    def as_lines(self) -> list[str]:
         lines = [f"Layer {self.layer}, {self.plan.variant} kernels"]
         lines.append("tokens  default µs    tuned µs  tiles")
         for tokens, (before, after) in self.microseconds.items():
@@ -43,7 +43,7 @@ class Tuned:
             lines.append(f"{tokens:6} {before:11.1f} {after:11.1f}  {chosen}")
         if self.rejected:
             lines.append(f"Left out {self.rejected} candidates that were wrong or did not compile.")
-        return "\n".join([*lines, f"Saved in {self.path}"])
+        return [*lines, f"Saved in {self.path}"]
 
 
 class Trials:

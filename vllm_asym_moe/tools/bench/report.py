@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from vllm_asym_moe.core.text import printable
 from vllm_asym_moe.tools.bench.baselines import STOCK
 
 
@@ -97,7 +98,7 @@ def _as_dict(layer: LayerReport) -> dict[str, Any]:
 
 
 def _bullets(lines: list[str]) -> str:
-    return "\n".join(f"- {line}" for line in lines)
+    return printable(*(f"- {line}" for line in lines))
 
 
 def _facts(layer: LayerReport, option: str) -> list[str]:

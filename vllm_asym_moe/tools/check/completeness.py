@@ -1,8 +1,11 @@
 """Whether a checkpoint holds the tensors that its model needs, and no others."""
 
+import logging
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +38,20 @@ class Comparison:
     by_class: bool = False  # and not only each layer with the others
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers' warnings quote the config's text as it is, controls included."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+@_quiet()
 def compare(checkpoint: Checkpoint) -> Comparison:
     found = Comparison(missing=list(_undeclared_sizes(checkpoint)))
     if found.missing:  # and a config that declares a billion layers is never built

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -16,6 +15,7 @@ from vllm_asym_moe.checkpoint.files import (
 )
 from vllm_asym_moe.checkpoint.leftovers import check_leftovers
 from vllm_asym_moe.checkpoint.locations import FileFault, locate
+from vllm_asym_moe.core.text import shell_line
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.plugin import NAME, compat, support
 from vllm_asym_moe.tools.check import completeness
@@ -39,14 +39,15 @@ def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
         report.problems.append(str(error))
     report.warnings += _machine_warnings(report)
     if report.ok:
+        model = f"./{model}" if model.startswith("-") else model  # or it would be an option
         words = ["vllm", "serve", model, "--quantization", NAME]
         words += ["--tensor-parallel-size", str(tp)] if tp > 1 else []
         words += ["--revision", revision] if revision else []
-        report.serve_command = shlex.join(words)
+        report.serve_command = shell_line(words)
         add_vllm_kernels(checkpoint, report)
         if any(each.without_plugin and each.without_plugin.is_hip for each in report.expert_groups):
             words = ["vllm-asym-moe", "bench", model, *(["--tp", str(tp)] if tp > 1 else [])]
-            report.bench_command = shlex.join(words)
+            report.bench_command = shell_line(words)
     return report
 
 

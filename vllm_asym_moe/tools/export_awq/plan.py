@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vllm_asym_moe.checkpoint.description import Checkpoint, first_of
+from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.headers import TensorEntry, read_tensor
 from vllm_asym_moe.checkpoint.model_config import model_type
 from vllm_asym_moe.checkpoint.modules import Module
@@ -62,7 +62,7 @@ class ExportPlan:
 
 
 def plan_export(checkpoint: Checkpoint) -> ExportPlan:
-    """Raises CheckpointError, which names the tensors."""
+    """Raises CheckpointError, with an argument for each problem."""
     section = find_section(checkpoint.model_config)
     problems = list(_unsupported_sections(section))
     conversions: list[Conversion] = []
@@ -72,7 +72,7 @@ def plan_export(checkpoint: Checkpoint) -> ExportPlan:
         except CheckpointError as error:
             problems.append(str(error))
     if problems:
-        raise CheckpointError(first_of(problems))
+        raise CheckpointError(*problems)
 
     group_size = _common_group_size(conversions)
     # No unquantized layer's name holds an expert's number, so the first expert stands for all.

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from vllm_asym_moe.checkpoint.description import Checkpoint, first_of
+from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.core.codes import Codes
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.tools.export_awq.plan import Conversion
@@ -46,10 +46,10 @@ def check_scales(
             )
     if problems:
         advice = (
-            "\nThese scales are tiny, though not beside their own matrices. --round-tiny-scales "
+            "Some scales are too small for float16, and not negligible. --round-tiny-scales "
             f"rounds them, and moves no weight by more than {LARGEST_ROUNDING_ERROR:.1e}."
         )
-        raise CheckpointError(first_of([*problems.values()]) + advice * only_tiny)
+        raise CheckpointError(*[advice] * only_tiny, *problems.values())
     return rounded
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_asym_moe.checkpoint.description import Checkpoint, describe, first_of
+from vllm_asym_moe.checkpoint.description import Checkpoint, describe
 from vllm_asym_moe.checkpoint.files import (
     CONFIG_FILE,
     Shards,
@@ -52,7 +52,7 @@ def open_source(folder: Path, follow_links: bool = False) -> tuple[Checkpoint, l
     check_leftovers(checkpoint)
     problems = [*checkpoint.problems, *checkpoint.draft_problems, *tokenizer_faults(location)]
     if problems := problems or completeness.compare(checkpoint).missing:
-        raise CheckpointError(first_of(problems))
+        raise CheckpointError(*problems)
     rewritten = {CONFIG_FILE, shards.index_file, *shards.files, *unlisted}
     return checkpoint, [file for file in files if file not in rewritten]
 
