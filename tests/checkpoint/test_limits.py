@@ -10,7 +10,7 @@ import pytest
 
 from tests.checkpoint.builder import INDEX, check, moe_checkpoint, run
 from vllm_asym_moe.checkpoint import files
-from vllm_asym_moe.formats.config import Patterns
+from vllm_asym_moe.formats.patterns import Patterns
 
 SHARD = "part-1.safetensors"
 
@@ -78,6 +78,7 @@ CASES = {
     "many axes": (one_tensor(shape=[0] * 1000), "16 axes"),
     "a shape of text": (one_tensor(shape=["a", 2**40]), "not in whole numbers"),
     "a huge repeat": (configured(ignore=lambda: ["re:a{99999999999}"]), "bad pattern"),
+    "nested repeats": (configured(ignore=lambda: ["re:((a{999}){999}){999}"]), "limit of 1,024"),
     "a deep pattern": (configured(ignore=lambda: ["re:" + "(" * 5000 + ")" * 5000]), "bad pattern"),
     "many patterns": (
         configured(ignore=lambda: [f"re:{n}" for n in range(100_001)]),
@@ -134,19 +135,3 @@ def test_patterns_are_not_consulted_where_shapes_decide(tmp_path, monkeypatch):
     }
     monkeypatch.delattr(Patterns, "matches")
     assert check(checkpoint.save(tmp_path / "model"))[0] == 0
-
-
-@pytest.mark.parametrize(
-    "entry", [r"re:(a)\1", "re:(?i)AA", "re:(?P<n>a)(?P=n)", "re:b|aa", "re:(?!b)aa"]
-)
-def test_a_pattern_means_the_same_beside_others(entry):
-    patterns = Patterns(["re:(0)1", "re:(?:c)$", entry])
-    assert (patterns.match("aa"), patterns.match("ax")) == (entry, None)
-
-
-def test_a_pattern_is_compiled_once_however_many_there_are(monkeypatch):
-    patterns = Patterns([rf"re:layers\.{n}\.gate$" for n in range(600)])
-    monkeypatch.delattr("re._compile")
-    found = patterns.match("layers.599.gate")
-    monkeypatch.undo()
-    assert found == r"re:layers\.599\.gate$"

@@ -20,6 +20,7 @@ _PACKAGES_THAT_VLLM_BRINGS = {
     "huggingface_hub",
     "numpy",
     "pydantic",
+    "regex",
     "safetensors",
     "torch",
     "transformers",

@@ -10,15 +10,18 @@ from collections.abc import Iterable, Iterator
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.formats.base import CheckpointError
+from vllm_asym_moe.formats.patterns import Patterns
 
 LM_HEAD = "lm_head"
 
 
 def modules_to_not_convert(checkpoint: Checkpoint, converted: Iterable[str]) -> list[str]:
-    converted_names = "\n".join(converted)
     plain = list(_plain_layers(checkpoint))
+    sizes = Counter(parent for name in plain for parent in _parents(name))
+    parts = [parent for parent, size in sizes.items() if size > 1]
+    clashes = _first_matches([LM_HEAD, *plain, *parts], converted)
     for name in plain:
-        if clash := _first_match(name, converted_names):
+        if clash := clashes.get(name):
             raise CheckpointError(
                 f"{name} is unquantized and {clash} is quantized. AutoAWQ's "
                 "modules_to_not_convert matches parts of names, so it cannot tell them apart."
@@ -26,12 +29,11 @@ def modules_to_not_convert(checkpoint: Checkpoint, converted: Iterable[str]) -> 
 
     # vLLM renames the layers inside vision towers and draft layers, so name the whole part too.
     # A tied head has no tensor, but it is a layer all the same.
-    sizes = Counter(parent for name in plain for parent in _parents(name))
-    whole = {p for p, size in sizes.items() if size > 1 and not _first_match(p, converted_names)}
+    whole = set(parts).difference(clashes)
     outermost = [
         parent for parent in sizes if parent in whole and whole.isdisjoint(_parents(parent))
     ]
-    head = [] if _first_match(LM_HEAD, converted_names) else [LM_HEAD]
+    head = [] if LM_HEAD in clashes else [LM_HEAD]
     return list(dict.fromkeys([*head, *outermost, *plain]))
 
 
@@ -48,8 +50,11 @@ def _parents(name: str) -> list[str]:
     return [name[: dot.end()] for dot in re.finditer(r"\.(?=.)", name)]
 
 
-def _first_match(entry: str, lines: str) -> str | None:
-    found = re.search(re.escape(entry).replace(r"\.", "."), lines)
-    if found is None:
-        return None
-    return lines[lines.rfind("\n", 0, found.start()) + 1 :].partition("\n")[0]
+def _first_matches(entries: Iterable[str], names: Iterable[str]) -> dict[str, str]:
+    """For each entry that matches a part of any name, the first such name."""
+    by_pattern = {"re:.*?" + ".".join(map(re.escape, each.split("."))): each for each in entries}
+    patterns, found = Patterns(by_pattern, "modules_to_not_convert"), dict[str, str]()
+    for name in names:
+        for pattern in patterns.matches(name):
+            found.setdefault(by_pattern[pattern], name)
+    return found
