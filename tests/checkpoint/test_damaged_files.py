@@ -110,6 +110,19 @@ def test_an_encoding_that_vllm_cannot_read_fails_check_and_exports_cleanly(folde
 
 
 @pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("tokenizer.json", "problems"),
+        ("tokenizer_config.json", "problems"),
+        ("generation_config.json", "warnings"),
+    ],
+)
+def test_a_byte_order_mark_is_found_in_the_other_files_that_vllm_reads(folder, name, key):
+    (folder / name).write_text("{}", encoding="utf-8-sig")
+    assert check(folder)[1][key][0].startswith(f"{name} is saved as UTF-8 with a byte-order mark")
+
+
+@pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
         ('"group_size": 32', '"group_size": "many"', "group_size"),

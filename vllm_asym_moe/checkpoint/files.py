@@ -15,16 +15,26 @@ from vllm_asym_moe.checkpoint.json_files import (
     MAX_TENSORS,
     read_object,
 )
-from vllm_asym_moe.checkpoint.locations import FileFault, Folder, Location, reject_lfs_pointer
+from vllm_asym_moe.checkpoint.locations import (
+    FileFault,
+    Folder,
+    Location,
+    gguf_refusal,
+    reject_lfs_pointer,
+)
 from vllm_asym_moe.formats.detect import find_section, section_apart
 
 CONFIG_FILE, INDEX_FILE = "config.json", "model.safetensors.index.json"
 MISTRAL_CONFIG_FILE, MISTRAL_INDEX_FILE = "params.json", "consolidated.safetensors.index.json"
 MISTRAL_SHARDS = "consolidated*.safetensors"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 MAX_SHARDS = 100_000
 MAX_HEADER_BYTES = 512 * 2**20  # of all shards together
 # On the Hub, this many tensors are looked into, and this much of each.
 SAMPLED_TENSORS, SAMPLED_BYTES = 8, 2**22
+_LORA_FACTOR = re.compile(r"\.lora_(embedding_)?[AaBb](\.|$)")
+# vLLM takes these where there are no safetensors, but for the trainer's own state.
+_PICKLED_WEIGHTS = re.compile(r"(?!training_args|optimizer|scheduler|scaler|adapter).*\.(bin|pt)")
 
 
 @dataclass
@@ -35,6 +45,9 @@ class Shards:
     index_file: str | None
     tensors: dict[str, TensorEntry] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
+    # Of a LoRA adapter in the same folder. Without an index vLLM reads them too, and they must not
+    # reach the model.
+    adapter_tensors: dict[str, TensorEntry] = field(default_factory=dict)
 
 
 def config_file(location: Location) -> str:
@@ -43,14 +56,20 @@ def config_file(location: Location) -> str:
 
 
 def read_config(location: Location) -> dict[str, Any]:
+    _reject_other_formats(location)
     config = read_object(location, name := config_file(location), CONFIG_LIMITS)
     if name == CONFIG_FILE:
-        apart = find_section(config) is None and section_apart(
-            lambda file: read_object(location, file, CONFIG_LIMITS) if location.size(file) else None
-        )
+        apart = find_section(config) is None and read_section_apart(location)
         return config | {"quantization_config": apart} if apart else config
     moe = config.get("moe")
     return {"model_type": "transformer", **config, **(moe if isinstance(moe, dict) else {})}
+
+
+def read_section_apart(location: Location) -> dict[str, Any] | None:
+    """The quantization config of an older checkpoint, which has a file of its own."""
+    return section_apart(
+        lambda file: read_object(location, file, CONFIG_LIMITS) if location.size(file) else None
+    )
 
 
 def read_shards(location: Location, load_format: str = "auto") -> Shards:
@@ -65,12 +84,14 @@ def read_shards(location: Location, load_format: str = "auto") -> Shards:
     else:
         listed = set(_read_weight_map(location, index_file).values())
         shards = Shards(_names_inside_folder(listed, index_file), index_file)
-    if not shards.files:
-        raise FileFault(f"The folder has no {pattern} at its top. Download the weights.")
     if len(shards.files) > MAX_SHARDS:
         raise FileFault(f"The checkpoint is past the limit of {MAX_SHARDS:,} shards.")
 
     repeats = _read_headers(location, shards)
+    if shards.index_file is None:
+        _set_adapters_aside(shards, {entry.file for pair in repeats for entry in pair})
+    if not shards.files:
+        raise FileFault(_no_shards(location, pattern, bool(shards.adapter_tensors)))
     thorough = isinstance(location, Folder)
     shards.faults += [
         f"{first.name} is in both {first.file} and {second.file}, and they differ. "
@@ -94,6 +115,51 @@ def tokenizer_faults(location: Location) -> Iterator[str]:
                 reject_lfs_pointer(location, name)
             except FileFault as fault:
                 yield str(fault)
+
+
+def _reject_other_formats(location: Location) -> None:
+    if location.size(CONFIG_FILE) is None and location.size(ADAPTER_CONFIG_FILE):
+        raise FileFault(
+            "This is a LoRA adapter, not a model. Give its base model, and serve the adapter "
+            "with --enable-lora --lora-modules."
+        )
+    if location.has_near_top("*.gguf") and not (
+        location.has_near_top("*.safetensors") or _pickled_weights(location)
+    ):
+        raise FileFault(gguf_refusal("The checkpoint"))
+
+
+def _pickled_weights(location: Location) -> list[str]:
+    return list(filter(_PICKLED_WEIGHTS.fullmatch, location.top_level_files()))
+
+
+def _no_shards(location: Location, pattern: str, has_adapter: bool) -> str:
+    if not (pickled := _pickled_weights(location)):
+        own = " but a LoRA adapter's" * has_adapter
+        return f"The folder has no {pattern} at its top{own}. Download the weights."
+    if has_adapter:
+        return f"vLLM would load the LoRA adapter in place of {pickled[0]}. Move the adapter away."
+    return (
+        f"The weights are in {pickled[0]}, and this command reads only safetensors. `vllm serve` "
+        "may still load them, by the config alone. Convert them to safetensors to use the command."
+    )
+
+
+def _set_adapters_aside(shards: Shards, with_repeats: set[str]) -> None:
+    """A file with LoRA's factors, which is named as an adapter's or holds nothing else."""
+    with_factors, with_others = set[str](), set[str]()
+    for name, entry in shards.tensors.items():
+        is_factor = ".lora_" in name and _LORA_FACTOR.search(name)
+        (with_factors if is_factor else with_others).add(entry.file)
+    adapters = {
+        file
+        for file in with_factors - with_repeats
+        if file.startswith("adapter") or file not in with_others
+    }
+    if adapters:
+        shards.adapter_tensors = {n: e for n, e in shards.tensors.items() if e.file in adapters}
+        shards.tensors = {n: e for n, e in shards.tensors.items() if e.file not in adapters}
+        shards.files = [file for file in shards.files if file not in adapters]
 
 
 def _read_headers(location: Location, shards: Shards) -> list[tuple[TensorEntry, TensorEntry]]:

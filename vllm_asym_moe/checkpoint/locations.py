@@ -1,6 +1,7 @@
 """Where a checkpoint's files lie: in a folder or on the Hugging Face Hub."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,6 +12,8 @@ from vllm_asym_moe.core.text import PrintableError
 
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_LFS_POINTER = 1024
+# A file, or a repository with a quantization type, such as org/model-GGUF:Q4_K_M.
+_GGUF_MODEL = re.compile(r"\.gguf$|gguf:[\w-]+$", re.IGNORECASE)
 
 
 class FileFault(PrintableError):
@@ -27,6 +30,9 @@ class Location(Protocol):
     def has_anywhere(self, pattern: str) -> bool:
         """Whether a file at any depth has a name that matches this glob."""
 
+    def has_near_top(self, pattern: str) -> bool:
+        """The same, at the top or one folder down: quick even in a home folder."""
+
     def size(self, name: str) -> int | None:
         """The file's length in bytes, or None if there is no such file."""
 
@@ -37,6 +43,8 @@ def locate(model: str, revision: str | None = None) -> Location:
     """A folder if one has that name, else a Hub repository, as `vllm serve` decides."""
     if os.path.isdir(model):
         return Folder(Path(model))
+    if _GGUF_MODEL.search(model):
+        raise NoSuchModel(gguf_refusal(model))
     if os.path.lexists(model):
         raise NoSuchModel(f"{model} is not a folder. Give the folder that holds config.json.")
     owner, slash, name = model.partition("/")
@@ -49,6 +57,13 @@ def locate(model: str, revision: str | None = None) -> Location:
         with _asking_hub(model):
             return Folder(Path(snapshot_download(model, revision=revision, local_files_only=True)))
     return HubRepository(model, revision)
+
+
+def gguf_refusal(name: str) -> str:
+    return (
+        f"{name} is in GGUF format, which this plugin does not serve. Use a compressed-tensors, "
+        "AWQ, GPTQ or AutoRound checkpoint of the model."
+    )
 
 
 def reject_lfs_pointer(location: Location, name: str) -> None:
@@ -73,6 +88,9 @@ class Folder:
 
     def has_anywhere(self, pattern: str) -> bool:
         return any(path.is_file() for path in self.path.rglob(pattern))
+
+    def has_near_top(self, pattern: str) -> bool:
+        return any(any(self.path.glob(each)) for each in (pattern, f"*/{pattern}"))
 
     def read(self, name: str, start: int, length: int) -> bytes:
         with _reading(name), open(self.path / name, "rb") as file:
@@ -106,6 +124,9 @@ class HubRepository:
 
     def has_anywhere(self, pattern: str) -> bool:
         return any(PurePosixPath(name).match(pattern) for name in self._sizes)
+
+    def has_near_top(self, pattern: str) -> bool:
+        return any(n.count("/") < 2 and PurePosixPath(n).match(pattern) for n in self._sizes)
 
     def read(self, name: str, start: int, length: int) -> bytes:
         if not length:

@@ -78,7 +78,7 @@ def _print_verdict(report: "Report") -> None:
     if report.warnings:
         _print_list("Warnings:", report.warnings, "yellow")
     if not report.ok:
-        _print_list("It will not serve with this plugin:", report.problems, "red")
+        _print_list("The check fails:", report.problems, "red")
         return
     _print_list("Headers cannot show:", list(report.not_checked))
     advice = (

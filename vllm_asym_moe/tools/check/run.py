@@ -2,19 +2,20 @@
 
 import gc
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from vllm_asym_moe.checkpoint.description import Checkpoint, read_checkpoint
 from vllm_asym_moe.checkpoint.files import (
+    ADAPTER_CONFIG_FILE,
     MISTRAL_SHARDS,
     config_file,
     safetensors_files,
     tokenizer_faults,
 )
 from vllm_asym_moe.checkpoint.leftovers import check_leftovers
-from vllm_asym_moe.checkpoint.locations import FileFault, locate
+from vllm_asym_moe.checkpoint.locations import FileFault, Location, locate
 from vllm_asym_moe.core.text import shell_line
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.plugin import NAME, compat, support
@@ -23,6 +24,8 @@ from vllm_asym_moe.tools.check.layers import add_layers
 from vllm_asym_moe.tools.check.machine import this_machine
 from vllm_asym_moe.tools.check.report import Report
 from vllm_asym_moe.tools.check.without_us import add_vllm_kernels
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
@@ -78,12 +81,7 @@ def _examine(checkpoint: Checkpoint, report: Report) -> None:
             _compare_with_model(checkpoint, report)
     report.problems += checkpoint.problems
     report.warnings += [f"Only for speculative decoding: {p}" for p in checkpoint.draft_problems]
-
-    loaded, present = checkpoint.shards.files, safetensors_files(checkpoint.location)
-    if fnmatchcase(loaded[0], MISTRAL_SHARDS) and set(present) - set(loaded):
-        report.warnings.append(
-            f"vLLM loads {loaded[0]}, and not the other weight files, so that is what was checked."
-        )
+    report.warnings += _file_warnings(checkpoint)
 
 
 def _compare_with_model(checkpoint: Checkpoint, report: Report) -> None:
@@ -108,14 +106,29 @@ def _compare_with_model(checkpoint: Checkpoint, report: Report) -> None:
 def _file_problems(checkpoint: Checkpoint) -> Iterator[str]:
     """Files that we can read, or need not, and vLLM cannot."""
     location = checkpoint.location
-    for name in filter(None, (config_file(location), checkpoint.shards.index_file)):
+    names = (config_file(location), checkpoint.shards.index_file, *_TOKENIZER_FILES)
+    yield from _not_plain_utf8(location, filter(None, names))
+    yield from tokenizer_faults(location)
+
+
+def _file_warnings(checkpoint: Checkpoint) -> Iterator[str]:
+    location, shards = checkpoint.location, checkpoint.shards
+    yield from _not_plain_utf8(location, ["generation_config.json"])  # vLLM goes on without it
+    if shards.adapter_tensors or location.size(ADAPTER_CONFIG_FILE):
+        yield "The LoRA adapter in this folder is applied only with --enable-lora --lora-modules."
+    loaded = shards.files
+    if fnmatchcase(loaded[0], MISTRAL_SHARDS) and set(safetensors_files(location)) - set(loaded):
+        yield f"Only {loaded[0]} was checked: vLLM loads it, and not the other weight files."
+
+
+def _not_plain_utf8(location: Location, names: Iterable[str]) -> Iterator[str]:
+    for name in filter(location.size, names):
         if (encoding := json.detect_encoding(location.read(name, 0, 4))) != "utf-8":
             saved_as = encoding.upper().replace("-SIG", " with a byte-order mark")
             yield (
                 f"{name} is saved as {saved_as}, "
                 "which vLLM cannot read. Save it as UTF-8 without a byte-order mark (BOM)."
             )
-    yield from tokenizer_faults(location)
 
 
 def _machine_warnings(report: Report) -> Iterator[str]:

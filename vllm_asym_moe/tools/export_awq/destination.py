@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vllm_asym_moe.checkpoint.locations import NoSuchModel
+from vllm_asym_moe.checkpoint.locations import NoSuchModel, gguf_refusal
 
 
 class BadDestination(Exception):
@@ -15,6 +15,8 @@ class BadDestination(Exception):
 
 def check_folders(source: Path, destination: Path) -> None:
     """Raises NoSuchModel or BadDestination."""
+    if source.suffix.lower() == ".gguf" and not source.is_dir():
+        raise NoSuchModel(gguf_refusal(str(source)))
     if not source.is_dir():
         raise NoSuchModel(f"{source} is not a folder. For a Hub model, run `hf download` first.")
     _require_absent(destination)

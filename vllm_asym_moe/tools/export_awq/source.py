@@ -62,6 +62,8 @@ def _add_unlisted(location: Folder, shards: Shards, codes: str) -> list[str]:
     added = []
     for file in sorted(set(safetensors_files(location)) - set(shards.files)):
         header = {entry.name: entry for entry in read_header(location, file)}
+        if header.keys() & shards.adapter_tensors.keys():  # copied as it is
+            continue
         if header and shards.tensors.keys().isdisjoint(header):
             shards.tensors.update(header)
             added.append(file)
