@@ -101,6 +101,16 @@ def test_every_weight_survives(tmp_path, form, group_size, shards):
     assert "Converting: 100%" in output
 
 
+@pytest.mark.parametrize("size", [256, 2**40, 2**70])
+def test_a_group_far_wider_than_a_row_costs_nothing(tmp_path, size):
+    checkpoint = moe_checkpoint(layers=1, group_size=None)
+    checkpoint.quantization["config_groups"]["group_0"] = group("Linear", group_size=size)
+    assert run("export-awq", checkpoint.save(tmp_path / "model"), tmp_path / "awq").exit_code == 0
+    torch.testing.assert_close(
+        weights_read_back(tmp_path / "awq"), checkpoint.weights, rtol=0, atol=0
+    )
+
+
 def test_a_dense_model_keeps_its_other_tensors_and_gets_a_true_index(tmp_path):
     checkpoint = moe_checkpoint()
     checkpoint.config |= {"num_experts": 0}

@@ -45,7 +45,9 @@ class Conversion:
         tensors = {suffix: self.tensor(checkpoint, suffix) for suffix in self.spec.required}
         for suffix, tensor in tensors.items():
             self.spec.check(self.module.tensor_name(suffix), suffix, tensor)
-        return self.spec.format.decode(tensors, self.spec, slice(self.rows.start, self.rows.stop))
+        weight = self.spec.format.decode(tensors, self.spec, slice(self.rows.start, self.rows.stop))
+        is_one_group = (weight.group_size or 0) > self.spec.columns  # which must not be padded out
+        return replace(weight, group_size=None) if is_one_group else weight
 
     def target(self, group_size: int) -> WeightSpec:
         scheme = WeightScheme(AwqGemm(), 4, group_size, symmetric=False)
