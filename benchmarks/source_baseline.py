@@ -12,8 +12,8 @@ from benchmarks.vllm_layer import VllmLayer, vllm_matrices
 from benchmarks.vllm_source import VllmPackage, read_vllm
 from vllm_asym_moe.tools.bench.baselines import STOCK, Baseline, Offer, Supplier
 from vllm_asym_moe.tools.bench.batch import copies_needed
-from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError
 from vllm_asym_moe.tools.bench.workload import ExpertsWorkload, Workload
+from vllm_asym_moe.tools.vllm_layers.importing import VllmNotFoundError
 
 KERNEL = "fused_moe_kernel_gptq_awq as on ROCm"
 _STEP_WORDS = {"sort": "sort", "activate": "activation", "total": "sum"}

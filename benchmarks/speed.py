@@ -14,13 +14,14 @@ import torch
 
 from benchmarks.source_baseline import from_source
 from vllm_asym_moe.core.selfcheck import KernelCheckError
+from vllm_asym_moe.tools import MAX_TOKENS
 from vllm_asym_moe.tools.bench.cases import PRESETS
 from vllm_asym_moe.tools.bench.dense_cases import DENSE_PRESETS, Model, dense_shards
 from vllm_asym_moe.tools.bench.run import SKEWS, Options, bench, default_tokens
-from vllm_asym_moe.tools.bench.timing import NoGpuError
-from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError
-from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, shards
+from vllm_asym_moe.tools.bench.workload import shards
+from vllm_asym_moe.tools.machine import NoGpuError
 from vllm_asym_moe.tools.tune import tune
+from vllm_asym_moe.tools.vllm_layers.importing import VllmNotFoundError
 
 SIZES = ("experts", "top_k", "hidden", "intermediate", "bits", "group_size")
 

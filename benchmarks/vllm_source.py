@@ -22,7 +22,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError
+from vllm_asym_moe.tools.vllm_layers.importing import VllmNotFoundError
 
 MODULE = "model_executor.layers.fused_moe.fused_moe"
 LAUNCH = "invoke_fused_moe_wna16_triton_kernel"

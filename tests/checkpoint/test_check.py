@@ -19,7 +19,7 @@ from tests.checkpoint.builder import (
 from vllm_asym_moe import QuantizedWeight, pack_experts
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.tools.check import run as checking
-from vllm_asym_moe.tools.check.machine import Card, Machine
+from vllm_asym_moe.tools.machine import Card, Machine
 
 LAYER_0, LAYER_1 = "model.layers.0.mlp.experts", "model.layers.1.mlp.experts"
 

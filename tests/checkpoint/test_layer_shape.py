@@ -6,10 +6,10 @@ from transformers import AutoConfig
 
 from tests.checkpoint.builder import group, moe_checkpoint
 from vllm_asym_moe.formats.base import CheckpointError
-from vllm_asym_moe.tools.bench.cases import LayerShape
+from vllm_asym_moe.tools.bench.config_dense import read_model
+from vllm_asym_moe.tools.bench.config_experts import layer_shape
 from vllm_asym_moe.tools.bench.dense_cases import DENSE_PRESETS, dense_shards
-from vllm_asym_moe.tools.dense_shape import read_model
-from vllm_asym_moe.tools.layer_shape import layer_shape
+from vllm_asym_moe.tools.layer_shape import LayerShape
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from benchmarks.vllm_source import installed_folder, load_libraries, read_vllm
 from tests.gpu.layer import FP16, Layer
 from vllm_asym_moe import Activation
 from vllm_asym_moe.tools.bench.cases import LayerShape
-from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError, import_vllm
+from vllm_asym_moe.tools.vllm_layers.importing import VllmNotFoundError, import_vllm
 
 SHAPE = LayerShape(4, 2, 128, 64, dtype=FP16)
 

@@ -15,6 +15,7 @@ from vllm_asym_moe import fused_moe
 from vllm_asym_moe.tools.bench import baselines, batch, workload
 from vllm_asym_moe.tools.bench import run as benchmark
 from vllm_asym_moe.tools.bench.baselines import Baseline, Offer, Supplier
+from vllm_asym_moe.tools.layer_shape import LayerShape
 
 ONE_ROW = "bench model --tp 2 --tokens 1 --routing uniform --no-dense"
 
@@ -180,7 +181,7 @@ def test_timed_calls_read_other_weights_until_the_cache_is_outgrown(
     monkeypatch.setattr(batch, "interpreting", lambda: False)
     monkeypatch.setattr(batch, "UNCACHED_BYTES", 2 * cache_bytes)
     monkeypatch.setattr(batch, "seconds_per_call", lambda calls: [call() for call in calls])
-    shard = workload.shards(workload.LayerShape(32, 3, 64, 32), ranks, ranks > 1)[0]
+    shard = workload.shards(LayerShape(32, 3, 64, 32), ranks, ranks > 1)[0]
     load = workload.workload_of(shard)
     inputs = load.batch(tokens, skew)
 

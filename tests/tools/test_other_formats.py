@@ -15,7 +15,7 @@ from tests.tools.models import CONFIG
 from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools.check import run as checking
-from vllm_asym_moe.tools.check.machine import Card, Machine
+from vllm_asym_moe.tools.machine import Card, Machine
 
 pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("platform")]
 

@@ -12,11 +12,12 @@ from tests.tools.models import CONFIG, SYMMETRIC, model_config
 from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.plugin import compat
-from vllm_asym_moe.tools.bench import vllm_backends, vllm_layers
+from vllm_asym_moe.tools.bench import vllm_backends
 from vllm_asym_moe.tools.bench.baselines import installed_vllm
-from vllm_asym_moe.tools.bench.cases import LayerShape
 from vllm_asym_moe.tools.bench.dense_cases import DenseShard
 from vllm_asym_moe.tools.bench.workload import shards, workload_of
+from vllm_asym_moe.tools.layer_shape import LayerShape
+from vllm_asym_moe.tools.vllm_layers.building import worker
 
 pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("platform")]
 
@@ -80,7 +81,7 @@ def test_vllms_experts_get_the_same_weights(activation, ranks, monkeypatch):
 
 
 def test_a_dense_layers_copies_hold_the_same_weights_in_other_memory(monkeypatch):
-    monkeypatch.setattr(vllm_layers, "copies_needed", lambda nbytes: 2)
+    monkeypatch.setattr(vllm_backends, "copies_needed", lambda nbytes: 2)
     workload = workload_of(DenseShard("o", LayerShape(1, 1, 96, 64, dtype=torch.half)))
     batch = workload.batch(1, 0.0)
     with installed_vllm(None, 1) as vllm, vllm.offer(workload).baselines[0].copies() as copies:
@@ -101,7 +102,7 @@ def test_our_dense_kernel_is_never_a_baseline():
 def test_nor_is_it_one_where_it_offers_itself(monkeypatch):
     layer = dense_layer(INT8["quantization_config"], None)
     monkeypatch.setattr(type(layer.scheme.kernel), "can_implement", lambda *_: (True, None))
-    with vllm_layers.worker(1) as config:
+    with worker(1) as config:
         offer = vllm_backends.Backends(config).offer(workload_of(INT8_LAYER))
     assert offer.baselines == []
     assert offer.refused["stock"] == "none of its own kernels takes this layer"

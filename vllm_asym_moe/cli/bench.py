@@ -10,7 +10,6 @@ import typer
 from vllm_asym_moe.cli.common import WRONG_CALL, fail
 from vllm_asym_moe.cli.measuring import (
     DEFAULT_MODEL,
-    MAX_TOKENS,
     DenseOption,
     DtypeOption,
     ExpertParallelOption,
@@ -20,6 +19,7 @@ from vllm_asym_moe.cli.measuring import (
     find_layers,
     measuring,
 )
+from vllm_asym_moe.tools import MAX_TOKENS
 
 _MOST_NAMED_TOKENS = 65536
 

@@ -12,6 +12,7 @@ import typer
 
 from vllm_asym_moe.cli.common import WRONG_CALL, fail, plain_errors
 from vllm_asym_moe.cli.progress import progress_bar
+from vllm_asym_moe.tools import MAX_TOKENS
 
 if TYPE_CHECKING:
     from vllm_asym_moe.tools.bench import workload
@@ -24,7 +25,6 @@ class Dtype(str, Enum):
 
 
 DEFAULT_MODEL = "qwen3-30b-a3b"
-MAX_TOKENS = 8192
 ModelArgument = Annotated[
     str, typer.Argument(metavar="[MODEL]", help="A folder, a Hub id, or a preset's name.")
 ]
@@ -75,7 +75,7 @@ def _model(model: str) -> "Model":
     from vllm_asym_moe.checkpoint.files import read_config
     from vllm_asym_moe.checkpoint.locations import locate
     from vllm_asym_moe.formats.base import CheckpointError
-    from vllm_asym_moe.tools.dense_shape import read_model
+    from vllm_asym_moe.tools.bench.config_dense import read_model
 
     try:
         return read_model(read_config(locate(model)))
@@ -89,8 +89,8 @@ def measuring() -> "Iterator[workload.Progress]":
     import torch
 
     from vllm_asym_moe.core.selfcheck import KernelCheckError
-    from vllm_asym_moe.tools.bench.timing import NoGpuError, measuring_device
-    from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError
+    from vllm_asym_moe.tools.machine import NoGpuError, measuring_device
+    from vllm_asym_moe.tools.vllm_layers.importing import VllmNotFoundError
 
     try:
         measuring_device()  # before the slow import of vLLM

@@ -7,7 +7,6 @@ import typer
 from vllm_asym_moe.cli.common import say
 from vllm_asym_moe.cli.measuring import (
     DEFAULT_MODEL,
-    MAX_TOKENS,
     DenseOption,
     DtypeOption,
     ExpertParallelOption,
@@ -17,6 +16,7 @@ from vllm_asym_moe.cli.measuring import (
     find_layers,
     measuring,
 )
+from vllm_asym_moe.tools import MAX_TOKENS
 
 
 def tune(
@@ -33,7 +33,7 @@ def tune(
     """Find this GPU's fastest tiles for MODEL's layers, and save them for `vllm serve`."""
     layers = find_layers(model, tp, expert_parallel, dtype, dense)
     from vllm_asym_moe.tools import tune as tuner
-    from vllm_asym_moe.tools.dense_served import served_by_us
+    from vllm_asym_moe.tools.bench.dense_served import served_by_us
 
     with measuring():
         ours, notes = served_by_us(layers.dense)

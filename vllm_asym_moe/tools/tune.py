@@ -15,9 +15,10 @@ from vllm_asym_moe.core.tiling import heuristic, space
 from vllm_asym_moe.core.tiling.gpu import Gpu, current_gpu
 from vllm_asym_moe.core.tiling.plan import Plan, Problem, Step, Tiles, Variant
 from vllm_asym_moe.core.tiling.tuning_file import path_in, save_plan, user_folder
+from vllm_asym_moe.tools import MAX_TOKENS
 from vllm_asym_moe.tools.bench.batch import Batch
 from vllm_asym_moe.tools.bench.dense_cases import DenseShard
-from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, Progress, Shard, Workload, workload_of
+from vllm_asym_moe.tools.bench.workload import Progress, Shard, Workload, workload_of
 
 # Each new step costs two compilations whenever a server starts, so it must gain this much.
 WORTH_A_STEP = 1.03

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_asym_moe.tools.bench.batch import Layer
-from vllm_asym_moe.tools.bench.vllm_import import VllmNotFoundError, import_vllm
 from vllm_asym_moe.tools.bench.workload import Workload
+from vllm_asym_moe.tools.vllm_layers.importing import VllmNotFoundError, import_vllm, one_line
 
 STOCK = "stock"  # what vLLM builds when no back end is named
 
@@ -37,21 +37,16 @@ class Supplier:
     names: tuple[str, ...] = ()  # of every back end, whether or not it takes a layer
 
 
-def one_line(error: Exception) -> str:
-    """vLLM's assertions often have no message, and a KeyError's is only the key."""
-    text = repr(error) if isinstance(error, KeyError) else str(error)
-    return (" ".join(text.split()) or type(error).__name__)[:400]
-
-
 @contextmanager
 def installed_vllm(folder: Path | None, max_tokens: int) -> Iterator[Supplier]:
     """vLLM's own layers. Without vLLM there is no baseline, but a given `folder` must be right."""
     with ExitStack() as stack:
         try:
             version = import_vllm(folder)
-            from vllm_asym_moe.tools.bench import vllm_backends, vllm_layers
+            from vllm_asym_moe.tools.bench.vllm_backends import Backends
+            from vllm_asym_moe.tools.vllm_layers.building import worker
 
-            backends = vllm_backends.Backends(stack.enter_context(vllm_layers.worker(max_tokens)))
+            backends = Backends(stack.enter_context(worker(max_tokens)))
             supplier = Supplier([f"Baselines from vLLM {version}"], backends.offer, backends.names)
         except VllmNotFoundError as error:
             if folder is not None:

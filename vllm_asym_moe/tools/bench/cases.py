@@ -1,6 +1,5 @@
 """Synthetic layers and inputs."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,41 +7,8 @@ import torch
 from vllm_asym_moe.core.bitpack import packed_widths
 from vllm_asym_moe.core.codes import group_count
 from vllm_asym_moe.core.weight import QuantizedWeight
-from vllm_asym_moe.formats.base import Format, WeightScheme
-from vllm_asym_moe.formats.compressed_tensors.tensors import METHOD, PACK_QUANTIZED
-
-
-@dataclass(frozen=True)
-class LayerShape:
-    experts: int
-    top_k: int
-    hidden: int
-    intermediate: int
-    gated: bool = True
-    activation: str = "silu"
-    bits: int = 4
-    group_size: int | None = 32
-    dtype: torch.dtype = torch.bfloat16
-    symmetric: bool = False
-    reordered: bool = False
-    # What vLLM's own layer is built from. Ours is the same for all.
-    method: str = METHOD
-    format: Format = PACK_QUANTIZED
-
-    @property
-    def scheme(self) -> WeightScheme:
-        form = self.bits, self.group_size, self.symmetric
-        return WeightScheme(self.format, *form, reordered=self.reordered)
-
-    def in_scheme(self, scheme: WeightScheme) -> "LayerShape":
-        return replace(
-            self,
-            **scheme.grouping._asdict(),
-            symmetric=scheme.symmetric,
-            reordered=scheme.reordered,
-            format=scheme.format or PACK_QUANTIZED,
-        )
-
+from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
+from vllm_asym_moe.tools.layer_shape import LayerShape
 
 PRESETS = {
     "qwen3-30b-a3b": LayerShape(128, 8, 2048, 768),

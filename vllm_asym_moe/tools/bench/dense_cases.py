@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from vllm_asym_moe.core.window import Window
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.plugin import support
-from vllm_asym_moe.tools.bench.cases import LayerShape
+from vllm_asym_moe.tools.layer_shape import LayerShape
 
 ROLES = ("qkv", "o", "shared gate_up", "shared down")
 

@@ -11,19 +11,21 @@ import triton
 from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
-from vllm_asym_moe.tools.bench.baselines import STOCK, Baseline, Supplier, one_line
+from vllm_asym_moe.tools import MAX_TOKENS
+from vllm_asym_moe.tools.bench.baselines import STOCK, Baseline, Supplier
 from vllm_asym_moe.tools.bench.batch import Batch
 from vllm_asym_moe.tools.bench.dense_cases import DenseShard
 from vllm_asym_moe.tools.bench.report import LayerReport, Report, Row
-from vllm_asym_moe.tools.bench.timing import copy_bandwidth, measuring_device
+from vllm_asym_moe.tools.bench.timing import copy_bandwidth
 from vllm_asym_moe.tools.bench.workload import (
-    MAX_TOKENS,
     ExpertsWorkload,
     Progress,
     Shard,
     Workload,
     workload_of,
 )
+from vllm_asym_moe.tools.machine import measuring_device
+from vllm_asym_moe.tools.vllm_layers.importing import one_line
 
 SKEWS = {"uniform": 0.0, "skewed": 1.0}
 CHECKED_TOKENS = 256

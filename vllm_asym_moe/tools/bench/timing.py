@@ -12,18 +12,6 @@ from vllm_asym_moe.core.arguments import interpreting
 UNCACHED_BYTES = 2**30
 
 
-class NoGpuError(Exception):
-    pass
-
-
-def measuring_device() -> torch.device:
-    if interpreting():
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise NoGpuError(f"This command needs a GPU, and torch {torch.__version__} sees none.")
-    return torch.device("cuda", torch.cuda.current_device())
-
-
 def seconds_per_call(calls: Sequence[Callable[[], object]]) -> float:
     """The median over replays of a graph that makes all of `calls`, divided by their number."""
 

@@ -17,20 +17,18 @@ from vllm_asym_moe.core.packing import pack_experts, pack_linear
 from vllm_asym_moe.core.selfcheck import check_experts, check_linear
 from vllm_asym_moe.core.share import ExpertsShape
 from vllm_asym_moe.core.tiling.plan import Plan, Problem
-from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.core.weight import QuantizedWeight, Scheme
 from vllm_asym_moe.core.window import Window
 from vllm_asym_moe.tools.bench.batch import Batch, copies_needed, sample_of
 from vllm_asym_moe.tools.bench.cases import (
-    LayerShape,
     random_inputs,
     random_orders,
     random_projections,
     random_weight,
 )
 from vllm_asym_moe.tools.bench.dense_cases import DenseShard
-from vllm_asym_moe.tools.bench.timing import measuring_device
-
-MAX_TOKENS = 8192
+from vllm_asym_moe.tools.layer_shape import LayerShape, Site
+from vllm_asym_moe.tools.machine import measuring_device
 
 # Told what is being done, how many steps are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
@@ -71,17 +69,6 @@ def shards(shape: LayerShape, tp: int, expert_parallel: bool = False) -> list[Sh
     return [Shard(*part, shape.experts) for part in dict.fromkeys(parts)]
 
 
-@dataclass(frozen=True)
-class Site:
-    """All that vLLM needs to build a layer."""
-
-    shape: LayerShape
-    device: torch.device
-    of_experts: bool
-    ep_size: int = 1
-    has_bias: bool = False
-
-
 class Workload(ABC):
     order: torch.Tensor | None = None  # int32 [experts, columns], if its inputs are gathered
     window: Window | None = None  # of a dense layer that only our kernel serves
@@ -94,6 +81,11 @@ class Workload(ABC):
     @property
     def site(self) -> Site:
         return Site(self.shape, self.device, of_experts=False)
+
+    @property
+    @abstractmethod
+    def weights(self) -> list[QuantizedWeight]:
+        """A dense layer's one, or gate if there is one, up and down."""
 
     @abstractmethod
     def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
@@ -152,6 +144,10 @@ class ExpertsWorkload(Workload):
     def site(self) -> Site:
         return Site(self.shape, self.device, True, self.ep_size, self.has_bias)
 
+    @property
+    def weights(self) -> list[QuantizedWeight]:
+        return list(self.projections.values())
+
     def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
         generator = torch.Generator(self.device).manual_seed(tokens)
         x, weights, ids = random_inputs(self.shape, tokens, generator, skew)
@@ -200,6 +196,10 @@ class DenseWorkload(Workload):
             gathered = window.width if window and window.scattered else shape.hidden
             self.order = random_orders(1, gathered, generator) % shape.hidden
         super().__init__(shard.name, shape, matrix, Problem.of_linear(matrix, shape.dtype))
+
+    @property
+    def weights(self) -> list[QuantizedWeight]:
+        return [self.weight]
 
     def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
         x = random_inputs(self.shape, tokens, torch.Generator(self.device).manual_seed(tokens))[0]

@@ -1,11 +1,8 @@
 """Whether a checkpoint holds the tensors that its model needs, and no others."""
 
-import logging
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +20,7 @@ from vllm_asym_moe.checkpoint.names import (
 )
 from vllm_asym_moe.formats.base import WEIGHT, Shape
 from vllm_asym_moe.tools.check.model_class import Pairing, transformers_class, transformers_config
+from vllm_asym_moe.tools.quiet import quiet
 
 _COUNT_KEY = re.compile(r"(num|n)_\w*(layers|blocks|experts)|depth")
 # For families that transformers lacks: parts that no layer leaves out of a block that it has.
@@ -38,20 +36,7 @@ class Comparison:
     by_class: bool = False  # and not only each layer with the others
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers' warnings quote the config's text as it is, controls included."""
-    before = logging.root.manager.disable
-    logging.disable()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
-
-
-@_quiet()
+@quiet()  # transformers' warnings quote the config's text as it is, controls included
 def compare(checkpoint: Checkpoint) -> Comparison:
     found = Comparison(missing=list(_undeclared_sizes(checkpoint)))
     if found.missing:  # and a config that declares a billion layers is never built

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from vllm_asym_moe.tools.check.machine import Machine
+from vllm_asym_moe.tools.machine import Machine
 
 NOT_SHOWN_BY_HEADERS = (
     "the tensors' values: a scale that is not finite, or too large for float16, stops the load",

@@ -21,9 +21,9 @@ from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.plugin import NAME, compat, support
 from vllm_asym_moe.tools.check import completeness
 from vllm_asym_moe.tools.check.layers import add_layers
-from vllm_asym_moe.tools.check.machine import this_machine
 from vllm_asym_moe.tools.check.report import Report
-from vllm_asym_moe.tools.check.without_us import add_vllm_kernels
+from vllm_asym_moe.tools.check.vllm_kernels import add_vllm_kernels
+from vllm_asym_moe.tools.machine import this_machine
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 

@@ -22,7 +22,7 @@ from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.tools.export_awq.destination import check_folders, staged_folder
 from vllm_asym_moe.tools.export_awq.plan import Conversion, ExportPlan, plan_export
 from vllm_asym_moe.tools.export_awq.scales import check_scales, with_tiny_scales_rounded
-from vllm_asym_moe.tools.export_awq.source import open_source
+from vllm_asym_moe.tools.export_awq.source import read_source
 from vllm_asym_moe.tools.export_awq.writer import ShardWriter, new_entry
 
 _AWQ = AwqGemm()
@@ -64,7 +64,7 @@ def export_awq(
     """Raises NoSuchModel, BadDestination, FileFault, CheckpointError or OSError."""
     check_folders(source_folder, destination)
     source, destination = source_folder.resolve(), destination.resolve()
-    checkpoint, other_files = open_source(source, follow_links)
+    checkpoint, other_files = read_source(source, follow_links)
     plan = plan_export(checkpoint)
     rounded = check_scales(checkpoint, plan.conversions, round_tiny_scales)
     shards = _lay_out_shards(checkpoint, plan)

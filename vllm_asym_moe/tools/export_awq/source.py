@@ -26,7 +26,7 @@ from vllm_asym_moe.tools.check import completeness
 _BOOKKEEPING = (".git", ".cache")
 
 
-def open_source(folder: Path, follow_links: bool = False) -> tuple[Checkpoint, list[str]]:
+def read_source(folder: Path, follow_links: bool = False) -> tuple[Checkpoint, list[str]]:
     """The checkpoint, if `check` finds it whole, and the files that are copied as they are."""
     files = list(_walk(folder, folder, follow_links, parents=()))
     location = Folder(folder)

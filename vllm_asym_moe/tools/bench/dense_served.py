@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from vllm_asym_moe.tools import MAX_TOKENS
 from vllm_asym_moe.tools.bench.baselines import installed_vllm
 from vllm_asym_moe.tools.bench.dense_cases import DenseShard
-from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, workload_of
+from vllm_asym_moe.tools.bench.workload import workload_of
 
 
 def served_by_us(dense: Sequence[DenseShard]) -> tuple[list[DenseShard], list[str]]:

@@ -5,6 +5,7 @@ from importlib import metadata
 
 import torch
 
+from vllm_asym_moe.core.arguments import interpreting
 from vllm_asym_moe.plugin.compat import NEWEST_VLLM, Release, parse_release
 
 # ROCm builds of Triton go by other distribution names.
@@ -41,6 +42,18 @@ def this_machine() -> Machine:
         rocm=torch.version.hip is not None,
         gpus=[_gpu(i) for i in range(torch.cuda.device_count() * torch.cuda.is_available())],
     )
+
+
+class NoGpuError(Exception):
+    pass
+
+
+def measuring_device() -> torch.device:
+    if interpreting():
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise NoGpuError(f"This command needs a GPU, and torch {torch.__version__} sees none.")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def _release(version: str | None) -> Release:

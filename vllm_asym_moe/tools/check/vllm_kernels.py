@@ -8,11 +8,10 @@ import torch
 from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.model_config import declared_activation, declared_dtype, declared_size
 from vllm_asym_moe.checkpoint.modules import ExpertLayer
-from vllm_asym_moe.tools.bench.baselines import one_line
-from vllm_asym_moe.tools.bench.cases import LayerShape
-from vllm_asym_moe.tools.bench.vllm_import import import_vllm
-from vllm_asym_moe.tools.bench.workload import MAX_TOKENS, Site
+from vllm_asym_moe.tools import MAX_TOKENS
 from vllm_asym_moe.tools.check.report import Report, VllmKernel
+from vllm_asym_moe.tools.layer_shape import LayerShape, Site
+from vllm_asym_moe.tools.vllm_layers.importing import import_vllm, one_line
 
 _HIP = re.compile(r"rdna|aiter|flydsl", re.IGNORECASE)  # compiled for AMD's cards, not by Triton
 
@@ -32,13 +31,12 @@ def add_vllm_kernels(checkpoint: Checkpoint, report: Report) -> None:
 
 def _kernels(sites: list[Site]) -> Iterator[VllmKernel]:
     import_vllm(None)
-    from vllm_asym_moe.tools.bench import vllm_backends, vllm_layers
+    from vllm_asym_moe.tools.vllm_layers import building, kernels
 
-    with vllm_layers.worker(MAX_TOKENS) as config:
-        backends = vllm_backends.Backends(config)
+    with building.worker(MAX_TOKENS) as config:
         for site in sites:
             try:
-                name = backends.kernel(site).__name__
+                name = kernels.kernel_of(config, site).__name__
             except Exception as refusal:  # vLLM refuses with many types
                 yield VllmKernel(None, refusal=one_line(refusal))
             else:

@@ -28,6 +28,12 @@ def import_vllm(folder: Path | None) -> str:
     return vllm.__version__
 
 
+def one_line(error: Exception) -> str:
+    """vLLM's assertions often have no message, and a KeyError's is only the key."""
+    text = repr(error) if isinstance(error, KeyError) else str(error)
+    return (" ".join(text.split()) or type(error).__name__)[:400]
+
+
 def _import_from(folder: Path) -> Any:
     source = folder.resolve() / "__init__.py"
     if not source.is_file():

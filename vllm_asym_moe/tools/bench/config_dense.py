@@ -9,8 +9,8 @@ from vllm_asym_moe.checkpoint.model_config import declared_size, model_type, tex
 from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
 from vllm_asym_moe.formats.config import LINEAR, QuantConfig
 from vllm_asym_moe.formats.detect import find_section, parse_section
+from vllm_asym_moe.tools.bench.config_experts import BLOCKS, STEMS, layer_shape
 from vllm_asym_moe.tools.bench.dense_cases import ROLES, DenseSizes, Model
-from vllm_asym_moe.tools.layer_shape import BLOCKS, STEMS, layer_shape
 
 _SHARED_SIZE_KEYS = (
     "shared_expert_intermediate_size",

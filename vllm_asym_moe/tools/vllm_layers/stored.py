@@ -12,7 +12,7 @@ from vllm_asym_moe.formats import autoround, awq, gptq
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
 from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED, SCALE, SHAPE, ZERO_POINT
 from vllm_asym_moe.formats.transposed import Transposed
-from vllm_asym_moe.tools.bench.cases import LayerShape
+from vllm_asym_moe.tools.layer_shape import LayerShape
 
 
 def section(shape: LayerShape) -> dict[str, Any]:

@@ -1,0 +1,67 @@
+"""Build vLLM's layers, empty, as one of its workers does."""
+
+import gc
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from vllm import distributed
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker import workspace
+
+from vllm_asym_moe.plugin import compat
+from vllm_asym_moe.tools.layer_shape import Site
+from vllm_asym_moe.tools.machine import measuring_device
+
+
+@contextmanager
+def worker(max_tokens: int) -> Iterator[Any]:
+    """What a worker sets up before it builds a model, for a job of one rank. Yields its config."""
+    device, config = measuring_device(), VllmConfig()
+    config.scheduler_config.max_num_batched_tokens = max_tokens
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # gloo listens, even with no other rank
+    with ExitStack() as stack:
+        store = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "store")
+        stack.enter_context(set_current_vllm_config(config))
+        stack.callback(distributed.destroy_distributed_environment)
+        distributed.init_distributed_environment(1, 0, f"file://{store}", device.index or 0, "gloo")
+        stack.callback(distributed.destroy_model_parallel)
+        distributed.initialize_model_parallel()
+        if not workspace.is_workspace_manager_initialized():
+            workspace.init_workspace_manager(device)
+        gc.freeze()  # or each collection scans all that vLLM has imported
+        stack.callback(gc.unfreeze)
+        yield config
+
+
+def build(config: Any, site: Site) -> Any:
+    """An empty layer, by `config.quant_config`. Raises whatever vLLM refuses it with."""
+    shape = site.shape
+    common = {"params_dtype": shape.dtype, "quant_config": config.quant_config}
+    with set_default_torch_dtype(shape.dtype), site.device:
+        if not site.of_experts:
+            prefix = "model.layers.0.self_attn.o_proj"
+            return ColumnParallelLinear(
+                shape.hidden, shape.intermediate, bias=False, prefix=prefix, **common
+            )
+        config.parallel_config.enable_expert_parallel = site.ep_size > 1
+        try:
+            # A tensor-parallel rank's layer is a narrower one, which `shape` already is.
+            return compat.moe_factory()(
+                num_experts=shape.experts,
+                top_k=shape.top_k,
+                hidden_size=shape.hidden,
+                intermediate_size=shape.intermediate,
+                activation=shape.activation + ("" if shape.gated else "_no_mul"),
+                ckpt_names=("gate_proj", "down_proj", "up_proj" if shape.gated else None),
+                has_bias=site.has_bias,
+                tp_size=site.ep_size,
+                prefix="model.layers.0.mlp.experts",
+                **common,
+            ).routed_experts
+        finally:  # vLLM would keep the layer for good, and refuse another of its name
+            config.compilation_config.static_forward_context.clear()
