@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 from tests.checkpoint.builder import group, moe_checkpoint
 from vllm_asym_moe.formats.base import CheckpointError
-from vllm_asym_moe.tools.bench.config_dense import read_model
+from vllm_asym_moe.tools.bench.config_dense import configured_model
 from vllm_asym_moe.tools.bench.config_experts import layer_shape
 from vllm_asym_moe.tools.bench.dense_cases import DENSE_PRESETS, dense_shards
 from vllm_asym_moe.tools.layer_shape import LayerShape
@@ -57,7 +57,7 @@ def family_config(family, *ignore, **groups):
 
 
 def dense_layers(config, tp=1):
-    shards, notes = dense_shards(read_model(config), tp)
+    shards, notes = dense_shards(configured_model(config), tp)
     return {each.name: each.shape for each in shards}, notes
 
 
@@ -72,7 +72,7 @@ def dense_layers(config, tp=1):
     ],
 )
 def test_a_presets_dense_sizes_are_its_familys(family, preset):
-    assert read_model(family_config(family)).dense == DENSE_PRESETS[preset]
+    assert configured_model(family_config(family)).dense == DENSE_PRESETS[preset]
 
 
 @pytest.mark.parametrize(

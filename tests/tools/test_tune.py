@@ -65,7 +65,7 @@ def test_serving_takes_the_best_tiles_and_the_crossover(tune):
     assert (decode.tiles, grouped.tiles) == (BEST_DECODE, BEST_GROUPED)
     assert 23 <= grouped.min_tokens <= 25
     assert all(after < before for before, after in tuned.microseconds.values())
-    assert str(tuned.path) in tuned.as_text()
+    assert str(tuned.path) in tuned.as_lines()[-1]
 
 
 def fails_to_compile(plan, tokens):

@@ -41,7 +41,7 @@ DenseOption = Annotated[bool, typer.Option(help="Also the quantized dense layers
 class Layers(NamedTuple):
     experts: "list[workload.Shard]"  # the distinct parts that the ranks hold
     dense: "list[DenseShard]"
-    notes: list[str]  # on the dense layers that are left out
+    notes: list[str]
 
 
 def find_layers(
@@ -53,32 +53,32 @@ def find_layers(
         from vllm_asym_moe.tools.bench.dense_cases import dense_shards
         from vllm_asym_moe.tools.bench.workload import shards
 
-        model = _model(name)
+        model, notes = _model(name)
     if dtype:
         model = replace(model, experts=replace(model.experts, dtype=getattr(torch, dtype.value)))
     try:
         experts = shards(model.experts, tp, expert_parallel)
     except ValueError as error:
         fail(str(error), WRONG_CALL)
-    return Layers(experts, *dense_shards(model, tp)) if dense else Layers(experts, [], [])
+    dense_layers, left_out = dense_shards(model, tp) if dense else ([], [])
+    return Layers(experts, dense_layers, notes + left_out)
 
 
-def _model(model: str) -> "Model":
+def _model(model: str) -> "tuple[Model, list[str]]":
     from vllm_asym_moe.tools.bench.cases import PRESETS
     from vllm_asym_moe.tools.bench.dense_cases import DENSE_PRESETS, Model
 
     if not os.path.exists(model) and "/" not in model:
         if model.lower() not in PRESETS:
             fail(f"'{model}' is no folder, Hub id or preset: {', '.join(PRESETS)}.", WRONG_CALL)
-        return Model(PRESETS[model.lower()], DENSE_PRESETS.get(model.lower()))
+        return Model(PRESETS[model.lower()], DENSE_PRESETS.get(model.lower())), []
 
-    from vllm_asym_moe.checkpoint.files import read_config
     from vllm_asym_moe.checkpoint.locations import locate
     from vllm_asym_moe.formats.base import CheckpointError
-    from vllm_asym_moe.tools.bench.config_dense import read_model
+    from vllm_asym_moe.tools.bench.models import read_model
 
     try:
-        return read_model(read_config(locate(model)))
+        return read_model(locate(model))
     except CheckpointError as error:
         fail(str(error))
 

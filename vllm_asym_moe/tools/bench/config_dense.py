@@ -10,7 +10,7 @@ from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
 from vllm_asym_moe.formats.config import LINEAR, QuantConfig
 from vllm_asym_moe.formats.detect import find_section, parse_section
 from vllm_asym_moe.tools.bench.config_experts import BLOCKS, STEMS, layer_shape
-from vllm_asym_moe.tools.bench.dense_cases import ROLES, DenseSizes, Model
+from vllm_asym_moe.tools.bench.dense_cases import DENSE_NAMES, DenseSizes, Model
 
 _SHARED_SIZE_KEYS = (
     "shared_expert_intermediate_size",
@@ -22,7 +22,7 @@ _SHARED = [block + name for block in BLOCKS for name in ("shared_expert", "share
 _GATED_ATTENTION = ("qwen3_next", "qwen3_5_moe_text")
 
 
-def read_model(config: Mapping[str, Any]) -> Model:
+def configured_model(config: Mapping[str, Any]) -> Model:
     """Raises CheckpointError if the model has no quantized MoE layer."""
     experts, quantization = layer_shape(config), parse_section(find_section(config))
     attention, moe = _layers(config)
@@ -34,7 +34,7 @@ def read_model(config: Mapping[str, Any]) -> Model:
     ]
     schemes = {
         role: _commonest_scheme(quantization, layers, [".".join(name) for name in names])
-        for role, (layers, names) in zip(ROLES, places, strict=True)
+        for role, (layers, names) in zip(DENSE_NAMES, places, strict=True)
     }
     return Model(experts, _sizes(config, experts.intermediate), schemes)
 

@@ -2,17 +2,38 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from vllm_asym_moe.core.window import Window
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.plugin import support
 from vllm_asym_moe.tools.layer_shape import LayerShape
 
-ROLES = ("qkv", "o", "shared gate_up", "shared down")
+DENSE_NAMES = ("qkv", "o", "shared gate_up", "shared down")
+QKV, ATTENTION_OUTPUT, SHARED_GATE_UP, SHARED_DOWN = DENSE_NAMES
+_ROW_PARALLEL = (ATTENTION_OUTPUT, SHARED_DOWN)  # ranks share their columns
+
+
+class DenseWeight(NamedTuple):
+    parts: tuple[int, ...]  # the rows of each part that vLLM fuses
+    columns: int
+    heads: tuple[int, ...] = ()  # in each part, or in a row-parallel layer's columns
+
+    def on_rank(self, tp: int, row_parallel: bool) -> tuple[list[int], int] | None:
+        """Its parts and columns on one rank. None: the ranks cannot share it."""
+        units = self.heads or ((self.columns,) if row_parallel else self.parts)
+        if units[0] % tp:
+            return None
+        if row_parallel:
+            return list(self.parts), self.columns // tp
+        # Where there are fewer key-value heads than ranks, each is on several ranks.
+        return [rows // min(tp, n) for rows, n in zip(self.parts, units, strict=True)], self.columns
 
 
 @dataclass(frozen=True)
 class DenseSizes:
+    """What a preset or a config says."""
+
     hidden: int
     heads: int
     key_value_heads: int
@@ -20,6 +41,18 @@ class DenseSizes:
     shared: int = 0  # the shared expert's intermediate size
     output_gate: bool = False  # which doubles the rows of q
     latent: bool = False  # latent attention has no qkv; `head_dim` is then that of its values
+
+    def weights(self, gated: bool) -> dict[str, DenseWeight]:
+        heads = self.heads, self.key_value_heads, self.key_value_heads
+        q, k, v = (count * self.head_dim for count in heads)
+        weights = {}
+        if not self.latent:
+            weights[QKV] = DenseWeight((q * (1 + self.output_gate), k, v), self.hidden, heads)
+        weights[ATTENTION_OUTPUT] = DenseWeight((self.hidden,), q, heads[:1])
+        if self.shared:
+            weights[SHARED_GATE_UP] = DenseWeight((self.shared,) * (1 + gated), self.hidden)
+            weights[SHARED_DOWN] = DenseWeight((self.hidden,), self.shared)
+        return weights
 
 
 # The presets that are absent have no dense layers in the benchmark.
@@ -46,9 +79,14 @@ class DenseShard:
 @dataclass(frozen=True)
 class Model:
     experts: LayerShape
-    dense: DenseSizes | None = None
+    dense: DenseSizes | Mapping[str, DenseWeight] | None = None
     # By role, where None is unquantized. A role that is absent has the experts' scheme.
     schemes: Mapping[str, WeightScheme | None] | None = None
+
+    @property
+    def dense_weights(self) -> Mapping[str, DenseWeight]:
+        dense = self.dense or {}
+        return dense.weights(self.experts.gated) if isinstance(dense, DenseSizes) else dense
 
 
 def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
@@ -56,7 +94,7 @@ def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
     if model.dense is None:
         return [], ["No dense layers: their sizes are not known for this model."]
     shards, notes, unquantized = [], [], []
-    for role, size in _sizes(model.dense, model.experts.gated, tp).items():
+    for role, weight in model.dense_weights.items():
         shape = model.experts
         if role in (schemes := model.schemes or {}):
             if (scheme := schemes[role]) is None:
@@ -66,10 +104,10 @@ def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
                 notes.append(f"Dense {role} is left out: {scheme.unsupported}.")
                 continue
             shape = shape.in_scheme(scheme)
-        if size is None:
+        if (size := weight.on_rank(tp, role in _ROW_PARALLEL)) is None:
             notes.append(f"Dense {role} is left out: --tp {tp} does not divide it.")
             continue
-        (parts, share), ranks = size, tp if role in ROLES[1::2] else 1
+        (parts, share), ranks = size, tp if role in _ROW_PARALLEL else 1
         window = support.dense_window(shape.scheme, share * ranks, ranks)
         is_plain = support.vllm_can_shard(shape.scheme, share * ranks, ranks, parts)
         if reason := support.too_scattered(window):
@@ -82,21 +120,3 @@ def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
             f"The checkpoint does not quantize these dense layers: {', '.join(unquantized)}."
         )
     return shards, notes
-
-
-def _sizes(dense: DenseSizes, gated: bool, tp: int) -> dict[str, tuple[list[int], int] | None]:
-    """The rows of each fused part, and the columns, on one rank. None: ranks cannot share it."""
-    qkv, o, gate_up, down = ROLES
-    sizes: dict[str, tuple[list[int], int] | None] = {}
-    heads, rest = divmod(dense.heads, tp)
-    # Where there are fewer of these than ranks, each is on several ranks.
-    key_value_heads = max(1, dense.key_value_heads // tp)
-    if not dense.latent:
-        counts = heads * (2 if dense.output_gate else 1), key_value_heads, key_value_heads
-        sizes[qkv] = None if rest else ([n * dense.head_dim for n in counts], dense.hidden)
-    sizes[o] = None if rest else ([dense.hidden], heads * dense.head_dim)
-    if dense.shared:
-        width, rest = divmod(dense.shared, tp)
-        sizes[gate_up] = None if rest else ([width] * (2 if gated else 1), dense.hidden)
-        sizes[down] = None if rest else ([dense.hidden], width)
-    return sizes

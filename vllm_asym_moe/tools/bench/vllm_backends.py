@@ -23,6 +23,8 @@ class Backends:
         """One baseline for each class of kernel, under the first name that gives it."""
         if workload.window:
             return Offer(notes=["No baseline: only our kernel takes this share of a weight."])
+        if workload.shape.down:
+            return Offer(notes=["No baseline: vLLM takes one scheme for all of a layer's experts."])
         offer, seen, site = Offer(), set(), workload.site
         for backend in (AUTO, *backend_names(site.of_experts)):
             name = STOCK if backend == AUTO else backend

@@ -39,7 +39,7 @@ class Shard:
     """A rank's part of the experts, padded out as the plugin pads one that starts in a group."""
 
     shape: LayerShape
-    down_group_size: int | None
+    down: Scheme
     local_experts: int
     ep_size: int = 1
 
@@ -59,12 +59,15 @@ def shards(shape: LayerShape, tp: int, expert_parallel: bool = False) -> list[Sh
     if tp < 1 or shape.intermediate % tp:
         raise ValueError(f"--tp {tp} does not divide the experts' width, {shape.intermediate}.")
     as_activation(shape.activation, shape.gated)  # raises on one that we lack
-    schemes = [Scheme(shape.bits, shape.group_size)]
-    whole = ExpertsShape(shape.hidden, shape.intermediate, shape.gated, schemes, schemes)
-    downs = (whole.layout(rank, tp).down for rank in range(tp))
+    gate_up = Scheme(shape.bits, shape.group_size)
+    down = shape.down or gate_up
+    whole = ExpertsShape(shape.hidden, shape.intermediate, shape.gated, [gate_up], [down])
     parts = (
-        (replace(shape, intermediate=down.columns), shape.group_size and down.group_size)
-        for down in downs
+        (
+            replace(shape, intermediate=held.columns),
+            Scheme(down.bits, down.group_size and held.group_size),
+        )
+        for held in (whole.layout(rank, tp).down for rank in range(tp))
     )
     return [Shard(*part, shape.experts) for part in dict.fromkeys(parts)]
 
@@ -121,9 +124,9 @@ class ExpertsWorkload(Workload):
         shape, generator = shard.shape, torch.Generator(measuring_device()).manual_seed(0)
         local = replace(shape, experts=shard.local_experts)
         weights = random_projections(local, generator)
-        if shard.down_group_size != shape.group_size:
-            finer = replace(local, group_size=shard.down_group_size)
-            weights["down"] = random_weight(finer, shape.hidden, shape.intermediate, generator)
+        if shard.down != (shape.bits, shape.group_size):
+            other = replace(local, **shard.down._asdict())
+            weights["down"] = random_weight(other, shape.hidden, shape.intermediate, generator)
         self.has_bias = shape.activation == "swigluoai"  # gpt-oss. Zeros cost what any bias does
         for name, weight in weights.items() if self.has_bias else ():
             weights[name] = replace(weight, bias=torch.zeros_like(weight.scale[..., 0]))

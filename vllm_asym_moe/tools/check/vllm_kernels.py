@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
-from vllm_asym_moe.checkpoint.model_config import declared_activation, declared_dtype, declared_size
 from vllm_asym_moe.checkpoint.modules import ExpertLayer
 from vllm_asym_moe.tools import MAX_TOKENS
 from vllm_asym_moe.tools.check.report import Report, VllmKernel
-from vllm_asym_moe.tools.layer_shape import LayerShape, Site
+from vllm_asym_moe.tools.layer_shape import Site, shape_of_experts
 from vllm_asym_moe.tools.vllm_layers.importing import import_vllm, one_line
 
 _HIP = re.compile(r"rdna|aiter|flydsl", re.IGNORECASE)  # compiled for AMD's cards, not by Triton
@@ -45,16 +45,7 @@ def _kernels(sites: list[Site]) -> Iterator[VllmKernel]:
 
 def _site(checkpoint: Checkpoint, layer: ExpertLayer, tp: int) -> Site:
     assert layer.schemes is not None
-    config = checkpoint.model_config
-    shape = LayerShape(
-        layer.experts,
-        declared_size(config, "top_k") or 1,
-        layer.hidden,
-        layer.intermediate // tp,
-        layer.gated,
-        declared_activation(config),
-        dtype=getattr(torch, declared_dtype(config)),
-        method=checkpoint.quant_config.method,
-    ).in_scheme(layer.schemes.distinct[0])
+    whole = shape_of_experts(checkpoint, layer).in_scheme(layer.schemes.distinct[0])  # as vLLM does
+    shape = replace(whole, top_k=whole.top_k or 1, intermediate=whole.intermediate // tp)
     has_bias = shape.activation == "swigluoai"  # gpt-oss
     return Site(shape, torch.device("meta"), of_experts=True, has_bias=has_bias)
