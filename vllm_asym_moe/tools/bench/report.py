@@ -87,13 +87,9 @@ def _as_dict(layer: LayerReport) -> dict[str, Any]:
         return error if math.isfinite(error) else None
 
     content = asdict(layer)
-    is_marlin = layer.kernels.get(STOCK, "").startswith("Marlin")
     for row in content["rows"]:
         row["error"] = finite(row["error"])
         row["errors"] = {name: finite(error) for name, error in row["errors"].items()}
-        for figures in (row["microseconds"], row["speedups"]):
-            if is_marlin and STOCK in figures:  # so that "marlin" is there wherever Marlin runs
-                figures["marlin"] = figures[STOCK]
     return content
 
 
