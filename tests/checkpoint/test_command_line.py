@@ -44,11 +44,21 @@ def test_a_missing_package_gets_a_plain_message(tmp_path, command):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.parametrize("command", ["check", "bench", "tune"])
+@pytest.mark.parametrize(
+    "option", ["--tensor-parallel-size 3", "--tensor-parallel-size=3", "-tp 3", "-tp=3", "--tp 3"]
+)
+def test_vllms_spellings_of_the_tensor_parallel_size(tmp_path, command, option):
+    result = run(command, moe_checkpoint(layers=1).save(tmp_path / "model"), *option.split())
+    assert " 3 does not divide" in result.output
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["check"], "MODEL"),
         (["check", "model", "--tp", "0"], "--tp"),
+        (["check", "model", "--tp", 2**40], "--tp"),
         (["check", "./gone"], "no folder './gone'"),
         (["check", "model/gone"], "no folder 'model/gone'"),
         (["check", "model/config.json"], "not a folder"),

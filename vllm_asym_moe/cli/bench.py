@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from vllm_asym_moe.cli.common import WRONG_CALL, fail
+from vllm_asym_moe.cli.common import WRONG_CALL, TpOption, fail
 from vllm_asym_moe.cli.measuring import (
     DEFAULT_MODEL,
     DenseOption,
@@ -15,7 +15,6 @@ from vllm_asym_moe.cli.measuring import (
     ExpertParallelOption,
     MaxTokensOption,
     ModelArgument,
-    TpOption,
     find_layers,
     measuring,
 )

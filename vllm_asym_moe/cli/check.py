@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vllm_asym_moe.checkpoint.locations import locate
-from vllm_asym_moe.cli.common import FAILED, bullets, format_size, plain_errors, say
+from vllm_asym_moe.cli.common import FAILED, TpOption, bullets, format_size, plain_errors, say
 
 if TYPE_CHECKING:
     from vllm_asym_moe.tools.check.report import ExpertGroup, Report
@@ -21,7 +21,7 @@ _SERVERS = {"asym_moe": "We take", "vllm": "vLLM keeps", "nobody": "Not served"}
 
 def check(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.")],
-    tp: Annotated[int, typer.Option("--tp", min=1, help="Tensor-parallel size.")] = 1,
+    tp: TpOption = 1,
     revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -12,6 +12,13 @@ from vllm_asym_moe.core.text import printable
 FAILED = 1
 WRONG_CALL = 2
 MOST_PROBLEMS_SHOWN = 10
+
+TpOption = Annotated[
+    int,
+    typer.Option(
+        "--tensor-parallel-size", "-tp", "--tp", min=1, max=4096, help="As for `vllm serve`."
+    ),
+]
 
 # Left out of our requirements, so that installing us cannot replace a ROCm image's builds.
 _PACKAGES_THAT_VLLM_BRINGS = {

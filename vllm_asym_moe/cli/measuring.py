@@ -28,12 +28,11 @@ DEFAULT_MODEL = "qwen3-30b-a3b"
 ModelArgument = Annotated[
     str, typer.Argument(metavar="[MODEL]", help="A folder, a Hub id, or a preset's name.")
 ]
-TpOption = Annotated[int, typer.Option("--tp", min=1, help="Tensor-parallel size.")]
 DtypeOption = Annotated[Dtype | None, typer.Option(help="If not the one in the model's config.")]
 MaxTokensOption = Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="The largest batch.")]
 ExpertParallelOption = Annotated[
     bool,
-    typer.Option("--enable-expert-parallel", help="The --tp ranks each hold whole experts."),
+    typer.Option("--enable-expert-parallel", help="As for `vllm serve`: GPUs hold whole experts."),
 ]
 DenseOption = Annotated[bool, typer.Option(help="Also the quantized dense layers.")]
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from vllm_asym_moe.cli.common import say
+from vllm_asym_moe.cli.common import TpOption, say
 from vllm_asym_moe.cli.measuring import (
     DEFAULT_MODEL,
     DenseOption,
@@ -12,7 +12,6 @@ from vllm_asym_moe.cli.measuring import (
     ExpertParallelOption,
     MaxTokensOption,
     ModelArgument,
-    TpOption,
     find_layers,
     measuring,
 )
