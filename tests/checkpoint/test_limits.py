@@ -68,7 +68,11 @@ CASES = {
         "64 levels",
     ),
     "a deep index": (inserted(INDEX, lambda: "[" * 5000 + "]" * 5000), "64 levels"),
-    "a deep header": (header(lambda: "[" * 5000), "64 levels"),
+    "a deep header": (header(lambda: "[" * 10**6), "64 levels"),  # Python 3.14 parses far deeper
+    "a dtype that is no name": (
+        header(lambda: json.dumps({"x": {"dtype": [[]], "shape": [0], "data_offsets": [0, 0]}})),
+        "not a string",
+    ),
     "a long number": (inserted("config.json", lambda: "9" * 5000), "thousands of digits"),
     "a wide config": (inserted("config.json", lambda: f"[{'[],' * 10**6}0]"), "1,000,000 values"),
     "a wide header": (header(lambda: f"[{'[],' * 7 * 10**6}0]"), "12,000,000 values"),

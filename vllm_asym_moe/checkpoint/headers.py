@@ -109,7 +109,9 @@ def _entry(file: str, name: str, fields: dict[str, Any], base: int) -> TensorEnt
         )
     if not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, end)):
         raise ValueError(f"the shape or place of {name} is not in whole numbers")
-    dtype, shape, nbytes = _shared(str(fields["dtype"]), tuple(shape), end - start)
+    if not isinstance(fields["dtype"], str):
+        raise ValueError(f"the dtype of {name} is not a string")
+    dtype, shape, nbytes = _shared(fields["dtype"], tuple(shape), end - start)
     if dtype in DTYPES and math.prod(shape) * DTYPES[dtype][1] != nbytes:
         raise ValueError(f"the shape of {name} does not fit its length")
     return TensorEntry(name, file, dtype, shape, base + start, nbytes)
