@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from vllm_asym_moe.core.packing import pack_experts
     from vllm_asym_moe.core.weight import QuantizedWeight
 
+__version__ = "0.2.0"
 __all__ = ["Activation", "PackedExperts", "QuantizedWeight", "fused_moe", "pack_experts"]
 
 _HOMES = {

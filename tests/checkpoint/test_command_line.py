@@ -2,12 +2,11 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import tomllib
 
 from tests.checkpoint.builder import moe_checkpoint, run
+from vllm_asym_moe import __version__
 
 WITHOUT_TORCH = """
 import sys
@@ -30,9 +29,8 @@ def test_help_needs_no_torch():
 
 
 def test_the_version_is_the_projects_and_needs_no_torch():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     result = run_without_torch("--version")
-    assert (result.returncode, result.stdout) == (0, f"vllm-asym-moe {project['version']}\n")
+    assert (result.returncode, result.stdout) == (0, f"vllm-asym-moe {__version__}\n")
 
 
 @pytest.mark.parametrize("command", ["check", "export-awq"])

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from vllm_asym_moe import __version__
 from vllm_asym_moe.cli import bench, check, export_awq, tune
 from vllm_asym_moe.core.text import printable
 
@@ -48,7 +48,7 @@ app.command()(export_awq.export_awq)
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print("vllm-asym-moe", version("vllm-asym-moe"))
+        print("vllm-asym-moe", __version__)
         raise typer.Exit
 
 
