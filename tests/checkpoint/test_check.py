@@ -56,9 +56,7 @@ def test_the_summary_tells_an_operator_what_was_found(tmp_path, monkeypatch):
         "3 gated experts, hidden 128, intermediate 64, int4 g32 asymmetric",
         "vLLM keeps model.layers.1.mlp.experts",
         "we take the integer layers for which vLLM has only a generic kernel, or none",
-        "vLLM 0.27.1",
-        "Triton 3.7.1",
-        "GPU 2 x Radeon AI PRO R9700 (gfx1201, 32.00 GiB)",
+        "GPU 2 x Radeon AI PRO R9700 (gfx1201, 32 GiB)",
         "Headers cannot show:",
         f"vllm serve '{folder}' --quantization asym_moe --tensor-parallel-size 2",
     ):

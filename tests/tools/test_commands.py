@@ -128,6 +128,7 @@ def test_bench_imports_vllm_and_keeps_its_log_out_of_the_report(run, given, tmp_
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert report["notes"][0].startswith(f"Baselines from vLLM {version}")
+    assert report["versions"]["vLLM"].startswith(version)
     assert "The checkpoint does not quantize these dense layers: qkv, o." in report["notes"]
     assert "stock" in report["kernels"] | report["refused"]
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -45,6 +45,8 @@ def check(
 
 
 def _findings(report: "Report") -> Iterator[tuple[str, str]]:
+    from vllm_asym_moe.tools.machine import version_lines
+
     yield "Model", report.model
     if report.formats:
         yield "Format", f"{report.method}: {', '.join(report.formats)}"
@@ -64,14 +66,7 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
     if memory := report.memory_per_rank:
         total, ours = format_size(memory.total_bytes), format_size(memory.our_experts_bytes)
         yield "Weights", f"about {total} a rank at --tp {report.tp}, {ours} of it our experts"
-    machine = report.machine
-    yield "vLLM", machine.vllm or "not installed"
-    yield "Triton", machine.triton or "not installed"
-    cards = [
-        f"{count} x {gpu.name} ({gpu.architecture}, {format_size(gpu.memory_bytes)})"
-        for gpu, count in Counter(machine.gpus).items()
-    ]
-    yield "GPU", ", ".join(cards) or "none"
+    yield from version_lines(report.versions).items()
 
 
 def _print_verdict(report: "Report") -> None:

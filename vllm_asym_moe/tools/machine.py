@@ -1,15 +1,21 @@
-"""The vLLM, Triton and GPU that are installed here."""
+"""The software and the GPUs that are installed here."""
 
+import platform
+from collections import Counter
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 
 import torch
 
+from vllm_asym_moe import __version__
 from vllm_asym_moe.core.arguments import interpreting
 from vllm_asym_moe.plugin.compat import NEWEST_VLLM, Release, parse_release
 
 # ROCm builds of Triton go by other distribution names.
 _TRITON_NAMES = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
+_SYSTEM = ("Python", "ROCm", "HIP", "CUDA", "Linux", "driver")
+_KERNEL_MODULES = Path("/sys/module")
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,46 @@ def this_machine() -> Machine:
         rocm=torch.version.hip is not None,
         gpus=[_gpu(i) for i in range(torch.cuda.device_count() * torch.cuda.is_available())],
     )
+
+
+def versions(machine: Machine) -> dict[str, str | None]:
+    """All that a bug report needs. None: it is not installed."""
+    cards = [
+        f"{count} x {gpu.name} ({gpu.architecture}, {gpu.memory_bytes / 2**30:.0f} GiB)"
+        for gpu, count in Counter(machine.gpus).items()
+    ]
+    return {
+        "vllm-asym-moe": __version__,
+        "Python": platform.python_version(),
+        "vLLM": machine.vllm,
+        "torch": str(torch.__version__),
+        "Triton": machine.triton,
+        "transformers": _version("transformers"),
+        "compressed-tensors": _version("compressed-tensors"),
+        "ROCm": getattr(torch.version, "rocm", None),  # older torch builds give only HIP's
+        "HIP": torch.version.hip,
+        "CUDA": torch.version.cuda,
+        "Linux": platform.release(),
+        "driver": _driver("amdgpu" if machine.rocm else "nvidia"),
+        "GPU": ", ".join(cards) or None,
+    }
+
+
+def version_lines(found: dict[str, str | None]) -> dict[str, str]:
+    """For a report's text, by label."""
+    stated = {name: f"{name} {value}" for name, value in found.items() if value and name != "GPU"}
+    return {
+        "Packages": ", ".join(text for name, text in stated.items() if name not in _SYSTEM),
+        "System": ", ".join(text for name, text in stated.items() if name in _SYSTEM),
+        "GPU": found["GPU"] or "none",
+    }
+
+
+def _driver(module: str) -> str | None:
+    if not (folder := _KERNEL_MODULES / module).is_dir():
+        return None
+    version = folder / "version"  # which Linux's own amdgpu lacks
+    return f"{module} {version.read_text().strip() if version.is_file() else 'in-tree'}"
 
 
 class NoGpuError(Exception):

@@ -35,6 +35,7 @@ class Supplier:
     notes: list[str]
     offer: Callable[[Workload], Offer] = lambda workload: Offer()
     names: tuple[str, ...] = ()  # of every back end, whether or not it takes a layer
+    version: str | None = None  # of the vLLM that was imported
 
 
 @contextmanager
@@ -47,7 +48,8 @@ def installed_vllm(folder: Path | None, max_tokens: int) -> Iterator[Supplier]:
             from vllm_asym_moe.tools.vllm_layers.building import worker
 
             backends = Backends(stack.enter_context(worker(max_tokens)))
-            supplier = Supplier([f"Baselines from vLLM {version}"], backends.offer, backends.names)
+            notes = [f"Baselines from vLLM {version}"]
+            supplier = Supplier(notes, backends.offer, backends.names, version)
         except VllmNotFoundError as error:
             if folder is not None:
                 raise

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm_asym_moe.core.text import printable
 from vllm_asym_moe.tools.bench.baselines import STOCK
+from vllm_asym_moe.tools.machine import version_lines
 
 
 @dataclass
@@ -43,6 +44,7 @@ class LayerReport:
 @dataclass
 class Report:
     machine: dict[str, str]
+    versions: dict[str, str | None]
     copy_gb_per_s: float
     experts: LayerReport
     dense: list[LayerReport]
@@ -59,6 +61,7 @@ class Report:
         content = {
             "right": self.right,
             "machine": self.machine,
+            "versions": self.versions,
             "copy_gb_per_s": self.copy_gb_per_s,
             "seconds": self.seconds,
             **experts,
@@ -69,8 +72,9 @@ class Report:
 
     def as_markdown(self) -> str:
         facts = [
-            ", ".join(f"{name} {value}" for name, value in self.machine.items()),
-            f"Copy bandwidth {self.copy_gb_per_s:.0f} GB/s; measured in {self.seconds:.0f} s",
+            *(f"{label}: {text}" for label, text in version_lines(self.versions).items()),
+            f"Measured in {self.seconds:.0f} s on GPU {self.machine['GPU']} "
+            f"({self.machine['architecture']}), copy bandwidth {self.copy_gb_per_s:.0f} GB/s",
             *self.notes,
         ]
         parts = [_bullets(facts)]

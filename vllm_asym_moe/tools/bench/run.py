@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import triton
@@ -24,7 +24,7 @@ from vllm_asym_moe.tools.bench.workload import (
     Workload,
     workload_of,
 )
-from vllm_asym_moe.tools.machine import measuring_device
+from vllm_asym_moe.tools.machine import measuring_device, this_machine, versions
 from vllm_asym_moe.tools.vllm_layers.importing import one_line
 
 SKEWS = {"uniform": 0.0, "skewed": 1.0}
@@ -66,6 +66,8 @@ def bench(
     """Ours runs with the variant and the tiles that serving would take."""
     parts: list[Shard | DenseShard] = [shard, *dense]
     device = measuring_device()
+    installed = this_machine()
+    found = versions(replace(installed, vllm=supplier.version or installed.vllm))
     machine, bandwidth = _machine(device), copy_bandwidth(device)
     layers: list[_Measured] = []
     for part in parts:
@@ -96,7 +98,7 @@ def bench(
         notes.append("This ran in Triton's interpreter, so its times mean nothing.")
     experts, *others = (layer.report for layer in layers)
     seconds = time.monotonic() - options.started
-    return Report(machine, bandwidth / 1e9, experts, others, notes, seconds)
+    return Report(machine, found, bandwidth / 1e9, experts, others, notes, seconds)
 
 
 def _measure_ours(workload: Workload, options: Options, bandwidth: float) -> _Measured:
@@ -153,6 +155,7 @@ def _measure_baseline(layer: _Measured, baseline: Baseline) -> None:
 
 
 def _machine(device: torch.device) -> dict[str, str]:
+    """The GPU that was measured, of all that `versions` lists."""
     return {
         "GPU": torch.cuda.get_device_name(device) if device.type == "cuda" else "none",
         "architecture": current_gpu().arch,

@@ -50,6 +50,7 @@ class Report:
     model: str
     tp: int
     machine: Machine
+    versions: dict[str, str | None]
     method: str | None = None
     formats: list[str] = field(default_factory=list)
     tensors: int = 0

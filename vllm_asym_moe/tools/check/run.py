@@ -23,7 +23,7 @@ from vllm_asym_moe.tools.check import completeness
 from vllm_asym_moe.tools.check.layers import add_layers
 from vllm_asym_moe.tools.check.report import Report
 from vllm_asym_moe.tools.check.vllm_kernels import add_vllm_kernels
-from vllm_asym_moe.tools.machine import this_machine
+from vllm_asym_moe.tools.machine import this_machine, versions
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
@@ -31,7 +31,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
     """Raises NoSuchModel. Whatever is wrong with a model that exists is in the report."""
     location = locate(model, revision)
-    report = Report(model, tp, this_machine())
+    machine = this_machine()
+    report = Report(model, tp, machine, versions(machine))
     if reason := compat.too_old(report.machine.vllm or ""):
         report.problems.append(f"{reason}. Upgrade it, or convert the model with export-awq.")
         return report
