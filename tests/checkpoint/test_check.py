@@ -52,12 +52,14 @@ def test_the_summary_tells_an_operator_what_was_found(tmp_path, monkeypatch):
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
     for expected in (
         "Format compressed-tensors: int4 g32 asymmetric",
-        "We take model.layers.{0,2-3}.mlp.experts",
-        "3 gated experts, hidden 128, intermediate 64, int4 g32 asymmetric",
-        "vLLM keeps model.layers.1.mlp.experts",
-        "we take the integer layers for which vLLM has only a generic kernel, or none",
+        "MoE layers model.layers.{0,2-3}.mlp.experts",
+        "3 gated experts, hidden size 128, intermediate size 64, int4 g32 asymmetric",
+        "kernel: asym_moe",
+        "MoE layers model.layers.1.mlp.experts",
+        "kernel: vLLM's own",
+        "kernel: vLLM's own where it has one for this GPU, else asym_moe",
         "GPU 2 x Radeon AI PRO R9700 (gfx1201, 32 GiB)",
-        "Headers cannot show:",
+        "Not checked:",
         f"vllm serve '{folder}' --quantization asym_moe --tensor-parallel-size 2",
     ):
         assert expected in lines

@@ -97,7 +97,7 @@ def test_dense_layers_have_schemes_of_their_own():
         "shared gate_up": 32,
         "shared down": 64,
     }
-    assert notes == ["The checkpoint does not quantize these dense layers: qkv, o."]
+    assert notes == ["The checkpoint does not quantize these projections: qkv, o."]
 
 
 def test_a_dense_layer_that_the_ranks_cannot_share_is_named():
@@ -106,7 +106,7 @@ def test_a_dense_layer_that_the_ranks_cannot_share_is_named():
     assert (list(layers), notes) == (["qkv", "o", "shared gate_up", "shared down"], [])
     layers, notes = dense_layers(config, tp=3)
     assert list(layers) == ["qkv", "o"]
-    assert notes[1] == "Dense shared down is left out: --tp 3 does not divide it."
+    assert notes[1] == "Skipped the shared down projection: it cannot be split over 3 GPUs."
 
 
 def test_a_rule_for_a_few_layers_does_not_decide():

@@ -56,7 +56,7 @@ def test_bench_prints_both_times_their_ratio_and_the_share_of_bandwidth(run, sup
     assert result.exit_code == 0
     assert "E2of2-top1_64x64-int4-g32_64x32-int4-g32_float16" in result.stdout
     assert "stock is StockExperts, vLLM's default" in result.stdout
-    columns = ("routing", "ours µs", "stock µs", "stock/ours", "of copy")
+    columns = ("routing", "asym_moe µs", "stock µs", "speedup vs stock", "% of copy bandwidth")
     # An expert is 3072 bytes of codes, 384 of scales, 96 of zero points and 128 of exponents.
     assert [[row[name] for name in columns] for row in table(result.stdout)] == [
         ["uniform", "10.0", "30.0", "3.00", "37%"],
@@ -70,8 +70,8 @@ def test_each_baseline_is_judged_by_itself(run, supply):
     result = run(ONE_ROW)
     (row,) = table(result.stdout)
     assert result.exit_code == 0
-    assert "stock stopped: no image" in result.stdout
-    assert (row["wrong µs"], row["wrong/ours"]) == ("WRONG", "-")
+    assert "stock failed: no image" in result.stdout
+    assert (row["wrong µs"], row["speedup vs wrong"]) == ("WRONG", "-")
     assert (row["rounding µs"][0], row["right µs"][0].isdigit()) == ("~", True)
     assert "from --moe-backend rounding; error up to 2.0e-02" in result.stdout
 
@@ -100,7 +100,7 @@ def test_past_the_time_limit_only_the_chosen_back_ends_run(run, supply, monkeypa
     monkeypatch.setattr(benchmark, "TIME_LIMIT", 0)
     report = json.loads(run(f"{ONE_ROW} --json {option}").stdout)
     assert list(report["rows"][0]["microseconds"]) == ["ours", "stock", *timed.split()]
-    assert sum("left out for time" in note for note in report["notes"]) == (0 if option else 2)
+    assert sum("skipped to save time" in note for note in report["notes"]) == (0 if option else 2)
 
 
 def test_an_unknown_back_end_is_a_wrong_call(run, supply, monkeypatch):
@@ -129,7 +129,7 @@ def test_bench_imports_vllm_and_keeps_its_log_out_of_the_report(run, given, tmp_
     report = json.loads(result.stdout)
     assert report["notes"][0].startswith(f"Baselines from vLLM {version}")
     assert report["versions"]["vLLM"].startswith(version)
-    assert "The checkpoint does not quantize these dense layers: qkv, o." in report["notes"]
+    assert "The checkpoint does not quantize these projections: qkv, o." in report["notes"]
     assert "stock" in report["kernels"] | report["refused"]
 
 
@@ -138,7 +138,7 @@ def test_tune_shows_progress_and_saves_a_file(run, cache_folder):
     result = run("tune model --tp 2 --max-tokens 1 --candidates 1 --no-dense")
     (path,) = cache_folder.glob("interpreter/*")
     assert (result.exit_code, result.stdout.splitlines()[-1]) == (0, f"Saved in {path}")
-    assert result.stderr.splitlines()[-1] == "finding the crossovers: 100%"
+    assert result.stderr.splitlines()[-1] == "choosing the batch sizes at which to switch: 100%"
     assert json.loads(path.read_text())["version"] == 2
 
 
@@ -152,9 +152,9 @@ def test_tune_shows_progress_and_saves_a_file(run, cache_folder):
                 ("model", 2, "needs a GPU"),
                 ("qwen3-30b", 2, "qwen3-30b-a3b"),
                 ("./gone", 2, "gone"),
-                ("model --tp 3", 2, "--tp 3 does not divide"),
-                ("model --enable-expert-parallel", 2, "needs a --tp from 2 to 2"),
-                ("model --tp 4 --enable-expert-parallel", 2, "needs a --tp from 2 to 2"),
+                ("model --tp 3", 2, "size 3 does not divide"),
+                ("model --enable-expert-parallel", 2, "-size from 2 to 2"),
+                ("model --tp 4 --enable-expert-parallel", 2, "-size from 2 to 2"),
                 ("model --max-tokens 0", 2, "--max-tokens"),
                 ("model", 1, "mixture-of-experts"),
             ]

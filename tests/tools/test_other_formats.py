@@ -90,8 +90,8 @@ def checked(run, tmp_path, monkeypatch):
 
 def test_check_names_vllms_generic_kernel_and_recommends_the_flag(checked):
     text = checked("AWQ", "gfx1201")
-    assert "Format      AWQ: int4 g32 asymmetric" in text
-    assert "Without us  vLLM uses TritonWNA16Experts\n" in text
+    assert "Format        AWQ: int4 g32 asymmetric" in text
+    assert "without the plugin: TritonWNA16Experts\n" in text
     assert text.endswith("vllm serve 'my model' --quantization asym_moe\n")
 
 
@@ -105,6 +105,6 @@ def test_check_passes_on_vllms_refusal(checked):
 def test_check_recommends_bench_beside_a_hip_kernel(checked, monkeypatch):
     monkeypatch.setattr(torch.ops._rocm_C, "moe_gptq_gemm_rdna3", None, raising=False)
     text = checked("compressed-tensors", "gfx1100", symmetric=True)
-    assert ", one of its HIP kernels\n" in text, text
+    assert ", one of vLLM's HIP kernels\n" in text, text
     assert text.endswith("vllm-asym-moe bench 'my model'\n")
     assert "--quantization" not in text

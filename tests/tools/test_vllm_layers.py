@@ -61,7 +61,7 @@ def test_a_default_that_cannot_run_leaves_the_other_back_ends(run):
     config = SYMMETRIC | {"hidden_size": 128}
     report = json.loads(run(f"{BENCH} --no-dense --backends triton", config).stdout)
     assert report["kernels"] == {"stock": "MarlinExperts", "triton": "TritonWNA16Experts"}
-    assert any(note.startswith("stock stopped") for note in report["notes"])
+    assert any(note.startswith("stock failed") for note in report["notes"])
     assert set(report["rows"][0]["microseconds"]) == {"ours", "triton"}
 
 
@@ -105,7 +105,7 @@ def test_nor_is_it_one_where_it_offers_itself(monkeypatch):
     with worker(1) as config:
         offer = vllm_backends.Backends(config).offer(workload_of(INT8_LAYER))
     assert offer.baselines == []
-    assert offer.refused["stock"] == "none of its own kernels takes this layer"
+    assert offer.refused["stock"] == "none of vLLM's kernels supports this layer"
 
 
 @pytest.fixture
@@ -145,5 +145,5 @@ def test_tune_saves_what_our_dense_layers_look_up(run, cache_folder, looked_up):
 @pytest.mark.parametrize("platform", ["cuda"], indirect=True)
 def test_tune_leaves_out_the_dense_layers_that_vllm_serves(run, cache_folder):
     result = run(TUNE, CONFIG | {"hidden_size": 128, "moe_intermediate_size": 32})
-    assert "Dense qkv is not tuned: vLLM's MarlinLinearKernel serves it." in result.stdout
+    assert "Skipped the qkv projection: vLLM's MarlinLinearKernel runs it." in result.stdout
     assert [path.stem[:5] for path in cache_folder.glob("*/*")] == ["E2of2"]

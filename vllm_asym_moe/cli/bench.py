@@ -30,18 +30,18 @@ def bench(
     dtype: DtypeOption = None,
     max_tokens: MaxTokensOption = MAX_TOKENS,
     tokens: Annotated[
-        str | None, typer.Option(metavar="N,...", help="These batch sizes, and no others.")
+        str | None, typer.Option(metavar="N,...", help="Only these batch sizes, in tokens.")
     ] = None,
     routing: Annotated[
-        str, typer.Option(metavar="NAME,...", help="How tokens spread over the experts.")
+        str, typer.Option(metavar="NAME,...", help="How tokens are routed: uniform, skewed.")
     ] = "uniform,skewed",
     dense: DenseOption = True,
     backends: Annotated[
         str | None,
         typer.Option(
             metavar="NAME,...",
-            help="vLLM's back ends to time beside its default, however long they take: their "
-            "names, 'all', or 'stock' for none. By default, all that fit in two minutes.",
+            help="Values of --moe-backend or --linear-backend to time besides vLLM's default, "
+            "'all', or 'stock' for the default alone. By default, all that fit in two minutes.",
         ),
     ] = None,
     vllm_folder: Annotated[
@@ -49,7 +49,7 @@ def bench(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Check and time MODEL's layers on this GPU, beside those that vLLM would build."""
+    """Verify and time the plugin's kernels for MODEL on this GPU, against vLLM's own."""
     started = time.monotonic()
     counts = None if tokens is None else _counts(tokens)
     layers = find_layers(model, tp, expert_parallel, dtype, dense)

@@ -15,8 +15,8 @@ from vllm_asym_moe.cli.common import FAILED, TpOption, bullets, format_size, pla
 if TYPE_CHECKING:
     from vllm_asym_moe.tools.check.report import ExpertGroup, Report
 
-_LABEL_WIDTH = 12
-_SERVERS = {"asym_moe": "We take", "vllm": "vLLM keeps", "nobody": "Not served"}
+_LABEL_WIDTH = 14
+_KERNELS = {"asym_moe": "asym_moe", "vllm": "vLLM's own", "nobody": "none, see below"}
 
 
 def check(
@@ -27,7 +27,7 @@ def check(
 ) -> None:
     """Say whether MODEL will serve here, from its config and safetensors headers alone.
 
-    Exit status: 0 if they pass, 1 if it will not serve, 2 for a wrong call.
+    Exit status: 0 if they pass, 1 if they do not, 2 for a wrong call.
     """
     with plain_errors():
         locate(model, revision)  # A mistyped folder need not wait for torch's import.
@@ -53,19 +53,18 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
     if report.shards:
         yield "Files", f"{_count(report.tensors, 'tensor')} in {_count(report.shards, 'shard')}"
     for group in report.expert_groups:
-        yield _SERVERS[group.served_by], _name_layers(group.layers)
+        yield "MoE layers", _name_layers(group.layers)
         yield "", _describe(group)
+        yield "", f"kernel: {_KERNELS[group.served_by]}"
         if group.served_by == "asym_moe" and report.ok:
-            yield "Without us", _own_kernel(group)
-    kinds = ", ".join(f"{count} {kind}" for kind, count in report.dense_layers.items())
-    if report.dense_layers.keys() - {"unquantized"}:  # who serves them depends on card and options
-        yield "Dense", f"layers, routers and embeddings: {kinds}"
-        yield "", "we take the integer layers for which vLLM has only a generic kernel, or none"
-    elif kinds:
-        yield "vLLM keeps", f"dense layers, routers and embeddings: {kinds}"
+            yield "", f"without the plugin: {_own_kernel(group)}"
+    if kinds := ", ".join(f"{count} {kind}" for kind, count in report.dense_layers.items()):
+        yield "Other layers", f"linear layers, routers and embeddings: {kinds}"
+    if report.dense_layers.keys() - {"unquantized"}:  # which kernel depends on card and options
+        yield "", "kernel: vLLM's own where it has one for this GPU, else asym_moe"
     if memory := report.memory_per_rank:
         total, ours = format_size(memory.total_bytes), format_size(memory.our_experts_bytes)
-        yield "Weights", f"about {total} a rank at --tp {report.tp}, {ours} of it our experts"
+        yield "Weights", f"about {total} per GPU at TP={report.tp}, {ours} of it quantized experts"
     yield from version_lines(report.versions).items()
 
 
@@ -75,7 +74,7 @@ def _print_verdict(report: "Report") -> None:
     if not report.ok:
         _print_list("The check fails:", report.problems, "red")
         return
-    _print_list("Headers cannot show:", list(report.not_checked))
+    _print_list("Not checked:", list(report.not_checked))
     advice = (
         "vLLM's own HIP kernel may be faster here. Compare" if report.bench_command else "Serve"
     )
@@ -91,17 +90,17 @@ def _print_list(title: str, items: list[str], colour: str | None = None) -> None
 def _describe(group: "ExpertGroup") -> str:
     return (
         f"{group.experts} {'gated' if group.gated else 'ungated'} experts, "
-        f"hidden {group.hidden_size}, intermediate {group.intermediate_size}, "
+        f"hidden size {group.hidden_size}, intermediate size {group.intermediate_size}, "
         f"{', '.join(group.formats) or 'unquantized'}"
     )
 
 
 def _own_kernel(group: "ExpertGroup") -> str:
     if (kernel := group.without_plugin) is None:
-        return "vLLM's own kernel is not known: it chooses one only on a GPU"
+        return "unknown, since vLLM chooses its kernel only on a GPU"
     if kernel.name is None:
-        return f"vLLM refuses these experts: {kernel.refusal}"
-    return f"vLLM uses {kernel.name}" + ", one of its HIP kernels" * kernel.is_hip
+        return f"vLLM cannot load these layers: {kernel.refusal}"
+    return kernel.name + ", one of vLLM's HIP kernels" * kernel.is_hip
 
 
 def _name_layers(names: list[str]) -> str:

@@ -28,13 +28,17 @@ DEFAULT_MODEL = "qwen3-30b-a3b"
 ModelArgument = Annotated[
     str, typer.Argument(metavar="[MODEL]", help="A folder, a Hub id, or a preset's name.")
 ]
-DtypeOption = Annotated[Dtype | None, typer.Option(help="If not the one in the model's config.")]
-MaxTokensOption = Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="The largest batch.")]
+DtypeOption = Annotated[Dtype | None, typer.Option(help="By default, that of the model's config.")]
+MaxTokensOption = Annotated[
+    int, typer.Option(min=1, max=MAX_TOKENS, help="The largest batch, in tokens.")
+]
 ExpertParallelOption = Annotated[
     bool,
     typer.Option("--enable-expert-parallel", help="As for `vllm serve`: GPUs hold whole experts."),
 ]
-DenseOption = Annotated[bool, typer.Option(help="Also the quantized dense layers.")]
+DenseOption = Annotated[
+    bool, typer.Option(help="Also attention's and the shared expert's quantized layers.")
+]
 
 
 class Layers(NamedTuple):
@@ -69,7 +73,10 @@ def _model(model: str) -> "tuple[Model, list[str]]":
 
     if not os.path.exists(model) and "/" not in model:
         if model.lower() not in PRESETS:
-            fail(f"'{model}' is no folder, Hub id or preset: {', '.join(PRESETS)}.", WRONG_CALL)
+            fail(
+                f"'{model}' is not a folder, a Hub id or one of the presets: {', '.join(PRESETS)}.",
+                WRONG_CALL,
+            )
         return Model(PRESETS[model.lower()], DENSE_PRESETS.get(model.lower())), []
 
     from vllm_asym_moe.checkpoint.locations import locate
@@ -100,7 +107,10 @@ def measuring() -> "Iterator[workload.Progress]":
     except (KernelCheckError, OSError) as error:
         fail(str(error))
     except torch.OutOfMemoryError:
-        fail("The GPU ran out of memory. Stop what else uses it, raise --tp or lower --max-tokens.")
+        fail(
+            "The GPU ran out of memory. Stop what else uses it, raise --tensor-parallel-size or "
+            "lower --max-tokens."
+        )
 
 
 @contextmanager

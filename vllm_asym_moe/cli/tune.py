@@ -26,10 +26,10 @@ def tune(
     max_tokens: MaxTokensOption = MAX_TOKENS,
     dense: DenseOption = True,
     candidates: Annotated[
-        int | None, typer.Option(min=1, help="Try at most this many tiles in each round.")
+        int | None, typer.Option(min=1, help="Try at most this many tile sizes in each round.")
     ] = None,
 ) -> None:
-    """Find this GPU's fastest tiles for MODEL's layers, and save them for `vllm serve`."""
+    """Find this GPU's fastest tile sizes for MODEL's layers, and save them for `vllm serve`."""
     layers = find_layers(model, tp, expert_parallel, dtype, dense)
     from vllm_asym_moe.tools import tune as tuner
     from vllm_asym_moe.tools.bench.dense_served import served_by_us

@@ -37,13 +37,13 @@ class Tuned:
     rejected: int
 
     def as_lines(self) -> list[str]:
-        lines = [f"Layer {self.layer}, {self.plan.variant} kernels"]
-        lines.append("tokens  default µs    tuned µs  tiles")
+        lines = [f"Shape {self.layer}, {self.plan.variant} kernels"]
+        lines.append("tokens  default µs    tuned µs  tile sizes")
         for tokens, (before, after) in self.microseconds.items():
             chosen = ", ".join(map(str, self.plan.step_for(tokens).tiles))
             lines.append(f"{tokens:6} {before:11.1f} {after:11.1f}  {chosen}")
         if self.rejected:
-            lines.append(f"Left out {self.rejected} candidates that were wrong or did not compile.")
+            lines.append(f"Dropped {self.rejected} candidates that were wrong or did not compile.")
         return [*lines, f"Saved in {self.path}"]
 
 
@@ -113,7 +113,7 @@ def tune(
                         if trials.seconds(tokens, choice) < trials.seconds(tokens, best):
                             best = choice
 
-    progress("finding the crossovers", len(counts), len(counts))
+    progress("choosing the batch sizes at which to switch", len(counts), len(counts))
     steps, rejected = [], -1
     while len(trials.rejected) > rejected:  # again, if a winner proved wrong at another size
         rejected = len(trials.rejected)
@@ -142,7 +142,9 @@ def _check_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         advice = "Set XDG_CACHE_HOME to a folder that you can write to."
-        raise OSError(f"Cannot save tiles in {folder}: {error.strerror}. {advice}") from error
+        raise OSError(
+            f"Cannot save the tuning file in {folder}: {error.strerror}. {advice}"
+        ) from error
 
 
 def _working_variant(workload: Workload, untuned: Plan, counts: list[int]) -> Trials:

@@ -92,7 +92,7 @@ class Model:
 def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
     """The layers that our kernel can take, and a note on each of the others."""
     if model.dense is None:
-        return [], ["No dense layers: their sizes are not known for this model."]
+        return [], ["Skipped the linear layers: their shapes are not known for this model."]
     shards, notes, unquantized = [], [], []
     for role, weight in model.dense_weights.items():
         shape = model.experts
@@ -101,22 +101,24 @@ def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
                 unquantized.append(role)
                 continue
             if scheme.unsupported:
-                notes.append(f"Dense {role} is left out: {scheme.unsupported}.")
+                notes.append(f"Skipped the {role} projection: {scheme.unsupported}.")
                 continue
             shape = shape.in_scheme(scheme)
         if (size := weight.on_rank(tp, role in _ROW_PARALLEL)) is None:
-            notes.append(f"Dense {role} is left out: --tp {tp} does not divide it.")
+            notes.append(f"Skipped the {role} projection: it cannot be split over {tp} GPUs.")
             continue
         (parts, share), ranks = size, tp if role in _ROW_PARALLEL else 1
         window = support.dense_window(shape.scheme, share * ranks, ranks)
         is_plain = support.vllm_can_shard(shape.scheme, share * ranks, ranks, parts)
         if reason := support.too_scattered(window):
-            notes.append(f"Dense {role} is left out: it is unpacked, because {reason}.")
+            notes.append(
+                f"Skipped the {role} projection: it is dequantized at load, because {reason}."
+            )
         else:
             one = replace(shape, experts=1, top_k=1, intermediate=sum(parts), hidden=share)
             shards.append(DenseShard(role, one, None if is_plain else window))
     if unquantized:
         notes.append(
-            f"The checkpoint does not quantize these dense layers: {', '.join(unquantized)}."
+            f"The checkpoint does not quantize these projections: {', '.join(unquantized)}."
         )
     return shards, notes

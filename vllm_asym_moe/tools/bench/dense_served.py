@@ -16,7 +16,7 @@ def served_by_us(dense: Sequence[DenseShard]) -> tuple[list[DenseShard], list[st
     with installed_vllm(None, MAX_TOKENS) as vllm:
         for shard in dense:
             if kernel := vllm.offer(workload_of(shard)).left_to:
-                notes.append(f"Dense {shard.name} is not tuned: vLLM's {kernel} serves it.")
+                notes.append(f"Skipped the {shard.name} projection: vLLM's {kernel} runs it.")
             else:
                 ours[shard.shape, shard.window] = shard
     return list(ours.values()), notes

@@ -39,10 +39,8 @@ def _check_sizes(model: Model) -> None:
         keys = ", ".join(KEYS["top_k"])
         raise CheckpointError(f"config.json gives no single number for any of {keys}.")
     dense = (max(sum(each.parts), each.columns) for each in model.dense_weights.values())
-    if (
-        max(experts.hidden, experts.intermediate, *dense) > MAX_SIDE
-        or experts.experts > MAX_EXPERTS
-    ):
+    longest = max(experts.hidden, experts.intermediate, *dense)
+    if longest > MAX_SIDE or experts.experts > MAX_EXPERTS:
         raise CheckpointError(
             f"The model is past the limit of {MAX_EXPERTS:,} experts, "
             f"or of {MAX_SIDE:,} rows or columns in a matrix."

@@ -80,7 +80,7 @@ class Report:
         parts = [_bullets(facts)]
         for layer in (self.experts, *self.dense):
             is_dense = layer is not self.experts
-            parts.append(f"### Dense {layer.name}" if is_dense else "### Experts")
+            parts.append(f"### Linear layer: {layer.name}" if is_dense else "### MoE layer")
             option = "--linear-backend" if is_dense else "--moe-backend"
             parts += [_bullets(_facts(layer, option)), _table(layer)]
         return "\n\n".join(parts)
@@ -102,13 +102,12 @@ def _bullets(lines: list[str]) -> str:
 
 
 def _facts(layer: LayerReport, option: str) -> list[str]:
-    facts = [f"Layer {layer.layer}, {layer.scheme}, {layer.variant} kernels, {layer.tiles} tiles"]
+    facts = [f"Shape {layer.layer}, {layer.scheme}"]
+    facts.append(f"asym_moe runs its {layer.variant} kernels, with {layer.tiles} tile sizes")
     if layer.left_to:
-        facts.append(
-            f"Under the plugin, {layer.left_to} still serves this layer, and ours does not"
-        )
+        facts.append(f"With the plugin on, vLLM's {layer.left_to} still runs this layer")
     if STOCK in layer.refused:
-        facts.append(f"No stock, since vLLM refuses this layer: {layer.refused[STOCK]}")
+        facts.append(f"vLLM alone cannot run this layer: {layer.refused[STOCK]}")
     for name, kernel in layer.kernels.items():
         errors = [row.errors[name] for row in layer.rows if name in row.errors]
         chosen = "vLLM's default" if name == STOCK else f"from {option} {name}"
@@ -119,7 +118,7 @@ def _facts(layer: LayerReport, option: str) -> list[str]:
     for name, reason in layer.refused.items():
         if reason != layer.refused.get(STOCK):
             alike[reason.replace(f"'{name}'", "...", 1)].append(name)
-    refusals = [f"Refused {option} {', '.join(names)}: {why}" for why, names in alike.items()]
+    refusals = [f"Unsupported: {option} {', '.join(names)}: {why}" for why, names in alike.items()]
     return facts + layer.notes + refusals
 
 
@@ -137,10 +136,10 @@ def _cells(row: Row, baselines: list[str]) -> dict[str, str]:
         return "-" if value is None else format(value, style)
 
     cells = {"tokens": str(row.tokens)} | ({"routing": row.routing} if row.routing else {})
-    cells |= {"kernel": row.kernel, "error": f"{row.error:.1e}"}
-    cells["ours µs"] = show(row.microseconds.get("ours"), ".1f") if row.right else "WRONG"
+    cells |= {"kernel": row.kernel, "rel. error": f"{row.error:.1e}"}
+    cells["asym_moe µs"] = show(row.microseconds.get("ours"), ".1f") if row.right else "WRONG"
     for name in baselines:
         time = ("~" if name in row.inexact else "") + show(row.microseconds.get(name), ".1f")
         cells[f"{name} µs"] = "WRONG" if name in row.errors and time == "-" else time
-        cells[f"{name}/ours"] = show(row.speedups.get(name), ".2f")
-    return cells | {"of copy": show(row.bandwidth_share, ".0%")}
+        cells[f"speedup vs {name}"] = show(row.speedups.get(name), ".2f")
+    return cells | {"% of copy bandwidth": show(row.bandwidth_share, ".0%")}

@@ -72,7 +72,7 @@ def bench(
     layers: list[_Measured] = []
     for part in parts:
         workload = workload_of(part)
-        progress(f"{workload.name}: ours", len(layers), 4 * len(parts))
+        progress(f"{workload.name}: asym_moe", len(layers), 4 * len(parts))
         layers.append(_measure_ours(workload, options, bandwidth))
 
     # A kernel that faults spoils the GPU for the whole process, so what matters most goes first.
@@ -84,13 +84,13 @@ def bench(
         )
         late = options.backends is None and time.monotonic() - options.started > TIME_LIMIT
         if late and baseline.name != STOCK:
-            advice = "Compiled kernels are kept, so run it again, or pass --backends all"
-            layer.report.notes.append(f"{baseline.name} was left out for time. {advice}.")
+            advice = "Compiled kernels are cached, so run it again, or pass --backends all"
+            layer.report.notes.append(f"{baseline.name} was skipped to save time. {advice}.")
             continue
         try:
             _measure_baseline(layer, baseline)
         except Exception as failure:  # someone else's code, which must not cost the other figures
-            layer.report.notes.append(f"{baseline.name} stopped: {one_line(failure)}")
+            layer.report.notes.append(f"{baseline.name} failed: {one_line(failure)}")
         gc.collect()  # vLLM's layers hold themselves through their loaders
 
     notes = list(supplier.notes)
@@ -106,7 +106,10 @@ def _measure_ours(workload: Workload, options: Options, bandwidth: float) -> _Me
     assert plan is not None  # a workload is on a GPU or in the interpreter
     default = heuristic_plan(current_gpu(), problem)
     tiles = "default" if plan.steps == default.steps else "tuned"
-    report = LayerReport(workload.name, problem.key, str(shape.scheme), plan.variant, tiles)
+    scheme = str(shape.scheme)
+    if shape.down:
+        scheme += f"; down {replace(shape.scheme, **shape.down._asdict())}"
+    report = LayerReport(workload.name, problem.key, scheme, plan.variant, tiles)
     if plan.variant != default.variant:
         report.notes.append(f"The {default.variant} kernels are not in use: see stderr's warning.")
 

@@ -22,7 +22,7 @@ class Backends:
     def offer(self, workload: Workload) -> Offer:
         """One baseline for each class of kernel, under the first name that gives it."""
         if workload.window:
-            return Offer(notes=["No baseline: only our kernel takes this share of a weight."])
+            return Offer(notes=["No baseline: no kernel of vLLM's takes a shard cut like this."])
         if workload.shape.down:
             return Offer(notes=["No baseline: vLLM takes one scheme for all of a layer's experts."])
         offer, seen, site = Offer(), set(), workload.site
@@ -31,7 +31,7 @@ class Backends:
             try:
                 kernel = kernel_of(self._config, site, backend)
                 if _is_ours(kernel):  # which vLLM is given last, once the plugin has built a layer
-                    raise ValueError("none of its own kernels takes this layer")
+                    raise ValueError("none of vLLM's kernels supports this layer")
             except Exception as refusal:  # vLLM refuses with many types
                 offer.refused[name] = one_line(refusal)
                 continue

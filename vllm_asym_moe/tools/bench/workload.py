@@ -51,13 +51,16 @@ def shards(shape: LayerShape, tp: int, expert_parallel: bool = False) -> list[Sh
     if expert_parallel:
         if not 2 <= tp <= shape.experts:
             raise ValueError(
-                f"--enable-expert-parallel needs a --tp from 2 to {shape.experts}, the number of "
-                f"experts, not {tp}."
+                f"--enable-expert-parallel needs a --tensor-parallel-size from 2 to "
+                f"{shape.experts}, the number of experts, not {tp}."
             )
         counts = dict.fromkeys([ceil_div(shape.experts, tp), shape.experts // tp])
         return [replace(shards(shape, 1)[0], local_experts=n, ep_size=tp) for n in counts]
     if tp < 1 or shape.intermediate % tp:
-        raise ValueError(f"--tp {tp} does not divide the experts' width, {shape.intermediate}.")
+        raise ValueError(
+            f"--tensor-parallel-size {tp} does not divide the experts' intermediate size, "
+            f"{shape.intermediate}."
+        )
     as_activation(shape.activation, shape.gated)  # raises on one that we lack
     gate_up = Scheme(shape.bits, shape.group_size)
     down = shape.down or gate_up

@@ -22,6 +22,7 @@ from vllm_asym_moe.formats.base import WEIGHT, Shape
 from vllm_asym_moe.tools.check.model_class import Pairing, transformers_class, transformers_config
 from vllm_asym_moe.tools.quiet import quiet
 
+_SIZES = ("holds {} experts", "has hidden size {}", "has intermediate size {}")
 _COUNT_KEY = re.compile(r"(num|n)_\w*(layers|blocks|experts)|depth")
 # For families that transformers lacks: parts that no layer leaves out of a block that it has.
 _ESSENTIAL = re.compile(r"(\b([qkvo]|gate|up|down)_proj|\bw[qkvo123]\w*|\bgate|norm)\.weight$")
@@ -54,7 +55,7 @@ def compare(checkpoint: Checkpoint) -> Comparison:
     except Exception as error:  # Each family validates in its own way.
         found.config_error = " ".join(str(error).split()) if settings is None else None
     if declared_size(config, "experts") and not checkpoint.expert_layers:
-        found.missing.append("The config declares experts, but no tensor is an expert's.")
+        found.missing.append("The config declares experts, but the weights hold none.")
     found.missing += _lacking_beside_neighbours(checkpoint, stored)
     return found
 
@@ -77,9 +78,9 @@ def _undeclared_sizes(checkpoint: Checkpoint) -> Iterator[str]:
         stored = (layer.experts, layer.hidden, layer.intermediate)
         # Unquantized stacks may be transposed.
         known = sizes if layer.schemes or not layer.modules[0].stacked else sizes[:1]
-        for what, held, size in zip(("experts", "inputs", "channels"), stored, known, strict=False):
+        for what, held, size in zip(_SIZES, stored, known, strict=False):
             if place_of(layer.prefix).tower == LANGUAGE and size and held and held != size:
-                yield f"{layer.prefix} holds {held} {what}, but the config declares {size}."
+                yield f"{layer.prefix} {what.format(held)}, but the config declares {size}."
 
 
 def _counts(config: Mapping[str, Any]) -> Iterator[tuple[str, int]]:

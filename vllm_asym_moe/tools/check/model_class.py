@@ -116,7 +116,7 @@ class Pairing:
             if excess[self._layer(name)]:
                 self._lacks(name)
         self.surplus = [
-            f"{name} is no tensor of {self._kind}. Was it saved with another config?"
+            f"{name} is not a tensor of {self._kind}. Was it saved with another config?"
             for name in self._stored
             if excess[self._layer(name)] > 0 and self._place_of(name).tower == LANGUAGE
         ]

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from vllm_asym_moe.tools.machine import Machine
 
 NOT_SHOWN_BY_HEADERS = (
-    "the tensors' values: a scale that is not finite, or too large for float16, stops the load",
+    "the tensors' values: a scale that is not finite, or too large for float16, stops the server",
     "whether this vLLM knows the architecture, and needs the same tensors as transformers does",
-    "whether the kernels compile and agree on this GPU, which the plugin tests at load",
+    "whether the kernels compile and give right results on this GPU, which is tested at startup",
     "memory for the KV cache and the activations",
 )
 

@@ -91,16 +91,16 @@ def _compare_with_model(checkpoint: Checkpoint, report: Report) -> None:
     report.problems += found.missing
     (report.warnings if has_own_code else report.problems).extend(found.surplus)
     if not isinstance(family := config.get("model_type"), str) and not has_own_code:
-        report.problems.append(f"model_type must name the model's family, and it is {family!r}.")
+        report.problems.append(f"model_type in config.json must be a string, not {family!r}.")
     elif found.config_error:
         is_final = not has_own_code and compat.reads_config_with_transformers(str(family))
         (report.problems if is_final else report.warnings).append(
-            f"transformers refuses the config: {found.config_error}"
+            f"transformers rejects the config: {found.config_error}"
         )
     elif not found.by_class and not found.missing:
         report.warnings.append(
-            "transformers has no class that builds this model, so its layers were compared only "
-            "with each other. The load names any tensor that is missing."
+            "transformers has no class for this architecture, so its layers were compared only "
+            "with each other. `vllm serve` will name any tensor that is missing."
         )
 
 
@@ -135,14 +135,20 @@ def _not_plain_utf8(location: Location, names: Iterable[str]) -> Iterator[str]:
 def _machine_warnings(report: Report) -> Iterator[str]:
     machine = report.machine
     if machine.vllm is None:
-        yield "vLLM is not installed in this Python environment. The verdict is for the newest."
+        yield "vLLM is not installed in this Python environment. This assumes its newest release."
     elif warning := compat.untested(machine.vllm):
         yield f"{warning}."
     if not machine.gpus:
         yield "No GPU is visible here."
         return
     if len(machine.gpus) < report.tp:
-        yield f"--tp {report.tp} needs that many GPUs, and this machine shows {len(machine.gpus)}."
+        yield (
+            f"--tensor-parallel-size {report.tp} needs that many GPUs, "
+            f"and this machine shows {len(machine.gpus)}."
+        )
     room = min(gpu.memory_bytes for gpu in machine.gpus[: report.tp])
     if report.memory_per_rank and report.memory_per_rank.total_bytes > room:
-        yield f"A rank's weights do not fit in the GPU's {room / 2**30:.1f} GiB. Raise --tp."
+        yield (
+            f"The weights do not fit in the GPU's {room / 2**30:.1f} GiB. "
+            "Raise --tensor-parallel-size."
+        )

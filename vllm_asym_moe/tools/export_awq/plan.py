@@ -150,7 +150,7 @@ def _unstack(checkpoint: Checkpoint, stacked: Conversion) -> list[Conversion]:
     own_stacking = model_type(checkpoint.model_config) in OWN_STACKING
     if own_stacking or BIAS in module.tensors or not prefix.endswith("experts"):
         raise CheckpointError(
-            f"{codes.name} stacks its experts in this family's own way, "
+            f"{codes.name} stacks its experts in this architecture's own way, "
             "which AutoAWQ has no names for."
         )
     leaves = separate_projections(module.leaf)
