@@ -4,6 +4,8 @@ NEWEST_VLLM := 0.36.0
 OLDEST_VLLM := 0.27.1
 OLDEST_TRITON := 3.6.0
 NEWEST_TRITON := 3.9.0
+# As in vLLM's newest ROCm images.
+NEWEST_PYTHON := 3.14
 
 VLLM ?= $(NEWEST_VLLM)
 PYTHON ?= python3
@@ -122,8 +124,8 @@ env: $(ENV)/.ready
 
 oldest-env: $(OLDEST_ENV)/.ready
 
-# The newest vLLM needs Python 3.11.
-NEW_ENV = $(UV) venv --quiet --allow-existing --python '>=3.11,<3.15' $(@D)
+# The newest vLLM runs on the newest Python, if that can be had, and the others on the machine's.
+NEW_ENV = .ci/new-env $(@D) $(if $(filter $(NEWEST_VLLM),$*),$(NEWEST_PYTHON))
 INSTALL = $(UV) pip install --quiet --python $(@D)
 # Now, or both test workers do it at once. uv's --compile-bytecode takes four times as many files.
 COMPILE_BYTECODE = $(@D)/bin/python -m vllm_cpu_host python -c \
@@ -136,9 +138,13 @@ COMPILE_BYTECODE = $(@D)/bin/python -m vllm_cpu_host python -c \
 	-@$(COMPILE_BYTECODE)
 	@touch $@
 
-# torch pins its own Triton, so another lies in a folder that goes in front of it.
-.venvs/triton-%/.ready: | $(ENV)/.ready
-	$(UV) pip install --python $(ENV) --target $(@D) --no-deps triton==$*
+# torch pins its own Triton, so another lies in a folder that goes in front of it. It is built for
+# the Python of the environment that it runs in.
+.venvs/triton-$(OLDEST_TRITON)/.ready: $(OLDEST_ENV)/.ready
+.venvs/triton-$(NEWEST_TRITON)/.ready: $(ENV)/.ready
+.venvs/triton-%/.ready:
+	rm -rf $(@D)
+	$(UV) pip install --python $(<D) --target $(@D) --no-deps triton==$*
 	touch $@
 
 $(LLM_COMPRESSOR_ENV)/.ready: pyproject.toml Makefile | $(UV)

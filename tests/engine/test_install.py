@@ -38,7 +38,8 @@ def run(*command, cwd=None):
 
 def find_python(version):
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))  # its own are off the PATH
-    path = os.pathsep.join([os.environ["PATH"], *map(str, pyenv.glob(f"versions/{version}.*/bin"))])
+    folders = [*pyenv.glob(f"versions/{version}.*/bin"), Path(sys.base_prefix, "bin")]
+    path = os.pathsep.join([os.environ["PATH"], *map(str, folders)])
     command = [UV, "python", "find", version]
     found = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
     if found.returncode != 0:
