@@ -322,6 +322,13 @@ def test_a_value_that_transformers_refuses_is_named(tmp_path, own_code, key):
     assert "num_experts_per_tok" in check(checkpoint.save(tmp_path / "model"))[1][key][0]
 
 
+@pytest.mark.parametrize("change", [{"hidden_act": "SiLU."}, {"architectures": ["SiLU."]}])
+def test_the_value_that_keeps_transformers_from_building_the_model_is_named(tmp_path, change):
+    checkpoint = moe_checkpoint()
+    checkpoint.config |= change
+    assert "SiLU." in passing_report(checkpoint, tmp_path)["warnings"][0]
+
+
 def test_infinity_as_transformers_saves_it_is_no_fault(tmp_path):
     checkpoint = moe_checkpoint()
     checkpoint.config["router_aux_loss_coef"] = {"__float__": "Infinity"}

@@ -83,6 +83,14 @@ def test_a_gguf_file_is_named_as_one(tmp_path, monkeypatch, line):
     assert "is in GGUF format" in result.stderr
 
 
+def test_an_empty_quantization_config_is_named(tmp_path):
+    checkpoint = moe_checkpoint(layers=1)
+    del checkpoint.config["quantization_config"]
+    (checkpoint.save(tmp_path / "model") / "quantize_config.json").touch()
+    (problem,) = check(tmp_path / "model")[1]["problems"]
+    assert problem.startswith("quantize_config.json is not valid JSON")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("name", "method"), [("quantize_config.json", "gptq"), ("quant_config.json", "awq")]

@@ -67,9 +67,11 @@ def read_config(location: Location) -> dict[str, Any]:
 
 def read_section_apart(location: Location) -> dict[str, Any] | None:
     """The quantization config of an older checkpoint, which has a file of its own."""
-    return section_apart(
-        lambda file: read_object(location, file, CONFIG_LIMITS) if location.size(file) else None
-    )
+
+    def read(file: str) -> dict[str, Any] | None:
+        return None if location.size(file) is None else read_object(location, file, CONFIG_LIMITS)
+
+    return section_apart(read)
 
 
 def read_shards(location: Location, load_format: str = "auto") -> Shards:

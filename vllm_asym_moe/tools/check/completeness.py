@@ -21,6 +21,7 @@ from vllm_asym_moe.checkpoint.names import (
 from vllm_asym_moe.formats.base import WEIGHT, Shape
 from vllm_asym_moe.tools.check.model_class import Pairing, transformers_class, transformers_config
 from vllm_asym_moe.tools.quiet import quiet
+from vllm_asym_moe.tools.vllm_layers.importing import one_line
 
 _SIZES = ("holds {} experts", "has hidden size {}", "has intermediate size {}")
 _COUNT_KEY = re.compile(r"(num|n)_\w*(layers|blocks|experts)|depth")
@@ -34,7 +35,7 @@ class Comparison:
     missing: list[str] = field(default_factory=list)  # or misshapen
     surplus: list[str] = field(default_factory=list)
     config_error: str | None = None  # why transformers refuses the config
-    by_class: bool = False  # and not only each layer with the others
+    unbuilt: str | None = None  # why it builds no model, so that layers were compared instead
 
 
 @quiet()  # transformers' warnings quote the config's text as it is, controls included
@@ -43,17 +44,18 @@ def compare(checkpoint: Checkpoint) -> Comparison:
     if found.missing:  # and a config that declares a billion layers is never built
         return found
     config, stored = checkpoint.model_config, dict(_as_unquantized(checkpoint))
-    settings = None
+    settings, found.unbuilt = None, f"architectures is {config.get('architectures')!r}"
     try:
         if model_class := transformers_class(config):
             settings = transformers_config(model_class, config)
             with torch.device("meta"):
                 pairing = Pairing(checkpoint, stored, model_class(settings))
-            return Comparison(pairing.missing, pairing.surplus, by_class=True)
-    except ImportError:  # some families need a package that vLLM does without
-        pass
+            return Comparison(pairing.missing, pairing.surplus)
+    except ImportError as error:  # some families need a package that vLLM does without
+        found.unbuilt = one_line(error)
     except Exception as error:  # Each family validates in its own way.
         found.config_error = " ".join(str(error).split()) if settings is None else None
+        found.unbuilt = one_line(error)
     if declared_size(config, "experts") and not checkpoint.expert_layers:
         found.missing.append("The config declares experts, but the weights hold none.")
     found.missing += _lacking_beside_neighbours(checkpoint, stored)

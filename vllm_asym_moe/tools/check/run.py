@@ -97,10 +97,10 @@ def _compare_with_model(checkpoint: Checkpoint, report: Report) -> None:
         (report.problems if is_final else report.warnings).append(
             f"transformers rejects the config: {found.config_error}"
         )
-    elif not found.by_class and not found.missing:
+    elif found.unbuilt and not found.missing:
         report.warnings.append(
-            "transformers has no class for this architecture, so its layers were compared only "
-            "with each other. `vllm serve` will name any tensor that is missing."
+            f"transformers has no class that builds this model ({found.unbuilt}), so its layers "
+            "were compared only with each other. `vllm serve` will name any missing tensor."
         )
 
 
