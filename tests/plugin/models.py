@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -119,15 +120,27 @@ class Model:
 
     def reload(self, tensors, load=None):
         """As vLLM's workers do, in the way that this release chose when the model was loaded."""
+        with self.updating():
+            (load or self.module.load_weights)(tensors.items())
+
+    def reload_from(self, folder):
+        """As `reload_weights(weights_path=...)` does."""
+        self.config.model = str(folder)
+        loader = get_model_loader(self.vllm_config.load_config)
+        with self.updating():
+            self.module.load_weights(loader.get_all_weights(self.config, self.module))
+
+    @contextmanager
+    def updating(self):
+        """As in vLLM, an update that raises is never finished."""
         from vllm.model_executor.model_loader import reload
 
-        load = load or self.module.load_weights
         with set_current_vllm_config(self.vllm_config):
             if hasattr(reload, "start_reload"):
                 reload.start_reload(self.module)
-                load(tensors.items())
+                yield
                 reload.finish_reload(self.module, self.config, torch.device("cpu"))
             else:
                 reload.initialize_layerwise_reload(self.module)
-                load(tensors.items())
+                yield
                 reload.finalize_layerwise_reload(self.module, self.config)
