@@ -28,12 +28,19 @@ def problem(module: str, shapes: Mapping[str, Shape]) -> str | None:
     return None
 
 
-def unpacked(module: str, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+def unpacked(
+    module: str,
+    tensors: Mapping[str, torch.Tensor],
+    dtype: torch.dtype,
+    group_size: int | None = None,  # the config's. Shapes may also fit a power of two
+) -> torch.Tensor:
     if fault := problem(module, {suffix: tuple(each.shape) for suffix, each in tensors.items()}):
         raise CheckpointError(f"{fault} {REDOWNLOAD}.")
     weight, scale = tensors[WEIGHT], next(tensors[each] for each in SCALES if each in tensors)
     block = _block(tuple(weight.shape), tuple(scale.shape))
     assert block is not None
+    if group_size and scale.shape[1:] == (ceil_div(weight.shape[1], group_size),):
+        block = block[0], group_size
     if scale.dtype == torch.uint8:  # powers of two, as the MX formats store them
         scale = scale.view(torch.float8_e8m0fnu)
     scale = scale.float().reshape(ceil_div(len(weight), block[0]), -1)
@@ -59,6 +66,6 @@ def _block(weight: Shape, scale: Shape) -> tuple[int, int] | None:
 
 
 def _block_size(size: int, count: int) -> int | None:
-    """At most one power of two gives two or more blocks, and writers use no other ragged size."""
+    """At most one power of two gives two or more blocks, and blocks have no other ragged size."""
     sizes = [2**exponent for exponent in range(12)] + [size // count] * (size % count == 0)
     return next((each for each in sizes if ceil_div(size, each) == count), None)

@@ -124,7 +124,7 @@ class DenseStream:
     ) -> Iterable[tuple[str, torch.Tensor]]:
         dtype = self._source.dtype
         if scheme.is_bytes:
-            return [(WEIGHT, scaled_bytes.unpacked(module, tensors, dtype))]
+            return [(WEIGHT, scaled_bytes.unpacked(module, tensors, dtype, scheme.group_size))]
         specs = [self._specs[module]] if module in self._specs else _fitting(scheme, tensors)
         for suffix, tensor in tensors.items():
             specs[0].check(f"{module}.{suffix}", suffix, tensor, dtype)
