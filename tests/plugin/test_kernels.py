@@ -101,10 +101,47 @@ def test_two_faulty_variants_stop_the_start(faulty):
         Rank(experts, **FP16).load(experts.tensors())
 
 
-def test_a_faulty_dense_kernel_stops_the_start(monkeypatch):
+def test_a_faulty_dense_kernel_is_not_used(monkeypatch, log):
     monkeypatch.setattr(launch, "linear", lambda x, matrix, out, plan: out.fill_(1))
-    with pytest.raises(AsymMoEError, match=r"o_proj: No kernel works"):
-        dense_layer(section(group(8)), Weight(64, 128, 8).tensors(), dtype=torch.float16)
+    assert_serves_dense(section(group(8)), dtype=torch.float16, bits=8)
+    assert any("unpacks dense layers" in line and "No kernel works" in line for line in log())
+
+
+def with_kernels(name):
+    return {"additional_config": {"asym_moe": {"kernels": name}}}
+
+
+def test_the_portable_variant_on_request_never_runs_another(faulty, log):
+    faulty.add("amd")
+    assert_serves(Experts(2, 64, 32), tokens=1, options=with_kernels("portable"), **FP16)
+    assert not any("disagrees" in line for line in log())
+    assert log()[-1].endswith("architecture gfx1201; kernels: portable Triton variant")
+
+
+def test_a_dense_layer_keeps_to_the_portable_variant_on_request(monkeypatch):
+    variants = set()
+
+    def linear(x, matrix, out, plan):
+        variants.add(plan.variant)
+        out.copy_(reference.linear(x, matrix))
+
+    monkeypatch.setattr(launch, "linear", linear)
+    monkeypatch.setattr(selfcheck, "current_gpu", lambda: Gpu("gfx1201", 32))
+    weight, x = Weight(64, 128), torch.randn(3, 128).half()
+    layer = dense_layer(section(), weight.tensors(), dtype=x.dtype, **with_kernels("portable"))
+    assert_close(layer(x), x.double() @ weight.values().T)
+    assert variants == {"portable"}
+
+
+def test_torch_on_request_launches_nothing(monkeypatch, log):
+    for name in ("moe", "linear"):
+        monkeypatch.delattr(launch, name)
+    assert_serves(Experts(2, 64, 32), options=with_kernels("torch"), **FP16)
+    assert log()[-1].endswith("kernels: torch path")
+    weight, x = Weight(64, 128), torch.randn(3, 128).half()
+    layer = dense_layer(section(), weight.tensors(), dtype=x.dtype, **with_kernels("torch"))
+    assert_close(layer(x), x.double() @ weight.values().T)
+    assert not layer.quant_method.is_unpacked
 
 
 @pytest.mark.parametrize("up_apart", [False, True])
