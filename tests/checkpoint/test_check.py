@@ -231,8 +231,8 @@ def test_more_experts_than_declared_are_refused(tmp_path):
 def test_a_parallel_size_that_does_not_divide_is_refused(tmp_path):
     status, report = check(moe_checkpoint().save(tmp_path / "model"), "--tp", 3)
     assert status == 1
-    assert "--tp 3 does not divide the model's 64 expert channels." in report["problems"]
-    assert "--tp 3 does not divide the model's 4 attention heads." in report["problems"]
+    assert "--tp 3 does not divide the experts' intermediate size, 64." in report["problems"]
+    assert "--tp 3 does not divide the number of attention heads, 4." in report["problems"]
 
 
 def test_a_tied_head_needs_no_tensor(tmp_path):
@@ -272,7 +272,7 @@ def test_ranks_must_divide_a_dense_mlp(tmp_path):
     checkpoint = moe_checkpoint(layers=1)
     checkpoint.quantize("model.layers.0.mlp.shared_expert.down_proj", HIDDEN, 160)
     problems = check(checkpoint.save(tmp_path / "model"), "--tp", 64)[1]["problems"]
-    assert "--tp 64 does not divide the model's 160 channels of a dense MLP." in problems
+    assert "--tp 64 does not divide a dense MLP's intermediate size, 160." in problems
 
 
 @pytest.mark.parametrize(("version", "words"), [("0.37.0", "is 0.37.0"), (None, "not installed")])
@@ -292,14 +292,12 @@ def test_zero_points_that_a_familys_loader_would_skip_are_refused(tmp_path):
     assert "skips zero points" in only_problem(checkpoint, tmp_path)
 
 
-def test_a_dense_layer_that_the_release_cannot_hold_counts_widened(tmp_path, monkeypatch):
-    def dense_bytes(version):
-        monkeypatch.setattr(checking, "this_machine", lambda: Machine(version, None, True, []))
-        report = passing_report(moe_checkpoint(layers=1, bits=2), tmp_path / version)
+def test_a_dense_layer_of_2_bits_counts_widened(tmp_path):
+    def dense_bytes(bits):
+        report = passing_report(moe_checkpoint(layers=1, bits=bits), tmp_path / str(bits))
         return report["memory_per_rank"]["other_bytes"]
 
-    weights = HIDDEN * (2 * HIDDEN + 2 * 64)
-    assert dense_bytes("0.27.1") - dense_bytes("0.36.0") == weights * (2 + 2 / 32) / 8
+    assert dense_bytes(2) == dense_bytes(3) >= dense_bytes(4)
 
 
 def test_tables_that_stay_on_the_host_take_no_gpu_memory(tmp_path):

@@ -77,14 +77,21 @@ def model_config(folder, quantization=None, dtype="float32", **arguments):
 
 
 class Model:
-    """`options` are job's. With `draft`, the module is the checkpoint's MTP model."""
+    """`arguments` are ModelConfig's, and `options` job's. With `draft`, it is the MTP model."""
 
     def __init__(
-        self, folder, quantization=None, load_format="auto", dtype="float32", draft=False, **options
+        self,
+        folder,
+        quantization=None,
+        load_format="auto",
+        dtype="float32",
+        draft=False,
+        arguments=(),
+        **options,
     ):
         # Keyed by id(), so a new model could get a deleted one's pipeline stage.
         utils._model_to_pp_missing_layer_names.clear()
-        self.config = model_config(folder, quantization, dtype)
+        self.config = model_config(folder, quantization, dtype, **dict(arguments))
         loading = LoadConfig(load_format=load_format, use_tqdm_on_load=False)
         parts = dict(model_config=self.config, load_config=loading)
         # The loader collects garbage, which takes longer than the rest with all that is imported.

@@ -2,6 +2,8 @@
 
 import json
 import re
+import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -205,7 +207,7 @@ def an_unquantized_weight_with_too_many_inputs(checkpoint):
     checkpoint.plain(ATTENTION, HIDDEN, 2 * HIDDEN)
 
 
-@refused("channels|needs int32")
+@refused("intermediate size|needs int32")
 def experts_of_another_width(checkpoint):
     checkpoint.config["moe_intermediate_size"] = 32
 
@@ -218,6 +220,16 @@ def a_wrong_group_size(checkpoint):
 @refused("group size,? 7", group_size=7)
 def a_group_size_of_seven(checkpoint):
     pass
+
+
+@refused("group size,? 1099511627776", group_size=None)
+def a_group_size_past_the_limit(checkpoint):
+    weights_of(checkpoint).update(strategy="group", group_size=2**40)
+
+
+@served(group_size=None)
+def the_largest_group_size(checkpoint):
+    weights_of(checkpoint).update(strategy="group", group_size=65536)
 
 
 @refused("weight_zero_point is not zero, but the config says symmetric")
@@ -267,11 +279,12 @@ def sparse_storage(checkpoint):
     checkpoint.quantization["sparsity_config"] = {"format": "bitmask"}
 
 
-@refused(f"{LAYER}.mlp.gate")
+@served
 def a_router_in_fp8(checkpoint):
     name = f"{LAYER}.mlp.gate"
-    checkpoint.tensors[f"{name}.weight"] = torch.ones(EXPERTS, HIDDEN).to(torch.float8_e4m3fn)
-    checkpoint.tensors[f"{name}.weight_scale"] = torch.ones(EXPERTS, 1)
+    codes, scale = torch.randn(EXPERTS, HIDDEN).to(torch.float8_e4m3fn), torch.rand(EXPERTS, 1)
+    checkpoint.tensors |= {f"{name}.weight": codes, f"{name}.weight_scale": scale}
+    checkpoint.weights[name] = codes.double() * scale
     fp8 = group(name, bits=8, group_size=None, symmetric=True, type="float")
     groups(checkpoint, group("Linear"), fp8 | {"format": "float-quantized"})
 
@@ -379,6 +392,15 @@ def test_an_index_entry_that_nothing_needs(tmp_path):
     assert run("export-awq", folder, tmp_path / "awq").exit_code == 0
 
 
+def test_an_adapter_that_was_saved_beside_the_model(tmp_path):
+    checkpoint = moe_checkpoint()
+    folder = checkpoint.save(tmp_path / "model")
+    factor = {f"base_model.model.{KEYS}.lora_A.weight": torch.ones(4, HIDDEN)}
+    save_file(factor, folder / "adapter_model.safetensors")
+    assert not (folder / INDEX).exists()
+    assert_both_serve(folder, checkpoint.weights)
+
+
 def test_a_consolidated_file_is_what_is_loaded_and_checked(tmp_path):
     folder, other = moe_checkpoint().save(tmp_path / "model", shards=2), moe_checkpoint()
     other.experts(f"{LAYER}.mlp.experts", other.quantize)
@@ -396,7 +418,7 @@ def test_a_consolidated_file_is_what_is_loaded_and_checked(tmp_path):
     assert_right(Model(folder, load_format="safetensors"), moe_checkpoint().weights)
 
 
-def test_a_hub_id_is_described_from_its_download(tmp_path, monkeypatch):
+def cached_model(tmp_path, monkeypatch):
     checkpoint, repository = moe_checkpoint(), tmp_path / "models--org--cached"
     checkpoint.quantization["ignore"] = []  # the config alone would quantize the head
     checkpoint.save(repository / "snapshots" / ("a" * 40))
@@ -404,4 +426,34 @@ def test_a_hub_id_is_described_from_its_download(tmp_path, monkeypatch):
     (repository / "refs" / "main").write_text("a" * 40)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    assert_right(Model("org/cached"), checkpoint.weights)
+    return checkpoint.weights
+
+
+def test_a_hub_id_is_described_from_its_download(tmp_path, monkeypatch):
+    weights = cached_model(tmp_path, monkeypatch)
+    assert_right(Model("org/cached"), weights)
+
+
+def test_a_hub_id_is_described_for_runais_streamer_too(tmp_path, monkeypatch):
+    from vllm.model_executor.model_loader import runai_streamer_loader as runai
+
+    def read(files, *_, **__):
+        return (item for file in files for item in load_file(file).items())
+
+    def list_files(path):
+        return [str(each) for each in Path(path).glob("*.safetensors")]
+
+    # The streamer itself is an optional package.
+    monkeypatch.setattr(runai, "runai_safetensors_weights_iterator", read)
+    monkeypatch.setattr(runai, "list_safetensors", list_files)
+    weights = cached_model(tmp_path, monkeypatch)
+    assert_right(Model("org/cached", load_format="runai_streamer"), weights)
+
+
+def test_a_name_cannot_put_controls_into_the_servers_error(tmp_path):
+    checkpoint = moe_checkpoint()
+    checkpoint.quantize(name := f"{LAYER}.x\x1b]0;title\x07\nforged", 8, HIDDEN)
+    del checkpoint.tensors[f"{name}.weight_scale"]
+    with pytest.raises(AsymMoEError, match=r"x\\x1b\]0;title\\x07\\nforged") as caught:
+        Model(checkpoint.save(tmp_path / "model"), "asym_moe")
+    assert "\x1b" not in "".join(traceback.format_exception(caught.value))

@@ -285,6 +285,16 @@ def test_activations_that_an_option_quantizes_are_not_left_as_they_are(tmp_path)
         build(options={"model_config": config})
 
 
+@pytest.mark.parametrize("flag", [None, "asym_moe"])
+@pytest.mark.parametrize(("kind", "layer"), [("moe", PREFIX), ("linear", "qkv_proj")])
+def test_an_option_that_would_quantize_a_layer_again(tmp_path, flag, kind, layer):
+    pytest.importorskip("vllm.model_executor.layers.quantization.online.requantization")
+    asked = {"quantization_config": QuantizationConfigArgs(**{kind: "fp8_per_tensor"})}
+    save(tmp_path, quantization_config=section())
+    with pytest.raises(AsymMoEError, match=f"would quantize .*{layer} again"):
+        Model(tmp_path, flag, "dummy", "bfloat16", arguments=asked)
+
+
 @hands_over
 def test_a_missing_tensor_stops_a_layer_that_vllm_serves_without_headers(tmp_path):
     tensors = under(PREFIX, Experts(symmetric=True).tensors())

@@ -144,12 +144,13 @@ def test_symmetric_weights_beside_a_rule_for_others(tmp_path):
 @pytest.mark.parametrize(
     ("name", "file"), [("AWQ", "quant_config.json"), ("AutoGPTQ", "quantize_config.json")]
 )
-def test_a_config_in_a_file_of_its_own(tmp_path, name, file):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_config_in_a_file_of_its_own(tmp_path, name, file, encoding):
     stored = Stored(name)
     stored.save(tmp_path, quantization_config=None)
     old = {"w_bit": 4, "q_group_size": GROUP, "version": "GEMM", "zero_point": True}
     section = old if name == "AWQ" else {"bits": 4, "group_size": GROUP, "sym": False}
-    (tmp_path / file).write_text(json.dumps(section))
+    (tmp_path / file).write_text(json.dumps(section), encoding)
     assert check(tmp_path)[0] == 0
     stored.assert_served_by(*load(tmp_path))
 

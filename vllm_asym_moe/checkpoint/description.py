@@ -97,11 +97,6 @@ def describe(
     return checkpoint
 
 
-def first_of(problems: list[str], shown: int = 10) -> str:
-    rest = [f"... and {len(problems) - shown:,} more."] if len(problems) > shown else []
-    return "\n".join(problems[:shown] + rest)
-
-
 def _describe_dense(module: Module, finder: SchemeFinder) -> list[str]:
     if finder.is_undeclared_fp8(module):
         module.scheme, problems = scaled_bytes.UNDECLARED_FP8, list[str]()

@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 
 from vllm_asym_moe.core.codes import Codes, group_count
+from vllm_asym_moe.core.text import PrintableError
 from vllm_asym_moe.core.weight import QuantizedWeight, Scheme
 
 WEIGHT, BIAS = "weight", "bias"  # the suffixes of an unquantized module's tensors
@@ -19,7 +20,7 @@ Shape = tuple[int, ...]
 Form = tuple[str, Shape]  # torch's name of a dtype, and a shape
 
 
-class CheckpointError(ValueError):
+class CheckpointError(PrintableError, ValueError):
     """The checkpoint is damaged, contradicts itself, or holds a form that we do not serve."""
 
 

@@ -34,6 +34,7 @@ class ExpertsClaim(Claim):
     projections: tuple[str, ...]  # vLLM's names for them
     has_bias: bool
     interleaved: bool  # gate and up, where they are stored as one weight
+    is_streamed: bool = False  # whether its model has our `load_weights`
 
     def size(self, role: str) -> tuple[int, int]:
         size = self.intermediate, self.hidden

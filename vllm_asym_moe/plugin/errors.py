@@ -4,14 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vllm_asym_moe.checkpoint.locations import FileFault
+from vllm_asym_moe.core.text import printable
 from vllm_asym_moe.formats.base import CheckpointError
+
+_LINES = 10
 
 
 class AsymMoEError(ValueError):
-    """Stops the load."""
+    """Stops the load. Each argument is one line, whatever a checkpoint has put into it."""
 
     def __str__(self) -> str:
-        return f"asym_moe: {super().__str__().rstrip('.')}."
+        lines, rest = list(map(str, self.args[:_LINES])), len(self.args) - _LINES
+        lines += [f"... and {rest:,} more"] * (rest > 0)
+        return f"asym_moe: {printable(*lines).rstrip('.')}."
 
 
 @contextmanager
@@ -23,5 +28,5 @@ def reported(*kinds: type[Exception], about: str = "") -> Iterator[None]:
     except AsymMoEError:
         raise
     except caught as error:
-        text = str(error).rstrip(". \n") or "it gives no reason"
+        text = " ".join(str(error).split()).rstrip(".") or "it gives no reason"
         raise AsymMoEError(f"{about}: {text}" if about else text) from error

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from vllm_asym_moe.checkpoint.description import Checkpoint, describe, first_of
+from vllm_asym_moe.checkpoint.description import Checkpoint, describe
 from vllm_asym_moe.checkpoint.files import CONFIG_FILE, INDEX_FILE, read_shards
 from vllm_asym_moe.checkpoint.json_files import CONFIG_LIMITS, read_object
 from vllm_asym_moe.checkpoint.locations import Folder
@@ -68,7 +68,7 @@ class Source:
         if self.checkpoint is None or tower != DRAFT or layer is None or not own_draft:
             return
         if self.checkpoint.draft_problems:
-            raise AsymMoEError(first_of(self.checkpoint.draft_problems))
+            raise AsymMoEError(*self.checkpoint.draft_problems)
         if self.draft_model and not self.checkpoint.has_draft_layers:
             raise AsymMoEError(
                 "the checkpoint has no draft (MTP) layers. Serve it without --speculative-config"
@@ -113,7 +113,7 @@ def open_source(origin: Origin | None, quant_config: QuantConfig, vllm_config: A
                 shards = read_shards(folder, load_format)
                 checkpoint = describe(folder, config, quant_config, shards)
         if checkpoint and checkpoint.problems:
-            raise AsymMoEError(first_of(checkpoint.problems))
+            raise AsymMoEError(*checkpoint.problems)
         towers = checkpoint.towers if checkpoint else Towers(declared_size(config, "layers"))
     return Source(
         checkpoint,

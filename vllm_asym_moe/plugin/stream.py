@@ -42,6 +42,7 @@ class WeightStream:
         for layer, claim in experts.items():
             self._experts[self._place_of(claim.prefix)].append(claim)
             self._routed[self._place_of(claim.prefix)] = weakref.proxy(layer)
+            claim.is_streamed = True
         wants_w1 = any(claim.projections[0] == "w1" for claim in experts.values())
         self._renames = compat.tensor_renames(model, source.model_type, wants_w1)
 
@@ -52,11 +53,14 @@ class WeightStream:
         absent_layers = {place for place in map(self._place_of, absent) if place.layer is not None}
         self._other_stages = absent_layers - places
         self._modules = source.checkpoint.dense if source.checkpoint else {}
+        self._strays = source.checkpoint.shards.adapter_tensors if source.checkpoint else {}
         self._dense = DenseStream(model, source, places)
 
     def __call__(self, weights: Weights, load: Load) -> Iterator[tuple[str, torch.Tensor]]:
         with reported():
             for stored_name, stored in weights:
+                if stored_name in self._strays:
+                    continue
                 self._is_planned |= stored.is_meta  # and the plan holds for every later update
                 load.is_planned = self._is_planned
                 for name, tensor in self._convert(stored_name, stored, load):

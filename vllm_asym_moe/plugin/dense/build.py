@@ -30,14 +30,12 @@ KERNEL_NAME = "AsymLinearKernel"  # as VLLM_DISABLED_KERNELS calls ours
 def dense_method(config: "AsymMoEConfig", layer: Any, prefix: str) -> Any:
     site = _site(layer)
     claim = layer.asym_moe_claim = _claim(config, layer, prefix, site)
-    if (scheme := claim.scheme) and config.is_asked_for:
-        if reason := support.dense_refusal(scheme, site.columns // site.ranks):
-            raise AsymMoEError(f"no kernel serves {prefix}: {reason}")
-        if compat.is_requantized() and not scheme.unsupported:
-            raise AsymMoEError(
-                f"--quantization-config would quantize {prefix} again. Leave the layer out of that"
-            )
-    if scheme and not (scheme.unsupported or site.kind == "embedding" or compat.is_requantized()):
+    scheme, share = claim.scheme, site.columns // site.ranks
+    if scheme and config.is_asked_for and (reason := support.dense_refusal(scheme, share)):
+        raise AsymMoEError(f"no kernel serves {prefix}: {reason}")
+    if scheme and not scheme.unsupported and site.kind != "embedding":
+        if compat.is_requantized():  # which vLLM cannot do to packed integers either
+            raise AsymMoEError(f"--quantization-config would quantize {prefix} again. Leave it out")
         claim.method = _method(config, layer, prefix, scheme, site)
     with reported(ValueError, NotImplementedError, about=f"vLLM cannot serve {prefix}"):
         outer = config.vllm_method(layer, prefix)

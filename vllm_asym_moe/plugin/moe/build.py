@@ -5,6 +5,8 @@ it has a better or a named kernel for, unless it is known to be wrong there.
 """
 
 import logging
+import weakref
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +20,7 @@ from vllm_asym_moe.formats.experts import ROLES, ExpertSchemes, configured_schem
 from vllm_asym_moe.plugin import NAME, compat, support
 from vllm_asym_moe.plugin.claims import ExpertsClaim
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.load import not_streamed
 from vllm_asym_moe.plugin.moe.experts import activation_of
 from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
 
@@ -45,6 +48,8 @@ def experts_method(config: "AsymMoEConfig", layer: Any, prefix: str) -> Any:
     )
     if schemes is None:
         return UnquantizedFusedMoEMethod(moe)
+    if compat.is_requantized() and (config.is_asked_for or not schemes.unsupported):
+        raise AsymMoEError(f"--quantization-config would quantize {prefix} again. Leave it out")
     conflict = _conflict(layer)
     if config.is_asked_for and (refusal := conflict or support.untested_format(prefix, schemes)):
         raise AsymMoEError(refusal)
@@ -93,8 +98,6 @@ def _conflict(layer: Any) -> str | None:
             f"--all2all-backend {parallel.all2all_backend} needs a kernel for {name} that we have "
             f"not tested. Use one of {', '.join(_ALL2ALL_BACKENDS)}"
         )
-    if compat.is_requantized():
-        return f"--quantization-config would quantize {name} again. Leave the experts out of that"
     if compat.asks_for_quantized_activations(get_current_vllm_config()):
         return (
             f"--quantization-config quantizes the activations of {name}, which our kernels do "
@@ -159,7 +162,17 @@ def _hand_over(config: "AsymMoEConfig", layer: Any, schemes: ExpertSchemes, reas
     level = logging.WARNING if config.is_asked_for else logging.INFO
     line = f"asym_moe leaves experts to vLLM's own kernels, because {reason}"
     config.summary.log_once(level, line, key="hand-over")
+    if config.is_asked_for:
+        method.process_weights_after_loading = partial(_process_if_streamed, weakref.ref(method))
     return method
+
+
+def _process_if_streamed(method: Any, layer: Any) -> None:
+    """Without our stream, vLLM's loader may pass over another format's tensors in silence."""
+    claim = layer.asym_moe_claim
+    if not (claim.is_streamed or claim.source.load_format == "dummy"):
+        raise not_streamed(claim.prefix)
+    type(method()).process_weights_after_loading(method(), layer)
 
 
 def _known_fault(layer: Any, schemes: ExpertSchemes, kernel: type | None) -> str | None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from vllm_asym_moe.plugin.config import AsymMoEConfig
+from vllm_asym_moe.plugin.dense.method import AsymLinearMethod
 from vllm_asym_moe.tools.bench.baselines import STOCK, Baseline, Offer
 from vllm_asym_moe.tools.bench.batch import Layer, copies_needed
 from vllm_asym_moe.tools.bench.workload import Workload
@@ -30,8 +31,6 @@ class Backends:
             name = STOCK if backend == AUTO else backend
             try:
                 kernel = kernel_of(self._config, site, backend)
-                if _is_ours(kernel):  # which vLLM is given last, once the plugin has built a layer
-                    raise ValueError("none of vLLM's kernels supports this layer")
             except Exception as refusal:  # vLLM refuses with many types
                 offer.refused[name] = one_line(refusal)
                 continue
@@ -42,7 +41,7 @@ class Backends:
         if not site.of_experts:
             try:
                 served = kernel_of(self._config, site, AUTO, AsymMoEConfig)
-                offer.left_to = None if _is_ours(served) else served.__name__
+                offer.left_to = None if served is AsymLinearMethod else served.__name__
             except Exception as refusal:
                 offer.notes.append(f"The plugin does not build this layer: {one_line(refusal)}")
         return offer
@@ -53,7 +52,3 @@ class Backends:
         configure(self._config, site, backend)
         with loaded_copies(self._config, site, workload.weights, workload.order, count) as layers:
             yield layers
-
-
-def _is_ours(kernel: type) -> bool:
-    return kernel.__module__.startswith("vllm_asym_moe.")

@@ -11,7 +11,7 @@ from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.model_config import declared_size, model_type
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
 from vllm_asym_moe.checkpoint.names import ENCODER, LANGUAGE, is_host_table
-from vllm_asym_moe.core.layout import COLUMN_MULTIPLE
+from vllm_asym_moe.core.layout import COLUMN_MULTIPLE, held_bits
 from vllm_asym_moe.formats.base import BIAS, WEIGHT, CheckpointError
 from vllm_asym_moe.plugin import support
 from vllm_asym_moe.plugin.support import DenseSite
@@ -125,7 +125,9 @@ def _held_bytes(checkpoint: Checkpoint, module: Module, tp: int) -> int:
         return 2 * rows * columns
     if reason := support.dense_refusal(scheme, columns // site.ranks):
         raise CheckpointError(f"No kernel serves {module.name}: {reason}.")
-    if scheme.unsupported or support.vllm_can_shard(scheme, columns, site.ranks, [rows]):
+    is_widened = held_bits(scheme.bits) != scheme.bits
+    is_plain = support.vllm_can_shard(scheme, columns, site.ranks, [rows]) and not is_widened
+    if scheme.unsupported or is_plain:
         return module.nbytes
     window = support.dense_window(scheme, columns, site.ranks)
     held = site.ranks * (window.layout(rows).nbytes() + 4 * window.width * window.scattered)
@@ -140,14 +142,18 @@ def _share(module: Module, nbytes: int, tp: int, key_value_heads: int | None) ->
 
 def _split_problems(checkpoint: Checkpoint, report: Report) -> Iterator[str]:
     config, tp = checkpoint.model_config, report.tp
-    sizes = {"expert channels": {group.intermediate_size for group in report.expert_groups}}
-    sizes["channels of a dense MLP"] = {
+    sizes = {
+        "the experts' intermediate size": {
+            group.intermediate_size for group in report.expert_groups
+        }
+    }
+    sizes["a dense MLP's intermediate size"] = {
         module.spec.columns
         for module in checkpoint.dense.values()
         if module.spec and module.leaf in _MLP_OUTPUTS and _input_ranks(checkpoint, module, tp) > 1
     }
-    sizes["attention heads"] = {declared_size(config, "heads") or tp}
+    sizes["the number of attention heads"] = {declared_size(config, "heads") or tp}
     if (heads := declared_size(config, "key_value_heads")) and tp % heads:  # else ranks share one
-        sizes["key-value heads"] = {heads}
+        sizes["the number of key-value heads"] = {heads}
     for what, counts in sizes.items():
-        yield from (f"--tp {tp} does not divide the model's {n} {what}." for n in counts if n % tp)
+        yield from (f"--tp {tp} does not divide {what}, {n}." for n in counts if n % tp)

@@ -1,6 +1,5 @@
 """Which kernel the installed vLLM would give the experts without the plugin, asked of vLLM."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,12 +7,11 @@ import torch
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.modules import ExpertLayer
+from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools import MAX_TOKENS
 from vllm_asym_moe.tools.check.report import Report, VllmKernel
 from vllm_asym_moe.tools.layer_shape import Site, shape_of_experts
 from vllm_asym_moe.tools.vllm_layers.importing import import_vllm, one_line
-
-_HIP = re.compile(r"rdna|aiter|flydsl", re.IGNORECASE)  # compiled for AMD's cards, not by Triton
 
 
 def add_vllm_kernels(checkpoint: Checkpoint, report: Report) -> None:
@@ -36,11 +34,11 @@ def _kernels(sites: list[Site]) -> Iterator[VllmKernel]:
     with building.worker(MAX_TOKENS) as config:
         for site in sites:
             try:
-                name = kernels.kernel_of(config, site).__name__
+                kernel = kernels.kernel_of(config, site)
             except Exception as refusal:  # vLLM refuses with many types
                 yield VllmKernel(None, refusal=one_line(refusal))
             else:
-                yield VllmKernel(name, is_hip=_HIP.search(name) is not None)
+                yield VllmKernel(kernel.__name__, is_hip=compat.is_hip(kernel))
 
 
 def _site(checkpoint: Checkpoint, layer: ExpertLayer, tp: int) -> Site:
