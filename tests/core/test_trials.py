@@ -80,7 +80,7 @@ def test_only_the_right_kernel_passes(check, size, bias):
         with pytest.raises(KernelCheckError, match="disagrees"):
             check(layer, fault)
     assert check(layer).variant == "amd"
-    assert bias or selfcheck._checked
+    assert bias or all(selfcheck._checked.values())
 
 
 @pytest.mark.parametrize(("dtype", "factor"), DENSE_SIZES, ids=str)

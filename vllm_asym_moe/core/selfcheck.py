@@ -1,8 +1,9 @@
 """At load, run every kernel that serving can reach on the real weights, against the torch path.
 
-That also compiles them all before the first request.
+That also compiles them all before the first request, and logs each before its first launch.
 """
 
+import logging
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.activation import Activation, as_activation
 from vllm_asym_moe.core.arguments import uses_triton
 from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.launch_log import LaunchLog
 from vllm_asym_moe.core.layout import PackedExperts, PackedMatrix
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.log import logger
@@ -27,7 +29,7 @@ from vllm_asym_moe.core.trial import ExpertTrials, Trial, linear_trial
 
 _Run = Callable[[Trial, Plan], torch.Tensor]
 
-_checked: dict[Hashable, Plan] = {}
+_checked: dict[Hashable, Plan | None] = {}  # None: it passed, but on weights that show too little
 
 
 class KernelCheckError(RuntimeError):
@@ -69,7 +71,7 @@ def check_experts(
     form = (*matrices, experts.layout.gated, function, map_dtype, order, lead)
     trials = ExpertTrials(experts, dtype, top_k, function, expert_map)
     kinds = [trials, replace(trials, lora=True)] if lora else [trials]
-    return _checked_plan(problem, form, kinds, run, portable)
+    return _checked_plan(problem, device, form, kinds, run, portable)
 
 
 def check_linear(
@@ -83,8 +85,8 @@ def check_linear(
     def run(trial: Trial, plan: Plan) -> torch.Tensor:
         return linear(trial.x, matrix, backend="triton", plan=plan)
 
-    trials = partial(linear_trial, matrix, dtype)
-    return _checked_plan(Problem.of_linear(matrix, dtype), _form(matrix), [trials], run, portable)
+    problem, trials = Problem.of_linear(matrix, dtype), partial(linear_trial, matrix, dtype)
+    return _checked_plan(problem, device, _form(matrix), [trials], run, portable)
 
 
 def first_working_plan(
@@ -111,20 +113,22 @@ def first_working_plan(
 def _form(matrix: PackedMatrix) -> Hashable:
     """What a kernel is compiled for, besides the problem."""
     large = (tensor.untyped_storage().nbytes() >= 2**31 for _, tensor in matrix.tensors())
-    return matrix.codes.device, matrix.scale.dtype, *large
+    return matrix.scale.dtype, *large
 
 
 def _checked_plan(
     problem: Problem,
+    device: torch.device,
     form: Hashable,
     kinds: Sequence[Callable[[int], Trial]],
     run: _Run,
     portable: bool,
 ) -> Plan:
     gpu = replace(current_gpu(), portable=portable)
-    key = (gpu, problem, form)
-    if key in _checked:
-        return _checked[key]
+    key = (gpu, device, problem, form)
+    if known := _checked.get(key):
+        return known
+    log = LaunchLog(gpu.arch, device, problem, logging.DEBUG if key in _checked else logging.INFO)
 
     @cache
     def trials_on(tokens: int) -> list[Trial]:
@@ -143,26 +147,31 @@ def _checked_plan(
         return trials
 
     def fault_of(plan: Plan) -> str | None:
-        faults = (_fault(plan, step, each, run) for step in plan.steps for each in trials_for(step))
+        faults = (
+            _fault(plan, step, each, run, log) for step in plan.steps for each in trials_for(step)
+        )
         return next(filter(None, faults), None)
 
     preferred = heuristic_plan(gpu, problem) if portable else choose_plan(gpu, problem)
     plan = first_working_plan(gpu, problem, preferred, fault_of)
-    if all(each.telling for step in plan.steps for each in trials_for(step)):
-        _checked[key] = plan  # else the next layer is checked too
+    log.close()
+    telling = all(each.telling for step in plan.steps for each in trials_for(step))
+    _checked[key] = plan if telling else None  # then the next layer is checked too
     return plan
 
 
-def _fault(plan: Plan, step: Step, trial: Trial, run: _Run) -> str | None:
+def _fault(plan: Plan, step: Step, trial: Trial, run: _Run, log: LaunchLog) -> str | None:
     subject = f"the {plan.variant} variant of the {step.kernel} kernel"
     subject += " for LoRA" if trial.adapter else ""
-    try:
-        actual = run(trial, Plan(plan.variant, (replace(step, min_tokens=1),)))
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Triton's compilers raise many unrelated types
-        logger.debug("%s failed", subject, exc_info=True)
-        return f"{subject} does not compile or launch ({type(error).__name__}: {error})"
+    # A fault on the GPU is raised again as this block ends. No other variant could run after it.
+    with log.step(plan.variant, step, lora=trial.adapter is not None):
+        try:
+            actual = run(trial, Plan(plan.variant, (replace(step, min_tokens=1),)))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton's compilers raise many unrelated types
+            logger.debug("%s failed", subject, exc_info=True)
+            return f"{subject} does not compile or launch ({type(error).__name__}: {error})"
     exact = trial.exact
     if not exact.any():  # nothing to be relative to, so take the size of a live layer's answer
         actual, exact = actual.float() + 1, exact + 1
