@@ -20,7 +20,9 @@ def loads_weights_wide(figures, bits):
 
 def has_code_of_its_own(arch, form, kind):
     """Every form on one card, and the commonest on each card that takes another branch."""
-    return arch == "gfx1201" or (form == "int4-bf16" and arch not in ("gfx1151", "gfx90a"))
+    if arch == "gfx90a":
+        return (form, kind) == ("int4-fp16", "large batch")
+    return arch == "gfx1201" or (form == "int4-bf16" and arch != "gfx1151")
 
 
 @combinations(has_code_of_its_own, arch=ARCHS, form=SHAPES, kind=TOKENS)

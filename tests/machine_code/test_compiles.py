@@ -78,6 +78,13 @@ def test_the_portable_variant_compiles_for_amd(arch):
         assert not any("extern_elementwise" in each.kernel.asm["ttir"] for each in launches)
 
 
+@pytest.mark.parametrize(("arch", "dtype"), [("gfx90a", torch.half), ("gfx1201", torch.bfloat16)])
+def test_two_stages_compile_where_down_rescales_its_inputs(arch, dtype):
+    plan = Plan("amd", (Step(1, (GroupedTiles(16, 1, 16, stages=2),) * 2),))
+    launches = gemms(compile_layer(arch, replace(SMALL, dtype=dtype), 16, plan=plan))
+    assert [launch.arguments["RESCALE"] for launch in launches] == [False, True]
+
+
 @pytest.mark.parametrize("tokens", [64, 6400])
 def test_a_split_of_k_keeps_to_the_bound_on_scratch_memory(tokens):
     """With one expert of 1,024 here, few blocks are expected, but any slot may be this rank's."""

@@ -4,7 +4,7 @@ Weights are operand A and tokens the narrow side. Each warp loads its rows in su
 loaded registers already are the operand, so dequantized weights never pass through shared memory.
 
 Hopper multiplies bf16 as it is. Elsewhere the GEMM is in fp16, into whose range each row of weights
-and of bf16 inputs is scaled by a power of two.
+is scaled by a power of two, and each row of inputs that `needs_rescaling`.
 """
 
 import torch
@@ -15,7 +15,7 @@ from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels import epilogue, launch
 from vllm_asym_moe.core.kernels.delta import load_delta
 from vllm_asym_moe.core.kernels.gemm import Gemm
-from vllm_asym_moe.core.kernels.inputs import Inputs, peak, row_exponents
+from vllm_asym_moe.core.kernels.inputs import Inputs, needs_rescaling, peak, row_exponents
 from vllm_asym_moe.core.kernels.mainloop import multiply
 from vllm_asym_moe.core.kernels.operand import dealt_place
 from vllm_asym_moe.core.kernels.sort import Blocks
@@ -63,6 +63,7 @@ def grouped_kernel(
     GROUP_STRIDES: tl.constexpr,
     X_STRIDE: tl.constexpr,
     X_PEAKS: tl.constexpr,
+    RESCALE: tl.constexpr,  # x has yet to be scaled into fp16's range
     OUT_WIDTH: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     OUT_DEALT: tl.constexpr,
@@ -85,7 +86,6 @@ def grouped_kernel(
     PEAKS_AT_ONCE: tl.constexpr = min(32, triton.next_power_of_2(max(X_PEAKS, 1)))
     STRIPES: tl.constexpr = (PANELS * PANEL_ROWS + ROWS - 1) // ROWS
     RAGGED: tl.constexpr = PANELS * PANEL_ROWS % ROWS != 0
-    RESCALE: tl.constexpr = exponent_ptr is not None and x_ptr.dtype.element_ty == tl.bfloat16
     block, stripe = tl.program_id(0) // STRIPES, tl.program_id(0) % STRIPES
     expert = 0
     if blocks_ptr is not None:
@@ -188,6 +188,7 @@ def grouped(
     x, tiles = inputs.x, cut.tiles
     slots = len(out.x) // parts
     in_bf16 = variant == "hopper" and x.dtype == torch.bfloat16
+    rescale = needs_rescaling(x.dtype, gpu, variant) and not inputs.rescaled
     options = launch.options(variant)
     if tiles.registers:
         options["maxnreg"] = tiles.registers
@@ -207,6 +208,7 @@ def grouped(
         steps_each=ceil_div(cut.steps, parts),
         X_STRIDE=x.stride(0),
         X_PEAKS=0 if inputs.peaks is None else inputs.peaks.shape[1],
+        RESCALE=rescale,
         OUT_WIDTH=out.x.shape[1],
         OUT_STRIDE=out.x.stride(0),
         OUT_DEALT=out.dealt,
@@ -220,6 +222,7 @@ def grouped(
         WGMMA=takes_wgmma(tiles, gpu),
         CACHE=launch.cache_hint(tiles.stream, variant),
         num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        # Triton cannot pipeline a loop that calls `amd.pin`.
+        num_stages=1 if rescale and variant == "amd" else tiles.stages,
         **options,
     )

@@ -2,6 +2,8 @@
 
 AMD's cards have packed arithmetic for fp16 alone, so each row of bf16 is scaled into fp16 by a
 power of two. Its largest value lands in [2**14, 2**15), and those down to 2**-31 of it stay exact.
+
+Rows of fp16 are scaled likewise where the matrix instruction would read their subnormals as zero.
 """
 
 from typing import NamedTuple
@@ -12,13 +14,20 @@ import triton.language as tl
 
 from vllm_asym_moe.core.kernels.operand import dealt_place
 from vllm_asym_moe.core.kernels.unpack import power_of_two
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.plan import Variant
+
+
+def needs_rescaling(dtype: torch.dtype, gpu: Gpu, variant: Variant) -> bool:
+    return variant != "hopper" if dtype == torch.bfloat16 else gpu.flushes_fp16
 
 
 class Inputs(NamedTuple):
     x: torch.Tensor  # [rows, columns]
-    # For what is bf16, or was: bf16 [rows, any], as large as the row's values, stripe by stripe.
+    # For what needs rescaling, or had it: bf16 [rows, any], as large as the row's values, stripe by stripe.
     peaks: torch.Tensor | None = None
     dealt: int = 0  # the DEPTH of `dealt_place`
+    rescaled: bool = False
 
     def undealt(self) -> torch.Tensor:
         if not self.dealt:
@@ -28,9 +37,12 @@ class Inputs(NamedTuple):
 
 @triton.jit
 def peak(x: tl.tensor) -> tl.tensor:
-    """bf16 [rows, columns] -> [rows]: the largest power of two in each row. NaN counts as inf."""
-    exponents = x.to(tl.int16, bitcast=True).to(tl.int32) & 0x7F80
-    return tl.max(exponents, 1).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    """[rows, columns] -> bf16 [rows]: the largest power of two in each row. NaN counts as inf."""
+    if x.dtype == tl.float16:
+        bits = x.to(tl.float32).to(tl.int32, bitcast=True) >> 16
+    else:
+        bits = x.to(tl.int16, bitcast=True).to(tl.int32)
+    return tl.max(bits & 0x7F80, 1).to(tl.int16).to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit
@@ -40,7 +52,7 @@ def _exponent(peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_exponents(
-    pointer: tl.tensor,  # bf16: rows, or their peaks
+    pointer: tl.tensor,  # rows, or their peaks
     row_start: tl.tensor,  # [rows]
     first: tl.tensor,
     last: tl.tensor,

@@ -16,7 +16,7 @@ from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels.decode import decode
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.grouped import grouped
-from vllm_asym_moe.core.kernels.inputs import Inputs
+from vllm_asym_moe.core.kernels.inputs import Inputs, needs_rescaling
 from vllm_asym_moe.core.kernels.launch import scratch
 from vllm_asym_moe.core.kernels.prepare import prepare
 from vllm_asym_moe.core.kernels.routing import Routing
@@ -65,11 +65,11 @@ def _moe_by_grouped(
     first, second = (
         cut(g.matrix.layout, t, gpu, variant) for g, t in zip(gemms, tiles, strict=True)
     )
-    slots, rescale = ids.numel(), _rescales(x, variant)
+    slots, rescale = ids.numel(), needs_rescaling(x.dtype, gpu, variant)
     inputs, blocks = prepare(x, routing, tiles[0].tokens, rescale, first.dealt, gate_up.order)
     h = Inputs(
         scratch(x, slots, down.matrix.layout.padded_columns, x.dtype),
-        x.new_empty(slots, first.stripes) if rescale else None,
+        x.new_empty(slots, first.stripes, dtype=torch.bfloat16) if rescale else None,
         second.dealt,
     )
     grouped(inputs, h, gate_up, blocks, first, gpu, variant)
@@ -127,7 +127,7 @@ def _gemm_by_grouped(
     how = cut(gemm.matrix.layout, tiles, gpu, variant)
     split_dense = routing.ids is None and tiles.fill
     # A program with a few tokens and a part of K rescales them sooner than a launch would.
-    rescale = _rescales(x, variant) and not (split_dense and tiles.tokens <= 16)
+    rescale = needs_rescaling(x.dtype, gpu, variant) and not (split_dense and tiles.tokens <= 16)
     inputs, blocks = prepare(x, routing, tiles.tokens, rescale, how.dealt, gemm.order)
     if split_dense or gemm.weights is not None:
         _summed(Inputs(x), inputs, out, gemm, blocks, routing, how, gpu, variant)
@@ -155,10 +155,6 @@ def _summed(
     if gemm.adapted:  # in place, which spares a large batch two passes over its terms
         gemm.adapted.add_down(terms, unscaled.undealt())
     topk_sum(terms, out, routing, parts)
-
-
-def _rescales(x: torch.Tensor, variant: Variant) -> bool:
-    return x.dtype == torch.bfloat16 and variant != "hopper"
 
 
 class Kernel(NamedTuple):

@@ -96,7 +96,7 @@ def prepare(
         gather = (*order.shape[1:], order.stride(0), rows // len(x))
     if rescale or dealt or gather:
         copy = launch.scratch(x, rows, width, torch.float16 if rescale else x.dtype)
-        peaks = x.new_empty(rows, 1) if rescale else None
+        peaks = x.new_empty(rows, 1, dtype=torch.bfloat16) if rescale else None
     if ids is None and copy is None:
         return Inputs(x), blocks
 
@@ -126,4 +126,4 @@ def prepare(
         num_warps=warps,
         **launch.FUSED,
     )
-    return Inputs(x if copy is None else copy, peaks, dealt), blocks
+    return Inputs(x if copy is None else copy, peaks, dealt, rescale), blocks

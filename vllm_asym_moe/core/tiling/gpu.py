@@ -60,9 +60,14 @@ class Gpu:
         """That fill the card: one for each SIMD of an Instinct, more where a wave loads less."""
         return self.compute_units * (4 if self.family == "cdna" else 8)
 
+    @property
+    def flushes_fp16(self) -> bool:
+        """Whether its matrix and dot instructions read fp16 subnormals as zero. No other's do."""
+        return self.arch == "gfx90a"
+
     def has_dot2(self, dtype: torch.dtype) -> bool:
         """Whether it has a v_dot2_f32_f16, or v_dot2_f32_bf16, that we can use."""
-        if self.arch == "gfx90a":  # its fp16 one flushes subnormal inputs to zero
+        if self.flushes_fp16:
             return False
         return self.variant == "amd" and (self.arch, dtype) != ("gfx942", torch.bfloat16)
 

@@ -1,0 +1,113 @@
+"""gfx90a's matrix instruction reads fp16 subnormals as zero. Small values must survive that.
+
+Nothing here executes Instinct code. So gfx90a's launches run in Triton's interpreter, and the amd
+variant as gfx1201 machine code, each with a matrix instruction that flushes.
+"""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+from tests.emulator import alu, execute
+from tests.gpu.layer import FP16, Layer, assert_right
+from tests.gpu.lora import LoraLayer
+from tests.machine_code.absent_gpu import absent_gpu
+from vllm_asym_moe import fused_moe, pack_experts
+from vllm_asym_moe.core.kernels import pipeline
+from vllm_asym_moe.core.linear import linear
+from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step
+from vllm_asym_moe.tools.bench.cases import LayerShape
+
+pytestmark = [
+    pytest.mark.usefixtures("poisoned_memory"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
+SHAPE = LayerShape(2, 2, 128, 96, dtype=FP16)
+TILES = GroupedTiles(16, 1, 32)
+
+
+def flushed(values):
+    return np.where(np.abs(values) < 2.0**-14, 0, values).astype(values.dtype)
+
+
+@contextmanager
+def flushing_interpreter(monkeypatch):
+    def dot(a, b, *rest, exact=interpreter_builder.create_dot):
+        return exact(*(TensorHandle(flushed(each.data), each.dtype) for each in (a, b)), *rest)
+
+    monkeypatch.setattr(interpreter_builder, "create_dot", dot)
+    monkeypatch.setattr(pipeline, "current_gpu", lambda: Gpu("gfx90a", 64))
+    yield
+
+
+@contextmanager
+def flushing_emulator(monkeypatch, known=True):
+    """Of its instructions, only the matrix and the dot products widen their operands."""
+    monkeypatch.setattr(alu, "widen", lambda *bits, exact=alu.widen: flushed(exact(*bits)))
+    monkeypatch.setattr(Gpu, "flushes_fp16", known)
+    with absent_gpu("gfx1201", execute):
+        yield
+
+
+@pytest.fixture(params=["amd", pytest.param("portable", marks=pytest.mark.interpreter)])
+def plan(request, monkeypatch):
+    """Makes a plan of some tiles, for a card that flushes."""
+    card = flushing_emulator if request.param == "amd" else flushing_interpreter
+    with card(monkeypatch):
+        yield lambda *tiles: Plan(request.param, (Step(1, tiles),))
+
+
+def scaled(layer, **factors):
+    for name, factor in factors.items():
+        layer.weights[name].scale.mul_(factor)
+    layer.experts = replace(pack_experts(**layer.weights), order=layer.order)
+    return layer
+
+
+def assert_serves(layer, plan, size):
+    """A token of `size`, beside an ordinary one and one of zeros."""
+    x, weights, ids = layer.inputs(3)
+    x *= torch.tensor([[size], [2.0**-8 if size < 2.0**-12 else 1], [0]])
+    adapter = layer.adapter(x, weights, ids) if isinstance(layer, LoraLayer) else None
+    y = fused_moe(x, layer.experts, weights, ids, backend="triton", plan=plan, adapter=adapter)
+    layer.assert_right(y, x, weights, ids)
+
+
+@pytest.mark.parametrize("fill", [0, 1])
+def test_a_small_intermediate(plan, fill):
+    assert_serves(Layer(SHAPE), plan(TILES, replace(TILES, fill=fill)), 2.0**-6)
+
+
+@pytest.mark.parametrize("orders", [0, 1, 2])
+def test_subnormal_inputs(plan, orders):
+    layer = scaled(Layer(SHAPE, orders=orders), gate=2.0**9, up=2.0**9)
+    assert_serves(layer, plan(TILES, TILES), 2.0**-15)
+
+
+def test_subnormal_weights(plan):
+    layer = scaled(Layer(SHAPE), up=2.0**-12, down=2.0**12)
+    assert_serves(layer, plan(TILES, TILES), 1.0)
+
+
+def test_with_an_adapter(plan):
+    assert_serves(LoraLayer(SHAPE), plan(TILES, TILES), 2.0**-6)
+
+
+@pytest.mark.parametrize(
+    "tiles",
+    [TILES, replace(TILES, fill=1), GroupedTiles(32, 1, 32, fill=1)],
+    ids=["whole", "split", "split-wide"],
+)
+def test_a_dense_layer_from_the_smallest_inputs_to_the_largest(plan, tiles):
+    layer = Layer(replace(SHAPE, experts=1, top_k=1, hidden=256))
+    x = layer.inputs(3)[0] * torch.tensor([[2.0**-13], [1], [2.0**12]], dtype=FP16)
+    x[2, 0] = 65504
+    y = linear(x, pack_linear(layer.weights["up"]), backend="triton", plan=plan(tiles))
+    for pair in zip(y, layer.project("up", 0, x), strict=True):
+        assert_right(*pair)
