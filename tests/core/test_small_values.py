@@ -4,7 +4,7 @@ Nothing here executes Instinct code. So gfx90a's launches run in Triton's interp
 variant as gfx1201 machine code, each with a matrix instruction that flushes.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +13,12 @@ import torch
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from tests.emulator import alu, execute
+from tests.emulator.harness import small_plan
 from tests.gpu.layer import FP16, Layer, assert_right
 from tests.gpu.lora import LoraLayer
 from tests.machine_code.absent_gpu import absent_gpu
 from vllm_asym_moe import fused_moe, pack_experts
+from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
@@ -111,3 +113,22 @@ def test_a_dense_layer_from_the_smallest_inputs_to_the_largest(plan, tiles):
     y = linear(x, pack_linear(layer.weights["up"]), backend="triton", plan=plan(tiles))
     for pair in zip(y, layer.project("up", 0, x), strict=True):
         assert_right(*pair)
+
+
+@pytest.mark.parametrize("dense", [False, True], ids=["experts", "dense"])
+@pytest.mark.parametrize("known", [False, True], ids=["unknown", "known"])
+def test_the_check_at_load_refuses_a_card_that_is_not_known_to_flush(monkeypatch, known, dense):
+    monkeypatch.setattr(selfcheck, "heuristic_plan", small_plan)
+    monkeypatch.setattr(selfcheck, "choose_plan", small_plan)
+    monkeypatch.setattr(selfcheck, "_checked", {})
+    options = {"dtype": FP16, "backend": "triton"}
+    refusal = pytest.raises(
+        selfcheck.KernelCheckError, match=r"decode kernel disagrees.*grouped kernel disagrees"
+    )
+    with flushing_emulator(monkeypatch, known), nullcontext() if known else refusal:
+        if dense:
+            weight = Layer(replace(SHAPE, experts=1, top_k=1)).weights["up"]
+            plan = selfcheck.check_linear(pack_linear(weight), **options)
+        else:
+            plan = selfcheck.check_experts(Layer(SHAPE).experts, top_k=2, **options)
+        assert plan.variant == "amd"

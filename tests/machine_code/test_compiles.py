@@ -102,7 +102,7 @@ def test_a_split_of_k_keeps_to_the_bound_on_scratch_memory(tokens):
 @pytest.fixture
 def trusting_selfcheck(monkeypatch):
     """Nothing runs on an absent GPU, so there are no results to compare."""
-    monkeypatch.setattr(selfcheck, "relative_error", lambda actual, expected: 0.0)
+    monkeypatch.setattr(selfcheck, "_disagreement", lambda *_: None)
     monkeypatch.setattr(selfcheck, "_checked", {})
 
 

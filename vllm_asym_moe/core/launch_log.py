@@ -23,11 +23,12 @@ class LaunchLog:
     lines: int = 0
 
     @contextmanager
-    def step(self, variant: Variant, step: Step, lora: bool) -> Iterator[None]:
-        """Around one call that runs `step`."""
+    def step(self, variant: Variant, step: Step, lora: bool) -> Iterator[list[dict[str, Any]]]:
+        """Around one call that runs `step`. Yields a list that gets each launch's arguments."""
         from vllm_asym_moe.core.kernels.watch import before_each_launch  # imports Triton
 
         matrices = ["dense"] if self.problem.dense else ["gate and up", "down"]
+        launches: list[dict[str, Any]] = []
 
         def log(kernel: str, arguments: dict[str, Any]) -> None:
             if kernel == f"{step.kernel}_kernel":
@@ -39,9 +40,10 @@ class LaunchLog:
             key = self.problem.key
             logger.log(self.level, "Running %s (%s) on %s for %s", kernel, what, self.arch, key)
             self.lines += 1
+            launches.append(arguments)
 
         with before_each_launch(self.device, log):
-            yield
+            yield launches
 
     def close(self) -> None:
         """So that nobody blames the last kernel for what fails next."""

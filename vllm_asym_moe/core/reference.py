@@ -1,25 +1,31 @@
 """The layer in plain torch, from the packed layout: the CPU path, and the kernels' reference."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 
 from vllm_asym_moe.core.activation import Activation
 from vllm_asym_moe.core.adapter import Adapted, Adapter
+from vllm_asym_moe.core.codes import Codes
 from vllm_asym_moe.core.layout import PANEL_ROWS, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.packing import WEIGHTS_AT_ONCE
 from vllm_asym_moe.core.panels import from_panels
+
+
+def pieces(matrix: PackedMatrix, expert: int) -> Iterator[Codes]:
+    """One expert's weight, so few rows at a time that they can be dequantized."""
+    layout = matrix.layout
+    at_once = max(1, WEIGHTS_AT_ONCE // (PANEL_ROWS * layout.padded_columns))
+    for start in range(0, layout.panels, at_once):
+        yield from_panels(matrix, expert, slice(start, start + at_once))
 
 
 def project(x: torch.Tensor, matrix: PackedMatrix, expert: int) -> torch.Tensor:
     """[M, columns] -> float32 [M, rows]"""
     layout = matrix.layout
     x = F.pad(x.float(), (0, layout.padded_columns - x.shape[1]))
-    at_once = max(1, WEIGHTS_AT_ONCE // (PANEL_ROWS * layout.padded_columns))
-    pieces = [
-        x @ from_panels(matrix, expert, slice(start, start + at_once)).dequantize()[0].T
-        for start in range(0, layout.panels, at_once)
-    ]
-    y = torch.cat(pieces, 1)
+    y = torch.cat([x @ piece.dequantize()[0].T for piece in pieces(matrix, expert)], 1)
     if matrix.bias is not None:
         y += matrix.bias[expert]
     return y[:, : layout.rows]
@@ -40,6 +46,24 @@ def activate_apart(
     return activation(gate, up)
 
 
+def merge_orders(y: torch.Tensor) -> torch.Tensor:
+    """Two rows for each slot -> one, with the gate of the first and the up of the second."""
+    return torch.stack([y[0::2, 0::2], y[1::2, 1::2]], -1).flatten(1)
+
+
+def gather(x: torch.Tensor, experts: PackedExperts, expert: int) -> torch.Tensor:
+    """A row for each of the expert's orders, for each row of `x`."""
+    return x if experts.order is None else x[:, experts.order[expert]].flatten(0, 1)
+
+
+def local_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
+    ids = topk_ids.long()
+    if expert_map is None:
+        return ids
+    known = (ids >= 0) & (ids < len(expert_map))
+    return torch.where(known, expert_map[torch.where(known, ids, 0)], -1)
+
+
 def _intermediate(
     x: torch.Tensor,
     experts: PackedExperts,
@@ -47,10 +71,9 @@ def _intermediate(
     activation: Activation,
     delta: torch.Tensor | None,
 ) -> torch.Tensor:
-    gathered = x if experts.order is None else x[:, experts.order[expert]].flatten(0, 1)
-    y = project(gathered, experts.gate_up, expert)
+    y = project(gather(x, experts, expert), experts.gate_up, expert)
     if len(y) > len(x):
-        return activate_apart(y, activation, delta)
+        y = merge_orders(y)
     return activate(y if delta is None else y + delta, activation, experts.layout.gated)
 
 
@@ -68,10 +91,7 @@ def moe(
 
     `stored_as` rounds each slot's intermediate and output, as the kernels do when they store them.
     """
-    ids = topk_ids.long()
-    if expert_map is not None:
-        known = (ids >= 0) & (ids < len(expert_map))
-        ids = torch.where(known, expert_map[torch.where(known, ids, 0)], -1)
+    ids = local_ids(topk_ids, expert_map)
     layout, out = experts.layout, torch.zeros_like(x, dtype=torch.float32)
     adapted = Adapted(adapter, layout, slice(0, len(x))) if adapter else None
     if adapted:

@@ -16,6 +16,7 @@ from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.activation import Activation, as_activation
 from vllm_asym_moe.core.arguments import uses_triton
 from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.bounds import Rounding
 from vllm_asym_moe.core.launch_log import LaunchLog
 from vllm_asym_moe.core.layout import PackedExperts, PackedMatrix
 from vllm_asym_moe.core.linear import linear
@@ -55,6 +56,7 @@ def check_experts(
     device = experts.device
     if not uses_triton(backend, device, dtype) or experts.num_experts == 0:
         return None
+    gpu = replace(current_gpu(), portable=portable)
     function = as_activation(activation, experts.layout.gated)
     problem = Problem.of_experts(experts, dtype, top_k, expert_map)
 
@@ -69,9 +71,9 @@ def check_experts(
     matrices = _form(experts.gate_up), _form(experts.down)
     lead = experts.layout.lead if lora else None
     form = (*matrices, experts.layout.gated, function, map_dtype, order, lead)
-    trials = ExpertTrials(experts, dtype, top_k, function, expert_map)
+    trials = ExpertTrials(experts, Rounding(dtype, gpu), top_k, function, expert_map)
     kinds = [trials, replace(trials, lora=True)] if lora else [trials]
-    return _checked_plan(problem, device, form, kinds, run, portable)
+    return _checked_plan(gpu, problem, device, form, kinds, run)
 
 
 def check_linear(
@@ -85,8 +87,9 @@ def check_linear(
     def run(trial: Trial, plan: Plan) -> torch.Tensor:
         return linear(trial.x, matrix, backend="triton", plan=plan)
 
-    problem, trials = Problem.of_linear(matrix, dtype), partial(linear_trial, matrix, dtype)
-    return _checked_plan(problem, device, _form(matrix), [trials], run, portable)
+    gpu, problem = replace(current_gpu(), portable=portable), Problem.of_linear(matrix, dtype)
+    trials = partial(linear_trial, matrix, Rounding(dtype, gpu))
+    return _checked_plan(gpu, problem, device, _form(matrix), [trials], run)
 
 
 def first_working_plan(
@@ -117,14 +120,13 @@ def _form(matrix: PackedMatrix) -> Hashable:
 
 
 def _checked_plan(
+    gpu: Gpu,
     problem: Problem,
     device: torch.device,
     form: Hashable,
     kinds: Sequence[Callable[[int], Trial]],
     run: _Run,
-    portable: bool,
 ) -> Plan:
-    gpu = replace(current_gpu(), portable=portable)
     key = (gpu, device, problem, form)
     if known := _checked.get(key):
         return known
@@ -152,7 +154,7 @@ def _checked_plan(
         )
         return next(filter(None, faults), None)
 
-    preferred = heuristic_plan(gpu, problem) if portable else choose_plan(gpu, problem)
+    preferred = heuristic_plan(gpu, problem) if gpu.portable else choose_plan(gpu, problem)
     plan = first_working_plan(gpu, problem, preferred, fault_of)
     log.close()
     telling = all(each.telling for step in plan.steps for each in trials_for(step))
@@ -164,7 +166,7 @@ def _fault(plan: Plan, step: Step, trial: Trial, run: _Run, log: LaunchLog) -> s
     subject = f"the {plan.variant} variant of the {step.kernel} kernel"
     subject += " for LoRA" if trial.adapter else ""
     # A fault on the GPU is raised again as this block ends. No other variant could run after it.
-    with log.step(plan.variant, step, lora=trial.adapter is not None):
+    with log.step(plan.variant, step, lora=trial.adapter is not None) as launches:
         try:
             actual = run(trial, Plan(plan.variant, (replace(step, min_tokens=1),)))
         except torch.OutOfMemoryError:
@@ -172,10 +174,25 @@ def _fault(plan: Plan, step: Step, trial: Trial, run: _Run, log: LaunchLog) -> s
         except Exception as error:  # Triton's compilers raise many unrelated types
             logger.debug("%s failed", subject, exc_info=True)
             return f"{subject} does not compile or launch ({type(error).__name__}: {error})"
-    exact = trial.exact
-    if not exact.any():  # nothing to be relative to, so take the size of a live layer's answer
-        actual, exact = actual.float() + 1, exact + 1
-    if (measured := relative_error(actual, exact)) > trial.bound:
-        figures = f"error {measured:.1e}, limit {trial.bound:.1e}"
+    if figures := _disagreement(trial, actual, launches):
         return f"{subject} disagrees with the torch path ({figures})"
+    return None
+
+
+def _disagreement(trial: Trial, actual: torch.Tensor, launches: list[dict[str, Any]]) -> str | None:
+    from vllm_asym_moe.core.kernels.watch import stored_intermediate  # imports Triton
+
+    assert trial.result is not None
+    # Where a few large terms cancel, rounding alone can exceed the tolerance.
+    if trial.exact.any():  # else there is nothing to be relative to
+        limit = max(trial.bound, trial.result.relative)
+        if (error := relative_error(actual, trial.exact)) > limit:
+            return f"error {error:.1e}, limit {limit:.1e}"
+    # A fault in gate or up spreads thinly over all outputs, but stands out in the intermediate.
+    for name, expected, values in (
+        ("an intermediate value", trial.intermediate, stored_intermediate(launches)),
+        ("an output", trial.result, actual),
+    ):
+        if expected and values is not None and (excess := expected.excess(values)) > 1:
+            return f"{name} is off by {excess:.2g} times what rounding allows"
     return None

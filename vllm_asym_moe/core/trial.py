@@ -2,6 +2,7 @@
 
 Plain noise is not enough. Where it overflows or underflows the dtype, every kernel gives the same
 infinities or zeros. So inputs and routing weights are scaled by powers of two to suit the weights.
+In fp16 the first token is then made so small that a card which flushes subnormals gets it wrong.
 """
 
 import math
@@ -15,12 +16,15 @@ from vllm_asym_moe.core import reference
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 from vllm_asym_moe.core.activation import Activation
 from vllm_asym_moe.core.adapter import Adapter
+from vllm_asym_moe.core.bounds import Bounded, Rounding, linear_bound, moe_bounds
 from vllm_asym_moe.core.layout import PackedExperts, PackedMatrix
 
 # Powers of two that may scale a value of up to 8, and leave float32 room for sums.
 _POWERS = {torch.float16: range(-24, 14), torch.bfloat16: range(-100, 101)}
 # Less than this share of the answer from the weights, and the biases would hide a fault.
 _LEAST_SIGNAL = 0.1
+# Of noise that reaches no higher, most values are subnormal in fp16.
+_SMALL = 2.0**-12
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,12 @@ class Trial:
     rounding: float  # the error of the torch path when it rounds where the kernels store
     signal: float  # the share of `exact` that depends on `x`
     adapter: Adapter | None = None
+    result: Bounded | None = None
+    intermediate: Bounded | None = None  # of each slot
 
     @property
     def bound(self) -> float:
-        """Values that stay subnormal at every scale lose precision in any kernel."""
+        """On the relative error. Values that are subnormal at any scale must lose precision."""
         return max(TOLERANCE[self.x.dtype], 2 * self.rounding)
 
     @property
@@ -62,10 +68,11 @@ class NoiseAdapter:
         return noise[torch.arange(len(y), device=y.device) % len(noise)]
 
 
-def linear_trial(matrix: PackedMatrix, dtype: torch.dtype, tokens: int) -> Trial:
-    x, _ = _scaled_noise(matrix, [0], lambda y: y, dtype, tokens)
+def linear_trial(matrix: PackedMatrix, rounding: Rounding, tokens: int) -> Trial:
+    x, _ = _scaled_noise(matrix, [0], None, rounding.dtype, tokens)
     exact, blind = reference.project(torch.cat([x, torch.zeros_like(x)]), matrix, 0).chunk(2)
-    return _trial(x, (), exact, exact, blind)
+    trial = _trial(x, (), exact, exact, blind)
+    return replace(trial, result=linear_bound(x, matrix, exact, rounding))
 
 
 @dataclass(frozen=True)
@@ -73,7 +80,7 @@ class ExpertTrials:
     """Call it with a token count."""
 
     experts: PackedExperts
-    dtype: torch.dtype
+    rounding: Rounding
     top_k: int
     activation: Activation
     expert_map: torch.Tensor | None
@@ -82,7 +89,12 @@ class ExpertTrials:
     def __call__(self, tokens: int) -> Trial:
         trial = self._on(self._ends, tokens)
         # Two experts of very different size may have no scale in common.
-        return trial if trial.telling or len(self._ends) == 1 else self._on(self._ends[:1], tokens)
+        if not trial.telling and len(self._ends) > 1:
+            trial = self._on(self._ends[:1], tokens)
+        weights, ids = trial.routing
+        layer = (self.experts, weights, ids, self.activation, self.expert_map, trial.adapter)
+        result, intermediate = moe_bounds(trial.x, *layer, trial.exact, self.rounding)
+        return replace(trial, result=result, intermediate=intermediate)
 
     @cached_property
     def _local(self) -> dict[int, int]:
@@ -105,13 +117,13 @@ class ExpertTrials:
 
     def _on(self, names: Sequence[int], tokens: int) -> Trial:
         """The slots take turns among the experts `names`, and the last slot is skipped."""
-        experts, device = self.experts, self.experts.device
+        experts, device, dtype = self.experts, self.experts.device, self.rounding.dtype
         local = [self._local[name] for name in names]
 
         def activate(y: torch.Tensor) -> torch.Tensor:
             return reference.activate(y, self.activation, experts.layout.gated)
 
-        x, intermediates = _scaled_noise(experts.gate_up, local, activate, self.dtype, tokens)
+        x, intermediates = _scaled_noise(experts.gate_up, local, activate, dtype, tokens)
         outputs = map(reference.project, intermediates, [experts.down] * len(local), local)
         # Routing weights are float32, and apply before an output is rounded.
         powers = (_clamp(_power_to_one(y), _POWERS[torch.bfloat16]) for y in outputs)
@@ -124,9 +136,9 @@ class ExpertTrials:
         adapter = None
         if self.lora:
             power = -_power_to_one(reference.project(x, experts.gate_up, local[0]))
-            adapter = NoiseAdapter(self.top_k, _clamp(power, _POWERS[self.dtype]))
+            adapter = NoiseAdapter(self.top_k, _clamp(power, _POWERS[dtype]))
         rest = (experts, weights, ids, self.activation, self.expert_map, adapter)
-        exact, rounded = reference.moe(x, *rest), reference.moe(x, *rest, stored_as=self.dtype)
+        exact, rounded = reference.moe(x, *rest), reference.moe(x, *rest, stored_as=dtype)
         biased = adapter or experts.gate_up.bias is not None or experts.down.bias is not None
         blind = reference.moe(torch.zeros_like(x), *rest) if biased else torch.zeros_like(exact)
         return replace(_trial(x, (weights, ids), exact, rounded, blind), adapter=adapter)
@@ -146,7 +158,7 @@ def _trial(
 def _scaled_noise(
     matrix: PackedMatrix,
     experts: Sequence[int],
-    activate: Callable[[torch.Tensor], torch.Tensor],
+    activate: Callable[[torch.Tensor], torch.Tensor] | None,  # None for a dense layer
     dtype: torch.dtype,
     tokens: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -156,7 +168,7 @@ def _scaled_noise(
     as far as it takes to put the stored values in the middle half of the dtype's exponents.
     """
     noise = _noise(tokens, matrix.layout.columns, matrix.codes.device)
-    noise += noise.sign()  # none near zero: some matrix cores flush subnormal inputs
+    noise += noise.sign()  # none near zero, where a weight would go untried
     unbiased = replace(matrix, bias=None)
     signal = torch.stack([reference.project(noise, unbiased, expert) for expert in experts])
     bias = torch.zeros_like(signal[:, :1])
@@ -165,7 +177,8 @@ def _scaled_noise(
     limits = torch.finfo(dtype)
 
     def stored(power: int) -> torch.Tensor:
-        return activate(signal * 2.0**power + bias)
+        y = signal * 2.0**power + bias
+        return activate(y) if activate else y
 
     def excess(power: int) -> float:
         largest = float(stored(power).abs().max())
@@ -179,7 +192,17 @@ def _scaled_noise(
     power = powers[0]
     if signal.any() and excess(power) > 1:
         power = min(powers, key=excess)
-    return (noise * 2.0**power).to(dtype), stored(power)
+    x = noise * 2.0**power
+
+    def is_small(power: int) -> bool:
+        """Whether the first token's input to the last GEMM is."""
+        values = stored(power)[:, 0] if activate else noise[0] * 2.0**power
+        return bool(values.abs().max() < _SMALL)
+
+    if dtype == torch.float16:
+        lower = range(power, _POWERS[dtype].start - 1, -1)
+        x[0] = noise[0] * 2.0 ** next(filter(is_small, lower), power)
+    return x.to(dtype), stored(power)
 
 
 def _power_to_one(values: torch.Tensor) -> int:

@@ -24,7 +24,7 @@ def needs_rescaling(dtype: torch.dtype, gpu: Gpu, variant: Variant) -> bool:
 
 class Inputs(NamedTuple):
     x: torch.Tensor  # [rows, columns]
-    # For what needs rescaling, or had it: bf16 [rows, any], as large as the row's values, stripe by stripe.
+    # Where x is rescaled: bf16 [rows, any], as large as the row's values, stripe by stripe.
     peaks: torch.Tensor | None = None
     dealt: int = 0  # the DEPTH of `dealt_place`
     rescaled: bool = False

@@ -9,6 +9,7 @@ import torch
 
 from vllm_asym_moe.core.kernels.decode import decode_kernel
 from vllm_asym_moe.core.kernels.grouped import grouped_kernel
+from vllm_asym_moe.core.kernels.inputs import Inputs
 from vllm_asym_moe.core.kernels.prepare import prepare_kernel
 from vllm_asym_moe.core.kernels.topk_sum import topk_sum_kernel
 
@@ -36,3 +37,14 @@ def before_each_launch(
             kernel.add_pre_run_hook(own := partial(hook, kernel))
             stack.callback(kernel.pre_run_hooks.remove, own)
         yield
+
+
+def stored_intermediate(launches: list[dict[str, Any]]) -> torch.Tensor | None:
+    """Of one chunk's launches: what down was given, before any copy. None for a dense layer."""
+    for index, first in enumerate(launches):
+        if "codes_ptr" in first:
+            for x in (later.get("x_ptr") for later in launches[index + 1 :]):
+                if x is not None:  # decode takes it as words
+                    h = x.view(first["out_ptr"].dtype)
+                    return Inputs(h, dealt=first.get("OUT_DEALT", 0)).undealt()
+    return None
