@@ -25,12 +25,11 @@ OLDEST_PYTEST := $(call PYTEST_IN,$(OLDEST_ENV))
 # Triton reads this on import, so the interpreter's tests are a run of their own.
 INTERPRET := TRITON_INTERPRET=1
 
-VLLM_TESTS := tests/plugin tests/checkpoint/test_export_in_vllm.py tests/tools/test_baselines.py \
-	tests/tools/test_other_formats.py
+VLLM_TESTS := tests/plugin tests/checkpoint/test_export_in_vllm.py tests/tools/test_other_formats.py
 TWO_ENGINES := $(addprefix tests/engine/test_engines.py::, \
 	test_reloaded_llm_compressor_checkpoint_through_the_triton_kernels \
 	test_tensor_parallel_with_a_split_group_a_shared_expert_and_int8_dense_layers)
-TRITON_TESTS := tests/machine_code tests/emulator
+TRITON_TESTS := tests/machine_code tests/kernels tests/emulator
 # One architecture, and the tests that depend on how Triton specializes and caches a kernel.
 SOME_TRITON_TESTS := $(TRITON_TESTS) -k "gfx1201 or self_check or jit_hook"
 
@@ -44,7 +43,7 @@ WRITE_WITH = OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(UV) run --no-project --python 
 
 .PHONY: demo demo-installed demo-cpu demo-machine-code demo-awq test test-oldest-vllm release-check \
 	test-marked-release test-all-on-oldest-vllm test-oldest-triton test-newest-triton \
-	test-llm-compressor fixture other-fixtures lint format env oldest-env
+	test-llm-compressor granite fixture other-fixtures lint format env oldest-env
 .PRECIOUS: .venvs/vllm-%/.ready .venvs/triton-%/.ready
 
 demo:
@@ -63,11 +62,14 @@ demo-cpu: $(ENV)/.ready
 	@echo "==> No GPU build of vLLM found: using vLLM $(VLLM) on the CPU host"
 	@$(ENV)/bin/python -m examples.demo --cpu-host
 
-demo-machine-code: $(ENV)/.ready
-	$(ENV)/bin/python -m benchmarks.granite_as_machine_code
+granite: $(ENV)/.ready
+	@$(ENV)/bin/python -c 'import examples.demo; examples.demo.granite_checkpoint()'
 
-demo-awq: $(ENV)/.ready
-	$(ENV)/bin/python -m benchmarks.granite_as_awq
+demo-machine-code: granite
+	$(ENV)/bin/pytest --quiet --capture=no tests/granite/test_machine_code.py
+
+demo-awq: granite
+	$(ENV)/bin/pytest --quiet --capture=no tests/granite/test_awq.py
 
 test: $(ENV)/.ready
 	$(PYTEST) -m "not release and not interpreter"
@@ -80,15 +82,14 @@ test-oldest-vllm: $(OLDEST_ENV)/.ready
 
 release-check:
 	$(MAKE) --keep-going test-marked-release test-all-on-oldest-vllm test-oldest-triton \
-		test-newest-triton test-llm-compressor demo-machine-code demo-awq VLLM=$(NEWEST_VLLM)
-	$(MAKE) demo-machine-code demo-awq VLLM=$(OLDEST_VLLM)
+		test-newest-triton test-llm-compressor VLLM=$(NEWEST_VLLM)
 
 # pytest's status 5 says that no test has both marks.
-test-marked-release: $(ENV)/.ready
+test-marked-release: granite
 	$(PYTEST) -m "release and not interpreter"
 	$(INTERPRET) $(PYTEST) -m "release and interpreter" || [ $$? = 5 ]
 
-test-all-on-oldest-vllm: $(OLDEST_ENV)/.ready
+test-all-on-oldest-vllm: granite $(OLDEST_ENV)/.ready
 	$(OLDEST_PYTEST) -m "not interpreter"
 	$(INTERPRET) $(OLDEST_PYTEST) -m interpreter
 

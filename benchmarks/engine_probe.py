@@ -7,15 +7,17 @@ import functools
 import sys
 import time
 from collections import Counter
+from unittest import mock
 
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.selfcheck import check_experts, check_linear
-from vllm_asym_moe.plugin.compat import experts_kernel
+from vllm_asym_moe.plugin.compat import dense_kernel, experts_kernel
 
 _seconds = Counter()
 _first_calls = {}
@@ -54,9 +56,9 @@ def _check_again() -> dict:
     if check_experts not in _first_calls:
         return {}
     args, kwargs = _first_calls[check_experts]
-    selfcheck._checked.clear()
     start = _now()
-    check_experts(*args, **kwargs)
+    with mock.patch.object(selfcheck, "_checked", {}):
+        check_experts(*args, **kwargs)
     return {"check_again_s": _now() - start}
 
 
@@ -64,8 +66,8 @@ class Probe:
     def load_facts(self) -> dict:
         modules = list(self.get_model().modules())
         experts = {experts_kernel(m.quant_method) for m in modules if isinstance(m, RoutedExperts)}
-        kernels = (getattr(getattr(m, "scheme", None), "kernel", None) for m in modules)
-        dense = {type(kernel) for kernel in kernels if kernel is not None}
+        linear = {dense_kernel(m) for m in modules if isinstance(m, LinearBase)}
+        dense = {kernel for kernel in linear if "Unquantized" not in kernel.__name__}
         return {
             **_seconds,
             **_check_again(),

@@ -1,13 +1,16 @@
 """Time and memory to load a model in each format, beside compressed-tensors in the same scheme.
 
-    python -m benchmarks.load_formats
+    python -m benchmarks.load_formats [--experts 32 128 320]
 
 vLLM's loader reads two layers of Qwen3-30B-A3B's shape from a safetensors file in the page cache,
 on one CPU thread. Experts and attention are quantized in groups of 32, and the vocabulary is tiny.
 Fails if a format takes over 1.5 times the time or the memory. The last row is the price of
-reordering itself, within compressed-tensors.
+reordering itself, within compressed-tensors. With --experts, it loads compressed-tensors alone, at
+each of those counts.
 """
 
+import argparse
+import ctypes
 import logging
 import multiprocessing
 import sys
@@ -20,7 +23,6 @@ import psutil
 import torch
 import vllm
 
-from benchmarks.allocator import return_freed_memory
 from tests.plugin.checkpoints import GATED, Experts, Weight
 from tests.plugin.models import Model, save, under
 from tests.plugin.platforms import pretend
@@ -34,10 +36,10 @@ SIZES = {
     "num_attention_heads": 32,
     "num_key_value_heads": 4,
     "head_dim": 128,
-    **dict.fromkeys(("num_experts", "num_local_experts"), EXPERTS),
 }
 ATTENTION = {"q": (4096, HIDDEN), "k": (512, HIDDEN), "v": (512, HIDDEN), "o": (HIDDEN, 4096)}
 PLAIN, RUNS, MOST_RATIO = "compressed-tensors", 3, 1.5
+M_MMAP_THRESHOLD = -3
 REORDERED = {"order": 1}
 # The writer, and Weight's keywords.
 FORMATS = [
@@ -47,7 +49,7 @@ FORMATS = [
 ]
 
 
-def write(folder, name, form):
+def write(folder, name, form, experts=EXPERTS):
     writer, scheme = WRITERS[name], {key: form[key] for key in form.keys() - REORDERED.keys()}
     weights = {f"self_attn.{n}_proj": Weight(*shape, **form) for n, shape in ATTENTION.items()}
     expert = Experts(1, HIDDEN, INTERMEDIATE, **form).weights
@@ -55,25 +57,34 @@ def write(folder, name, form):
     stored = {module: writer.tensors(weight) for module, weight in weights.items()}
     for leaf in GATED:
         one = writer.tensors(expert[0, leaf])
-        stored |= {f"mlp.experts.{number}.{leaf}": one for number in range(EXPERTS)}
+        stored |= {f"mlp.experts.{number}.{leaf}": one for number in range(experts)}
     tensors = {}
     for layer in range(LAYERS):
         for module, own in stored.items():
             copies = {suffix: tensor.clone() for suffix, tensor in own.items()}
             tensors |= under(f"model.layers.{layer}.{module}", copies)
     section = writer.section(**scheme, reordered=scheme != form)
-    save(folder, tensors, quantization_config=section, **SIZES)
+    counts = dict.fromkeys(("num_experts", "num_local_experts"), experts)
+    save(folder, tensors, quantization_config=section, **SIZES, **counts)
+
+
+def load(folder):
+    return Model(folder, "asym_moe", dtype="float16").module
+
+
+def held_mib(folder):
+    return sum(each.nbytes for each in load(folder).parameters()) / 2**20
 
 
 def seconds(folder):
     start = time.process_time()
-    Model(folder, "asym_moe", dtype="float16")
+    load(folder)
     return time.process_time() - start
 
 
 def peak_mib(folder):
     """Sampled, because the kernel's own peak also counts the pages of the file."""
-    return_freed_memory()
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)  # or glibc keeps freed blocks
     process, loaded, samples = psutil.Process(), threading.Event(), []
 
     def sample():
@@ -82,7 +93,7 @@ def peak_mib(folder):
             samples.append(memory.rss - memory.shared)
 
     (sampler := threading.Thread(target=sample)).start()
-    seconds(folder)
+    load(folder)
     loaded.set()
     sampler.join()
     return (max(samples) - samples[0]) / 2**20
@@ -107,20 +118,40 @@ def compare(scratch, label, *pair):
     return max(ratios)
 
 
+def by_format(scratch):
+    print(f"| Format | CPU s | Peak MiB | Time, against {PLAIN} | Memory |\n|---|---|---|---|---|")
+    failures = []
+    for name, form in FORMATS:
+        label = f"{name}, int{form.get('bits', 4)}{', reordered' * (form == REORDERED)}"
+        if compare(scratch, label, (name, form), (PLAIN, form)) > MOST_RATIO:
+            failures.append(f"{label} takes over {MOST_RATIO} times as much as {PLAIN}.")
+    compare(scratch, "Reordered, against in order", (PLAIN, REORDERED), (PLAIN, {}))
+    sys.exit("\n".join(failures) or None)
+
+
+def by_count(scratch, counts):
+    print("| Experts | CPU s | Held MiB | Peak MiB | Temporary MiB |\n|---|---|---|---|---|")
+    for count in counts:
+        apart(write, scratch, PLAIN, {}, count)
+        best = min(apart(seconds, scratch) for _ in range(RUNS))
+        held, peak = apart(held_mib, scratch), apart(peak_mib, scratch)
+        print(f"| {count} | {best:.1f} | {held:.0f} | {peak:.0f} | {peak - held:.0f} |", flush=True)
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--experts", nargs="+", type=int, metavar="COUNT")
+    counts = parser.parse_args().experts
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     print(f"vLLM {vllm.__version__}, torch {torch.__version__}, one thread\n")
-    print(f"| Format | CPU s | Peak MiB | Time, against {PLAIN} | Memory |\n|---|---|---|---|---|")
-    failures = []
-    with tempfile.TemporaryDirectory() as scratch, pretend("rocm"):
-        seconds(save(Path(scratch), under("model.layers.0.mlp.experts", Experts().tensors())))
-        for name, form in FORMATS:
-            label = f"{name}, int{form.get('bits', 4)}{', reordered' * (form == REORDERED)}"
-            if compare(Path(scratch), label, (name, form), (PLAIN, form)) > MOST_RATIO:
-                failures.append(f"{label} takes over {MOST_RATIO} times as much as {PLAIN}.")
-        compare(Path(scratch), "Reordered, against in order", (PLAIN, REORDERED), (PLAIN, {}))
-    sys.exit("\n".join(failures) or None)
+    with tempfile.TemporaryDirectory() as name, pretend("rocm"):
+        scratch = Path(name)
+        load(save(scratch, under("model.layers.0.mlp.experts", Experts().tensors())))  # imports
+        if counts:
+            by_count(scratch, counts)
+        else:
+            by_format(scratch)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 import triton
 
-from tests.machine_code.figures import TOKENS, compile_layer, compile_vllm, gemms, measure
-from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape
+from testing.machine_code.figures import TOKENS, compile_layer, compile_vllm, gemms, measure
+from vllm_asym_moe.tools.bench.cases import PRESETS
+from vllm_asym_moe.tools.layer_shape import LayerShape
 
 TARGETS = ["gfx1201", "gfx1100", "gfx1151", "gfx90a", "gfx942", "gfx950", "sm_90"]
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
-from tests.emulator import execute
-from tests.emulator.harness import small_plan
-from tests.gpu.layer import BF16, FP16
-from tests.machine_code.absent_gpu import absent_gpu
+from testing.absent_gpu import absent_gpu
+from testing.emulator import execute
+from tests.kernels.cards import small_plan
+from tests.kernels.layer import BF16, FP16
 from vllm_asym_moe import QuantizedWeight, fused_moe, pack_experts
 from vllm_asym_moe.core import reference, selfcheck
 from vllm_asym_moe.core.codes import Codes

@@ -1,13 +1,14 @@
 """The torch path, and the portable kernels in Triton's interpreter, against float64."""
 
+from functools import partial
+
 import pytest
 import torch
-import torch.nn.functional as F
 
-from tests.core.oracle import GATED, Layer, quantized
+from testing.oracle import GATED, UNGATED, assert_right, clamped_swiglu, situ
+from tests.core.compressed import Layer, quantized
 from vllm_asym_moe import Activation, fused_moe, pack_experts
 from vllm_asym_moe.core import reference
-from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
@@ -21,7 +22,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
 
-BOUND = {torch.float16: 2e-3, torch.bfloat16: 1e-2, torch.float32: 1e-5}
 TILES = {"decode": DecodeTiles(64, 16), "grouped": GroupedTiles(16, 4, 32)}
 kernels = [pytest.param(name, marks=pytest.mark.interpreter) for name in TILES]
 paths = pytest.mark.parametrize("path", ["torch", *kernels])
@@ -34,12 +34,14 @@ def options(path, matrices=2):
     return {"backend": "triton", "plan": Plan("portable", (Step(1, (TILES[path],) * matrices),))}
 
 
-def error(path, layer, inputs, formula=GATED["silu"], **keywords):
+def assert_serves(path, layer, inputs, formula=None, **keywords):
     y = fused_moe(
         inputs[0], pack_experts(**layer.weights), *inputs[1:], **options(path), **keywords
     )
     assert y.dtype == inputs[0].dtype
-    return relative_error(y, layer(*inputs, formula))
+    # The interpreter truncates to bf16, so there a single token can exceed the tolerance.
+    by_token = path == "torch" or y.dtype != torch.bfloat16
+    assert_right(y, layer(*inputs, formula), by_token=by_token)
 
 
 @paths
@@ -47,12 +49,12 @@ def error(path, layer, inputs, formula=GATED["silu"], **keywords):
 @pytest.mark.parametrize("group", [32, 64, 128])
 def test_int4(path, dtype, group):
     layer = Layer(3, 128, 128, group=group, dtype=dtype)
-    assert error(path, layer, layer.inputs(1 if path == "decode" else 30, 2, dtype)) < BOUND[dtype]
+    assert_serves(path, layer, layer.inputs(1 if path == "decode" else 30, 2, dtype))
 
 
 def test_torch_path_in_float32():
     layer = Layer(dtype=torch.float32)
-    assert error("torch", layer, layer.inputs(9, 2, torch.float32)) < BOUND[torch.float32]
+    assert_serves("torch", layer, layer.inputs(9, 2, torch.float32))
 
 
 def test_torch_path_unpacks_only_the_experts_in_use(monkeypatch):
@@ -65,7 +67,7 @@ def test_torch_path_unpacks_only_the_experts_in_use(monkeypatch):
     monkeypatch.setattr(reference, "from_panels", recording)
     layer = Layer(8)
     x, weights, _ = layer.inputs(2)
-    assert error("torch", layer, (x, weights, torch.tensor([[6, 1], [1, -1]]))) < BOUND[x.dtype]
+    assert_serves("torch", layer, (x, weights, torch.tensor([[6, 1], [1, -1]])))
     assert unpacked == [1, 1, 6, 6]
 
 
@@ -75,7 +77,8 @@ def test_one_wrong_zero_point_exceeds_the_bound(path, dtype):
     layer = Layer(1, 128, 64, dtype=dtype)
     inputs = layer.inputs(2, 1, dtype)
     layer.weights["down"].zero_point[0, 0, 0] ^= 8
-    assert error(path, layer, inputs) > BOUND[dtype]
+    with pytest.raises(AssertionError, match="token"):
+        assert_serves(path, layer, inputs)
 
 
 @paths
@@ -94,7 +97,7 @@ def test_one_wrong_zero_point_exceeds_the_bound(path, dtype):
 )
 def test_forms(path, form):
     layer = Layer(3, **{"hidden": 64} | form)
-    assert error(path, layer, layer.inputs(1, 3)) < BOUND[torch.float16]
+    assert_serves(path, layer, layer.inputs(1, 3))
 
 
 @paths
@@ -103,15 +106,7 @@ def test_published_sizes_that_end_inside_a_group(path, name):
     shape = PRESETS[name]
     hidden, intermediate = 128 + shape.hidden % 128, shape.intermediate // 8
     layer = Layer(2, hidden, intermediate, shape.gated, group=128)
-    assert error(path, layer, layer.inputs(1, 1)) < BOUND[torch.float16]
-
-
-def clamped(limit, alpha, beta):
-    def formula(gate, up):
-        gate = gate.clamp(max=limit)
-        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
-
-    return formula
+    assert_serves(path, layer, layer.inputs(1, 1))
 
 
 @paths
@@ -119,16 +114,14 @@ def clamped(limit, alpha, beta):
     ("activation", "formula"),
     [
         *GATED.items(),
-        *((f"{name}_no_mul", formula) for name, formula in GATED.items()),
-        ("swigluoai", clamped(7, 1.702, 1)),
-        (Activation("silu", limit=2), clamped(2, 1, 0)),
-        (Activation("silu", limit=1, alpha=1.5, beta=0.5), clamped(1, 1.5, 0.5)),
-        ("swiglustep", lambda g, u: F.silu(g).clamp(max=7) * u.clamp(-7, 7)),
-        (Activation("situ", gate_cap=2), lambda g, u: 2 * (g / 2).tanh() * g.sigmoid() * u),
+        *((f"{name}_no_mul", formula) for name, formula in UNGATED.items()),
+        (Activation("silu", limit=2), partial(clamped_swiglu, limit=2, alpha=1, beta=0)),
         (
-            Activation("situ", gate_cap=4, up_cap=25),
-            lambda g, u: 4 * (g / 4).tanh() * g.sigmoid() * 25 * (u / 25).tanh(),
+            Activation("silu", limit=1, alpha=1.5, beta=0.5),
+            partial(clamped_swiglu, limit=1, alpha=1.5, beta=0.5),
         ),
+        (Activation("situ", gate_cap=2), partial(situ, gate_cap=2)),
+        (Activation("situ", gate_cap=4, up_cap=25), partial(situ, gate_cap=4, up_cap=25)),
     ],
     ids=lambda value: "" if callable(value) and not isinstance(value, Activation) else str(value),
 )
@@ -136,7 +129,7 @@ def test_activations(path, activation, formula):
     layer = Layer(1, 64, 32, gated="no_mul" not in str(activation))
     x, weights, ids = layer.inputs(1, 1)
     inputs = (x * 8, weights, ids)  # large enough to reach the clamps
-    assert error(path, layer, inputs, formula, activation=activation) < BOUND[torch.float16]
+    assert_serves(path, layer, inputs, formula, activation=activation)
 
 
 @paths
@@ -151,7 +144,7 @@ def test_skipped_slots_add_nothing(path, dtype):
     weights = torch.where(local < 0, torch.nan, torch.rand(3, 3))
     experts = pack_experts(**layer.weights)
     y = fused_moe(x, experts, weights, ids, expert_map=expert_map, **options(path))
-    assert relative_error(y, layer(x, weights, local)) < BOUND[dtype]
+    assert_right(y, layer(x, weights, local))
 
 
 @paths
@@ -163,8 +156,7 @@ def test_bf16_outside_the_range_of_fp16(path):
     x *= torch.tensor([[2.0**25], [2.0**-25]])
     y = fused_moe(x, pack_experts(**layer.weights), weights, ids, **options(path))
     want = layer(x, weights, ids)
-    for token in range(2):
-        assert relative_error(y[token, 1:], want[token, 1:]) < BOUND[torch.bfloat16]
+    assert_right(y[:, 1:], want[:, 1:])
     assert y.isfinite().all()
 
 
@@ -176,7 +168,7 @@ def test_more_slots_than_the_sort_reads_at_once_mostly_on_one_expert():
     ids[::9, 0], ids[::7, 5] = 0, -1
     plan = Plan("portable", (Step(1, (GroupedTiles(128, 1, 32),) * 2),))
     y = fused_moe(x, pack_experts(**layer.weights), weights, ids, plan=plan)
-    assert relative_error(y, layer(x, weights, ids)) < BOUND[torch.float16]
+    assert_right(y, layer(x, weights, ids))
 
 
 @pytest.mark.interpreter
@@ -187,7 +179,7 @@ def test_chunks_of_a_strided_input_into_out(monkeypatch):
     out = torch.empty_like(x)
     strided = [tensor.T.contiguous().T for tensor in (x, weights, ids)]
     assert fused_moe(strided[0], pack_experts(**layer.weights), *strided[1:], out=out) is out
-    assert relative_error(out, layer(x, weights, ids)) < BOUND[torch.float16]
+    assert_right(out, layer(x, weights, ids))
 
 
 @paths
@@ -198,7 +190,7 @@ def test_linear(path, dtype, bits):
     weight, values = quantized(1, 136, 96, bits, dtype=dtype, bias=True)
     x = torch.randn(2 if path == "decode" else 20, 96).to(dtype)
     y = linear(x, pack_linear(weight), **options(path, matrices=1))
-    assert relative_error(y, x.double() @ values[0].T + weight.bias) < BOUND[dtype]
+    assert_right(y, x.double() @ values[0].T + weight.bias)
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

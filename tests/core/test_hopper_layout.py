@@ -6,8 +6,9 @@ import pytest
 import triton
 import triton.language as tl
 
-from tests.gpu.layer import RAGGED, Layer, assert_right, make_hard
-from tests.gpu.lora import LoraLayer
+from testing.oracle import assert_right
+from tests.kernels.layer import RAGGED, Layer, make_hard
+from tests.kernels.lora import LoraLayer
 from vllm_asym_moe import fused_moe
 from vllm_asym_moe.core.kernels import hopper, pipeline
 from vllm_asym_moe.core.kernels.unpack import high_half, low_half

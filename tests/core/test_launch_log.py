@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.emulator import execute
-from tests.emulator.harness import small_plan
-from tests.gpu.layer import FP16, Layer
-from tests.machine_code.absent_gpu import absent_gpu
+from testing.absent_gpu import absent_gpu
+from testing.emulator import execute
+from tests.kernels.cards import small_plan
+from tests.kernels.layer import FP16, Layer
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.log import logger

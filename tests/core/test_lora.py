@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tests.core.test_fused_moe import options, paths
-from tests.gpu.layer import RAGGED, make_hard
-from tests.gpu.lora import LoraLayer
+from tests.kernels.layer import RAGGED, make_hard
+from tests.kernels.lora import LoraLayer
 from vllm_asym_moe import fused_moe
 from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step

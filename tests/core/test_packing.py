@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.core.oracle import Layer, quantized
+from tests.core.compressed import Layer, quantized
 from vllm_asym_moe import QuantizedWeight, pack_experts
 from vllm_asym_moe.core import packing
 from vllm_asym_moe.core.bitpack import pack_codes, unpack_codes

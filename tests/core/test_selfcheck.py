@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.core.oracle import Layer, quantized
-from tests.emulator import execute
-from tests.emulator.harness import small_plan
-from tests.machine_code.absent_gpu import absent_gpu
+from testing.absent_gpu import absent_gpu
+from testing.emulator import execute
+from tests.core.compressed import Layer, quantized
+from tests.kernels.cards import small_plan
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.accuracy import relative_error

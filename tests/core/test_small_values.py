@@ -12,11 +12,12 @@ import pytest
 import torch
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
-from tests.emulator import alu, execute
-from tests.emulator.harness import small_plan
-from tests.gpu.layer import FP16, Layer, assert_right
-from tests.gpu.lora import LoraLayer
-from tests.machine_code.absent_gpu import absent_gpu
+from testing.absent_gpu import absent_gpu
+from testing.emulator import alu, execute
+from testing.oracle import assert_right
+from tests.kernels.cards import small_plan
+from tests.kernels.layer import FP16, Layer
+from tests.kernels.lora import LoraLayer
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.kernels import pipeline
@@ -111,8 +112,7 @@ def test_a_dense_layer_from_the_smallest_inputs_to_the_largest(plan, tiles):
     x = layer.inputs(3)[0] * torch.tensor([[2.0**-13], [1], [2.0**12]], dtype=FP16)
     x[2, 0] = 65504
     y = linear(x, pack_linear(layer.weights["up"]), backend="triton", plan=plan(tiles))
-    for pair in zip(y, layer.project("up", 0, x), strict=True):
-        assert_right(*pair)
+    assert_right(y, layer.project("up", 0, x))
 
 
 @pytest.mark.parametrize("dense", [False, True], ids=["experts", "dense"])

@@ -3,13 +3,11 @@
 import pytest
 import torch
 
-from tests.emulator import execute
-from tests.gpu.layer import assert_right, each_step
-from tests.machine_code.absent_gpu import absent_gpu
+from testing.oracle import assert_right
+from tests.kernels.cards import GFX1201
 from tests.plugin.checkpoints import Weight
-from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
-from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.share import Share, rank_range
 from vllm_asym_moe.core.tiling.plan import Problem
 from vllm_asym_moe.core.weight import QuantizedWeight, Scheme
 from vllm_asym_moe.core.window import plan_window
@@ -21,14 +19,12 @@ from vllm_asym_moe.core.window import plan_window
 def test_every_step(columns, ranks):
     torch.manual_seed(0)
     weight, rank = Weight(64, columns, size=128), ranks - 1
-    window = plan_window(Scheme(4, 128), columns, ranks)
-    words = window.codes(weight.tensors()["weight_packed"], rank)
-    scale, zero = (
-        each[None, :, window.groups(rank, "cpu")] for each in (weight.scale, weight.zero)
-    )
-    matrix = pack_linear(QuantizedWeight(words[None], scale, zero, 4, window.group_size))
-    x = torch.randn(7, window.share).bfloat16()
-    for plan in each_step(Gpu("gfx1201", 32), Problem.of_linear(matrix, x.dtype)):
-        with absent_gpu("gfx1201", execute):
-            y = linear(window.padded(x, rank), matrix, backend="triton", plan=plan)
+    window, own = plan_window(Scheme(4, 128), columns, ranks), rank_range(columns, rank, ranks)
+    share = Share((64, columns), range(64), own, 4)
+    words = share.codes(weight.tensors()["weight_packed"], 4, "cpu")
+    scale, zero = (share.per_group(each, 128)[None] for each in (weight.scale, weight.zero))
+    stored = QuantizedWeight(words[None], scale, zero, 4, 128, len(own), first_column=own.start)
+    matrix, x = pack_linear(stored, window.layout(64)), torch.randn(7, len(own)).bfloat16()
+    for plan in GFX1201.steps(Problem.of_linear(matrix, x.dtype)):
+        y = GFX1201.linear(plan, matrix, window.padded(x, rank))
         assert_right(y, x.double() @ weight.values().chunk(ranks, 1)[rank].T, plan)

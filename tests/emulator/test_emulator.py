@@ -7,12 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmarks.vllm_layer import VllmLayer, vllm_matrices
-from benchmarks.vllm_source import read_vllm
-from tests.core.oracle import Layer
-from tests.emulator import EmulatorError, execute
-from tests.machine_code.absent_gpu import absent_gpu
-from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
+from testing.absent_gpu import absent_gpu
+from testing.emulator import EmulatorError, execute
+from testing.machine_code.vllm_layer import VllmLayer, vllm_matrices
+from testing.machine_code.vllm_source import read_vllm
+from testing.oracle import assert_right
+from tests.core.compressed import Layer
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_vllms_kernel_is_right(arch, dtype, bits):
     with absent_gpu(arch, execute) as launches:
         y = VllmLayer(read_vllm()).moe(x, *vllm_matrices(layer.weights), weights, ids)
     assert [launch.name for launch in launches] == ["fused_moe_kernel_gptq_awq"] * 2
-    assert relative_error(y, layer(x, weights, ids)) < TOLERANCE[dtype]
+    assert_right(y, layer(x, weights, ids))
 
 
 @triton.jit(do_not_specialize=["shift"])

@@ -1,10 +1,4 @@
-from pathlib import Path
-
 import pytest
-
-
-def pytest_addoption(parser):
-    parser.addoption("--vllm-folder", type=Path, help="vLLM's package folder, for the baselines")
 
 
 @pytest.fixture(autouse=True)

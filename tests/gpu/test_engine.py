@@ -51,10 +51,10 @@ def complete(model, prompts):
             steps = [*output.prompt_logprobs[1:], *answer.logprobs]
             logprobs = [{token: one.logprob for token, one in step.items()} for step in steps]
             completions.append(Completion([*output.prompt_token_ids, *answer.token_ids], logprobs))
-    (schemes,) = llm.apply_model(
-        lambda model: [getattr(m, "scheme", None) for m in model.modules()]
+    (methods,) = llm.apply_model(
+        lambda model: {type(getattr(m, "quant_method", None)).__name__ for m in model.modules()}
     )
-    return completions, {type(each.kernel).__name__ for each in schemes if hasattr(each, "kernel")}
+    return completions, methods
 
 
 @pytest.mark.parametrize("int8_attention", [False, True])
@@ -77,8 +77,8 @@ def test_a_tiny_model_matches_transformers(tmp_path, monkeypatch, int8_attention
     prompts = [generator.choices(range(2, VOCABULARY_SIZE), k=length) for length in (90, 7, 2)]
 
     with ProcessPoolExecutor(1, get_context("spawn")) as process:  # which frees the GPU at its end
-        completions, dense = process.submit(complete, model, prompts).result()
-    assert dense == ({"AsymLinearKernel"} if int8_attention else set())
+        completions, methods = process.submit(complete, model, prompts).result()
+    assert ("AsymLinearMethod" in methods) == int8_attention
 
     gap = logprob_gaps(load_reference(model), completions).max()
     print(f"largest gap in a log-probability: {gap:.1e}")

@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.gpu.layer import Layer, among_empty_experts, assert_right
-from tests.gpu.running import QWEN3, each_kernel, run
+from testing.oracle import assert_right
+from tests.kernels.cards import GPU, each_kernel
+from tests.kernels.layer import Layer, among_empty_experts
+from tests.kernels.qwen3 import QWEN3
 from vllm_asym_moe.core.kernels import pipeline
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +30,7 @@ def test_weights_past_2_gib_and_past_2_to_the_31_words(words, kernel):
     require_free_memory(before * layer.experts.layout.nbytes() + 2**30)
 
     layer.experts = among_empty_experts(layer.experts, before, lambda t, n: t.new_zeros(n))
-    assert_right(run(layer, kernel, x, weights, ids + before), expected)
+    assert_right(GPU.run(layer, kernel, x, weights, ids + before), expected)
 
 
 def test_65536_tokens_in_bounded_memory():
@@ -36,9 +38,8 @@ def test_65536_tokens_in_bounded_memory():
     layer = Layer(QWEN3, "cuda")
     x, weights, ids = layer.inputs(65_536)
     torch.cuda.reset_peak_memory_stats()
-    y = run(layer, None, x, weights, ids)
+    y = GPU.run(layer, None, x, weights, ids)
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert scratch < 1.05 * pipeline.MAX_SCRATCH_BYTES
 
-    for part in zip(y.split(64), layer.exact(x, weights, ids).split(64), strict=True):
-        assert_right(*part)
+    layer.assert_right(y, x, weights, ids)

@@ -5,16 +5,14 @@ import time
 import pytest
 import torch
 
-from benchmarks.source_baseline import from_source
-from tests.gpu import NEEDS_GPU, on_gpu
-from tests.gpu.running import QWEN3
+from tests.kernels.qwen3 import QWEN3
 from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.tools.bench.baselines import STOCK, installed_vllm
 from vllm_asym_moe.tools.bench.dense_cases import DENSE_PRESETS, Model, dense_shards
 from vllm_asym_moe.tools.bench.timing import seconds_per_call
 from vllm_asym_moe.tools.bench.workload import shards, workload_of
 
-pytestmark = NEEDS_GPU
+pytestmark = pytest.mark.gpu
 
 
 def assert_stock_is_right(supplier, shard):
@@ -23,18 +21,12 @@ def assert_stock_is_right(supplier, shard):
     if not offer.baselines or offer.baselines[0].name != STOCK:
         pytest.skip(offer.refused.get(STOCK) or supplier.notes[0])
     with offer.baselines[0].copies() as copies:
-        for tokens in on_gpu((1, 16, 512), (2,)):
+        for tokens in (1, 16, 512):
             batch = workload.batch(tokens, skew=0.0)
             assert batch.error(copies[-1]) < TOLERANCE[batch.x.dtype]
             assert batch.seconds(copies) > 0
 
 
-def test_the_baseline_from_vllms_source(request):
-    supplier = from_source(request.config.getoption("--vllm-folder"))
-    assert_stock_is_right(supplier, shards(QWEN3, tp=1)[0])
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("layer", ["experts", "expert-parallel", "dense"])
 def test_vllms_own_layer(layer):
     shard = {
@@ -46,7 +38,6 @@ def test_vllms_own_layer(layer):
         assert_stock_is_right(supplier, shard)
 
 
-@pytest.mark.gpu
 def test_graph_timing_agrees_with_the_clock():
     large = torch.ones(2**27, device="cuda")
     by_graph = seconds_per_call([large.neg_] * 3)

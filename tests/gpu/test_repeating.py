@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from tests.gpu.layer import Layer, make_hard
-from tests.gpu.lora import LoraLayer
-from tests.gpu.running import QWEN3, run, steps_with_tokens
+from tests.kernels.cards import GPU
+from tests.kernels.layer import Layer, make_hard
+from tests.kernels.lora import LoraLayer
+from tests.kernels.qwen3 import QWEN3
 
 pytestmark = pytest.mark.gpu
 
@@ -29,9 +30,9 @@ def capture(function):
 
 def test_a_graph_follows_changed_routing():
     layer = Layer(QWEN3, "cuda")
-    for plan, tokens in steps_with_tokens(layer):
+    for plan, tokens in GPU.steps_with_tokens(layer):
         captured = layer.inputs(tokens)
-        replay = capture(partial(run, layer, plan, *captured))
+        replay = capture(partial(GPU.run, layer, plan, *captured))
         x, weights, ids = layer.inputs(tokens)
         batches = [make_hard(*layer.inputs(tokens)), (x, weights, ids * 0), (x, weights, ids)]
         for batch in batches:
@@ -42,9 +43,9 @@ def test_a_graph_follows_changed_routing():
 
 def test_a_graph_follows_changed_adapters():
     layer = LoraLayer(QWEN3, "cuda")
-    for plan, tokens in steps_with_tokens(layer):
+    for plan, tokens in GPU.steps_with_tokens(layer):
         inputs = layer.inputs(min(tokens, 64))
-        replay = capture(partial(run, layer, plan, *inputs, adapter=layer.adapter(*inputs)))
+        replay = capture(partial(GPU.run, layer, plan, *inputs, adapter=layer.adapter(*inputs)))
         for a, _ in layer.factors.values():
             a.neg_()
         layer.assert_right(replay(), *inputs, plan)
@@ -52,9 +53,11 @@ def test_a_graph_follows_changed_adapters():
 
 def test_reruns_are_bitwise_equal():
     layer = Layer(QWEN3, "cuda")
-    for plan, tokens in steps_with_tokens(layer):
+    for plan, tokens in GPU.steps_with_tokens(layer):
         inputs = layer.inputs(tokens)
-        first = run(layer, plan, *inputs)
+        first = GPU.run(layer, plan, *inputs)
         layer.assert_right(first, *inputs, plan)
         for _ in range(20):
-            assert torch.equal(run(layer, plan, *inputs).view(torch.int16), first.view(torch.int16))
+            assert torch.equal(
+                GPU.run(layer, plan, *inputs).view(torch.int16), first.view(torch.int16)
+            )

@@ -52,8 +52,10 @@ def python_under_memcheck(*arguments):
 
 
 def test_no_kernel_reaches_outside_a_tensor():
-    tests = Path(__file__).with_name("test_kernels.py")
-    result = python_under_memcheck("-m", "pytest", "-q", "-k", "ragged or same_id", tests)
+    tests = Path(__file__).parents[1] / "kernels"
+    result = python_under_memcheck(
+        "-m", "pytest", "-q", "-m", "gpu", "-k", "ragged or same_id", tests
+    )
     assert result.returncode == 0, result.stdout[-5000:]
     assert " passed" in result.stdout
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import triton
 
-from tests.gpu.layer import FORMS
-from tests.machine_code.figures import TOKENS, compile_layer, gemms, measure
+from testing.machine_code.figures import TOKENS, compile_layer, gemms, measure
+from tests.kernels.layer import FORMS
 from vllm_asym_moe.tools.bench.cases import PRESETS
 
 PATH = Path(__file__).with_suffix(".json")

@@ -2,10 +2,10 @@
 
 import pytest
 
+from testing.machine_code.figures import TOKENS, compile_layer, compile_vllm, gemms, measure
+from testing.machine_code.hot_loop import count, load_widths
 from tests.machine_code.budgets import ARCHS, SHAPES, recorded
 from tests.machine_code.cases import combinations
-from tests.machine_code.figures import TOKENS, compile_layer, compile_vllm, gemms, measure
-from tests.machine_code.hot_loop import count, load_widths
 
 # By the makers' data sheets.
 COMPUTE_UNITS = dict(zip(ARCHS, (64, 96, 40, 110, 304, 256, 132), strict=True))

@@ -10,10 +10,10 @@ import torch
 import triton
 from packaging.version import Version
 
-from tests.machine_code import hot_loop
-from tests.machine_code.absent_gpu import absent_gpu
+from testing.absent_gpu import absent_gpu
+from testing.machine_code import hot_loop
+from testing.machine_code.figures import compile_layer, gemms
 from tests.machine_code.cases import combinations
-from tests.machine_code.figures import compile_layer, gemms
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.kernels import pipeline

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from tests.machine_code import hot_loop
+from testing.machine_code import hot_loop
+from testing.machine_code.figures import compile_linear, gemms
 from tests.machine_code.cases import combinations
-from tests.machine_code.figures import compile_linear, gemms
 from vllm_asym_moe.core.layout import MatrixLayout
 
 COMPUTE_UNITS = {"gfx942": 304, "gfx1201": 64, "gfx1100": 96, "gfx90a": 110, "gfx950": 256}

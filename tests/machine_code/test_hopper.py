@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.gpu.layer import FORMS
+from testing.machine_code.figures import compile_layer, gemms, measure
+from testing.machine_code.hot_loop import count
+from tests.kernels.layer import FORMS
 from tests.machine_code.cases import combinations
-from tests.machine_code.figures import compile_layer, gemms, measure
-from tests.machine_code.hot_loop import count
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step
 from vllm_asym_moe.tools.bench.cases import PRESETS
 

@@ -9,10 +9,10 @@ import torch
 import triton
 from packaging.version import Version
 
-from tests.gpu.layer import FORMS
-from tests.machine_code import hot_loop
+from testing.machine_code import hot_loop
+from testing.machine_code.figures import compile_layer, gemms, measure, meta_experts
+from tests.kernels.layer import FORMS
 from tests.machine_code.cases import combinations
-from tests.machine_code.figures import compile_layer, gemms, measure, meta_experts
 from vllm_asym_moe.tools.bench.cases import PRESETS, random_inputs
 
 MODELS = ["qwen3-30b-a3b", "qwen3.6-35b", "gemma-4"]

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.machine_code.absent_gpu import absent_gpu
-from tests.machine_code.figures import compile_layer, gemms, measure, meta_inputs
+from testing.absent_gpu import absent_gpu
+from testing.machine_code.figures import compile_layer, gemms, measure, meta_inputs
 from tests.machine_code.test_reordering import QWEN, each_card, spills
 from vllm_asym_moe import PackedExperts, fused_moe
 from vllm_asym_moe.core.kernels import pipeline

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.machine_code import hot_loop
-from tests.machine_code.absent_gpu import absent_gpu
+from testing.absent_gpu import absent_gpu
+from testing.machine_code import hot_loop
+from testing.machine_code.figures import compile_layer, gemms, meta_experts, meta_inputs
 from tests.machine_code.cases import combinations
-from tests.machine_code.figures import compile_layer, gemms, meta_experts, meta_inputs
 from vllm_asym_moe import fused_moe
 from vllm_asym_moe.tools.bench.cases import PRESETS
 

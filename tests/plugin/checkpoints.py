@@ -3,8 +3,9 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+from testing import oracle
 
 PREFIX = "model.layers.0.mlp.experts"
 GATED = ("gate_proj", "up_proj", "down_proj")
@@ -41,11 +42,6 @@ def pack_by_hand(values, bits, padded_words):
     return torch.stack(rows)
 
 
-def clamped_swiglu(gate, up, limit=7.0, alpha=1.702, beta=1.0):
-    gate = gate.clamp(max=limit)
-    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
-
-
 class Weight:
     """Random integers and scales for one [rows, columns] weight."""
 
@@ -74,8 +70,7 @@ class Weight:
         return weight
 
     def values(self):
-        scale, zero = (t.double()[:, self.group_index] for t in (self.scale, self.zero))
-        return (self.codes - zero) * scale
+        return oracle.dequantize(self.codes, self.zero, self.scale, self.group_index)
 
     def tensors(self, packed_zeros=True, pack=pack_to_int32, writer=None):
         if writer:
@@ -155,16 +150,11 @@ class Experts:
         weights, ids = torch.rand(tokens, self.count).topk(top_k)
         return torch.randn(tokens, self.hidden).to(dtype), weights, ids.int()
 
-    def answer(self, x, weights, ids, activation=lambda gate, up: F.silu(gate) * up):
+    def answer(self, x, weights, ids, activation=None):
         """`activation` takes gate and up, or only up."""
 
-        def project(inputs, expert, name):
+        def project(name, expert, inputs):
             bias = self.biases.get((expert, name), torch.zeros(()))
             return inputs @ self.weights[expert, name].values().T + bias.double()
 
-        total = torch.zeros(x.shape, dtype=torch.float64)
-        for expert in range(self.count):
-            hidden = activation(*(project(x.double(), expert, name) for name in self.names[:-1]))
-            share = torch.where(ids == expert, weights, 0).sum(1, keepdim=True)
-            total += share * project(hidden, expert, self.names[-1])
-        return total
+        return oracle.moe(project, self.names, self.count, x, weights, ids, activation)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
-from tests.plugin.checkpoints import clamped_swiglu
+from testing.oracle import clamped_swiglu
 
 HIDDEN = 128
 SIZES = dict(

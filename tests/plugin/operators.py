@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.plugin.checkpoints import clamped_swiglu
+from testing.oracle import clamped_swiglu
 
 
 def align_blocks(ids, _experts, block, slots, block_experts, padded_count, expert_map=None, *_):

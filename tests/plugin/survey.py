@@ -18,7 +18,8 @@ from functools import partial
 
 import torch
 
-from tests.plugin.checkpoints import GATED, Experts, clamped_swiglu, group, pack_by_hand, section
+from testing.oracle import clamped_swiglu
+from tests.plugin.checkpoints import GATED, Experts, group, pack_by_hand, section
 from tests.plugin.operators import install_operators
 from tests.plugin.platforms import pretend
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error

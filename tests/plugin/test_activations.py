@@ -4,36 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
-from tests.plugin.checkpoints import Experts, clamped_swiglu
+from testing.oracle import UNGATED, clamped_swiglu, gated, situ, swiglu_step
+from tests.plugin.checkpoints import Experts
 from tests.plugin.ranks import Rank, assert_close, assert_serves
 from vllm_asym_moe.plugin.errors import AsymMoEError
-
-UNGATED = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu2": lambda x: x.relu() ** 2,
-}
-
-
-def gated(function):
-    return lambda gate, up: function(gate) * up
-
-
-def step(limit):
-    return lambda gate, up: F.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
-
-
-def situ(cap, up_cap=None):
-    def formula(gate, up):
-        up = up if up_cap is None else up_cap * torch.tanh(up / up_cap)
-        return cap * torch.tanh(gate / cap) * torch.sigmoid(gate) * up
-
-    return formula
-
 
 # vLLM's name, the layer's parameters, and the formula.
 CASES = [
@@ -51,11 +27,19 @@ CASES = [
         dict(swiglu_limit=3.0),
         partial(clamped_swiglu, limit=3, alpha=1, beta=0),
     ),
-    ("swiglustep", {}, step(7)),
-    ("swiglustep", dict(swiglu_limit=2.0), step(2)),
-    ("situ", dict(activation_situ_beta=2.0), situ(2)),
-    ("situ", dict(activation_situ_beta=2.0, activation_situ_linear_beta=-1.0), situ(2)),
-    ("situ", dict(activation_situ_beta=4.0, activation_situ_linear_beta=3.0), situ(4, 3)),
+    ("swiglustep", {}, partial(swiglu_step, limit=7)),
+    ("swiglustep", dict(swiglu_limit=2.0), partial(swiglu_step, limit=2)),
+    ("situ", dict(activation_situ_beta=2.0), partial(situ, gate_cap=2)),
+    (
+        "situ",
+        dict(activation_situ_beta=2.0, activation_situ_linear_beta=-1.0),
+        partial(situ, gate_cap=2),
+    ),
+    (
+        "situ",
+        dict(activation_situ_beta=4.0, activation_situ_linear_beta=3.0),
+        partial(situ, gate_cap=4, up_cap=3),
+    ),
 ]
 
 

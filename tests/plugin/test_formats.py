@@ -5,11 +5,10 @@ from inspect import signature
 
 import pytest
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from torch.profiler import profile
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, pack_by_hand, section
+from tests.plugin.checkpoints import PREFIX, Experts, group, pack_by_hand, section
 from tests.plugin.ranks import (
     Rank,
     assert_close,
@@ -30,13 +29,6 @@ def test_704_columns_store_six_groups_of_128():
     experts = Experts(2, intermediate=704, size=128)
     assert experts.tensors()["0.down_proj.weight_scale"].shape == (128, 6)
     assert_serves(experts, section(group(size=128)))
-
-
-@pytest.mark.parametrize("bits", range(2, 9))
-def test_packing_by_hand_agrees_with_compressed_tensors(bits):
-    codes = Weight(4, 128, bits).codes
-    packings = [pack_by_hand(codes, bits, padded) for padded in (False, True)]
-    assert any(torch.equal(each, pack_to_int32(codes, bits)) for each in packings)
 
 
 @pytest.mark.parametrize("padded_words", [False, True])

@@ -15,11 +15,11 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.platforms import current_platform
 
-from tests.plugin.checkpoints import GATED, PREFIX, Experts, clamped_swiglu, group, section
+from testing.oracle import UNGATED, clamped_swiglu, gated
+from tests.plugin.checkpoints import GATED, PREFIX, Experts, group, section
 from tests.plugin.models import Model, completed, config_of, model_config, save, under
 from tests.plugin.operators import by_token, install_operators
 from tests.plugin.ranks import Rank, assert_close, assert_serves, quant_config
-from tests.plugin.test_activations import UNGATED, gated
 from tests.plugin.writers import WRITERS
 from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.plugin import compat

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.plugin.checkpoints import Experts, Weight, clamped_swiglu, group, section
+from testing.oracle import clamped_swiglu
+from tests.plugin.checkpoints import Experts, Weight, group, section
 from tests.plugin.dense import assert_serves_dense, dense_layer
 from tests.plugin.ranks import Rank, assert_close, assert_serves
 from vllm_asym_moe.core import reference, selfcheck

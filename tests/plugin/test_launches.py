@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.distributed import get_ep_group
 from vllm.forward_context import set_forward_context
 
-from tests.machine_code.absent_gpu import absent_gpu
+from testing.absent_gpu import absent_gpu
 from tests.plugin.checkpoints import Experts
 from tests.plugin.ranks import Rank, assert_close
 from vllm_asym_moe.core import moe

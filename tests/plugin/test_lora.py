@@ -8,8 +8,9 @@ import torch
 from vllm.config import LoRAConfig
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 
+from testing.oracle import clamped_swiglu
 from tests.plugin.adapters import Adapter, LoraRank, answer, stand_in_for_a_gpu
-from tests.plugin.checkpoints import PREFIX, Experts, clamped_swiglu, group, section
+from tests.plugin.checkpoints import PREFIX, Experts, group, section
 from tests.plugin.ranks import Rank, assert_close, quant_config
 from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.kernels import pipeline

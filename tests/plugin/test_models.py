@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.plugin.checkpoints import GATED, PREFIX, Experts, clamped_swiglu, group, section
+from testing.oracle import clamped_swiglu
+from tests.plugin.checkpoints import GATED, PREFIX, Experts, group, section
 from tests.plugin.models import Model, save, under
 from tests.plugin.ranks import run_layer
 from vllm_asym_moe.plugin.errors import AsymMoEError

@@ -4,9 +4,9 @@ import pytest
 import torch
 from vllm.distributed.eplb.eplb_state import EplbState
 
-from tests.plugin.checkpoints import GATED, PREFIX, Experts, clamped_swiglu, group, section
+from testing.oracle import UNGATED, clamped_swiglu, gated
+from tests.plugin.checkpoints import GATED, PREFIX, Experts, group, section
 from tests.plugin.ranks import Rank, assert_close, assert_serves, quant_config
-from tests.plugin.test_activations import UNGATED, gated
 from vllm_asym_moe.plugin.errors import AsymMoEError
 
 EXPERT_PARALLEL = {"parallel_config__enable_expert_parallel": True}

@@ -20,6 +20,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from testing import oracle
 from tests.plugin.checkpoints import group, section
 from tests.plugin.models import Model
 from tests.plugin.ranks import process_groups, run_layer
@@ -84,17 +85,16 @@ class Twins:
             if name.startswith("mtp") == layer.layer_name.startswith("mtp")
             if (found := re.search(pattern, name))
         }
-        *inputs, down = (name for name in PROJECTIONS if (0, name) in weights)
-        count, activation = layer.global_num_experts, activation or (lambda g, u: F.silu(g) * u)
+        names = [name for name in PROJECTIONS if (0, name) in weights]
+        count, down = layer.global_num_experts, names[-1]
         x = 4 * torch.randn(8, len(weights[0, down]))
         routing, ids = torch.rand(8, count).topk(layer.moe_config.experts_per_token)
-        expected = torch.zeros(x.shape, dtype=torch.float64)
-        for expert in range(count):
-            share = torch.where(ids == expert, routing, 0).sum(1, keepdim=True).double()
-            before, after = (share, share > 0) if layer.apply_router_weight_on_input else (1, share)
-            own = (weights[expert, name].chunk(ranks)[-1] for name in inputs)
-            hidden = activation(*((x.double() * before) @ weight.T for weight in own))
-            expected += after * (hidden @ weights[expert, down].chunk(ranks, 1)[-1].T)
+
+        def project(name, expert, inputs):
+            return inputs @ weights[expert, name].chunk(ranks, int(name == down))[-1].T
+
+        on_input = layer.apply_router_weight_on_input
+        expected = oracle.moe(project, names, count, x, routing, ids, activation, on_input)
         with process_groups(ranks - 1, ranks):
             return relative_error(
                 run_layer(layer, model.vllm_config, x, routing, ids.int()), expected

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.vllm_source import installed_folder
+from testing.machine_code.vllm_source import installed_folder
 from tests.tools.models import CONFIG, model_config, table
 from vllm_asym_moe import fused_moe
 from vllm_asym_moe.tools.bench import baselines, batch, workload

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.machine_code.absent_gpu import absent_gpu
-from tests.machine_code.figures import meta_experts
+from testing.absent_gpu import absent_gpu
+from testing.machine_code.figures import meta_experts
 from vllm_asym_moe.core.layout import plan_experts
 from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.core.tiling.gpu import Gpu

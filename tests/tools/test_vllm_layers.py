@@ -1,6 +1,8 @@
 """`bench` and `tune` beside the layers that vLLM and the plugin really build."""
 
 import json
+import os
+import re
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from vllm_asym_moe.tools.bench.dense_cases import DenseShard
 from vllm_asym_moe.tools.bench.workload import shards, workload_of
 from vllm_asym_moe.tools.layer_shape import LayerShape
 from vllm_asym_moe.tools.vllm_layers.building import worker
+from vllm_asym_moe.tools.vllm_layers.importing import VllmNotFoundError, import_vllm
 
 pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("platform")]
 
@@ -147,3 +150,9 @@ def test_tune_leaves_out_the_dense_layers_that_vllm_serves(run, cache_folder):
     result = run(TUNE, CONFIG | {"hidden_size": 128, "moe_intermediate_size": 32})
     assert "Skipped the qkv projection: vLLM's MarlinLinearKernel runs it." in result.stdout
     assert [path.stem[:5] for path in cache_folder.glob("*/*")] == ["E2of2"]
+
+
+def test_a_folder_that_is_not_vllms(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    with pytest.raises(VllmNotFoundError, match=re.escape(str(tmp_path))):
+        import_vllm(tmp_path)

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from tests.emulator.assembly import EXEC, NULL, SCALAR_REGISTERS, EmulatorError, Operand
+from testing.emulator.assembly import EXEC, NULL, SCALAR_REGISTERS, EmulatorError, Operand
 
 LANES = np.arange(32)
 POISON = 0x7FFF7FFF  # NaN in every float format, and far outside every tensor

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.emulator.alu import gather_lanes
-from tests.emulator.assembly import EmulatorError, Operand
-from tests.emulator.waves import LANES
+from testing.emulator.alu import gather_lanes
+from testing.emulator.assembly import EmulatorError, Operand
+from testing.emulator.waves import LANES
 
 # Each tensor has an address range to itself, so that no overrun can land in another. It starts
 # just under a multiple of 2^32, so that address arithmetic which drops a carry goes wrong.

@@ -1,25 +1,23 @@
 """The demo's model in a vLLM engine, with every MoE layer executed as gfx1201 machine code.
 
-    make demo-machine-code
-
 The engine runs on the CPU host and completes one prompt twice: on the torch path, and then with
-the kernels compiled for RDNA4 and executed in tests/emulator. Fails unless the two agree.
+the kernels compiled for RDNA4 and executed in the emulator.
 """
 
 import os
+import subprocess
 import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from tqdm import tqdm
-from vllm_cpu_host import SWITCH
 
-from examples.demo import granite_checkpoint
-from tests.emulator import execute
-from tests.machine_code.absent_gpu import absent_gpu
+from testing.absent_gpu import absent_gpu
+from testing.emulator import execute
 from vllm_asym_moe import fused_moe
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 
@@ -73,8 +71,7 @@ def complete(engine) -> str:
     return engine.generate(PROMPT, greedy, use_tqdm=False)[0].outputs[0].text
 
 
-def compare(checkpoint: Path) -> list[str]:
-    """Print both answers and the figures, and return what is wrong with them."""
+def compare(checkpoint: Path) -> None:
     engine = start_engine(checkpoint)
     expected_calls = engine.model_config.hf_config.num_hidden_layers * NEW_TOKENS
     torch_answer = complete(engine)
@@ -93,24 +90,18 @@ def compare(checkpoint: Path) -> list[str]:
     print("Launches:    ", ", ".join(f"{count} {name}" for name, count in kernels.items()))
     print(f"Worst token:  {error:.1e} from the torch path; the tolerance is {TOLERANCE[DTYPE]:.0e}")
 
-    faults = []
-    if answer != torch_answer:
-        faults.append("The answers differ.")
-    if error > TOLERANCE[DTYPE]:
-        faults.append("The error exceeds the tolerance.")
-    if not len(emulated) == len(layers.calls) == expected_calls:
-        faults.append("Not every layer ran as machine code.")
-    return faults
+    assert answer == torch_answer
+    assert error < TOLERANCE[DTYPE]
+    assert len(emulated) == len(layers.calls) == expected_calls
 
 
-def main() -> None:
-    checkpoint = granite_checkpoint()  # first, as the CPU host has no network
-    if os.environ.get(SWITCH) != "1":
-        os.execv(sys.executable, [sys.executable, "-m", "vllm_cpu_host", *sys.orig_argv])
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # or the model is in another process
-    if faults := compare(checkpoint):
-        sys.exit("\n".join(faults))
+@pytest.mark.release
+def test_the_answer_is_the_torch_paths(granite, pytestconfig):
+    host = [sys.executable, "-m", "vllm_cpu_host"]
+    command = [*host, sys.executable, "-m", "tests.granite.test_machine_code", granite]
+    in_one_process = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    assert subprocess.run(command, cwd=pytestconfig.rootpath, env=in_one_process).returncode == 0
 
 
 if __name__ == "__main__":
-    main()
+    compare(Path(sys.argv[1]))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import triton
 
-from tests.emulator.assembly import read_listing
+from testing.emulator.assembly import read_listing
 
 _GLOBAL_LOAD = r"(global|buffer)_load|LDG(?!DEPBAR)"
 _WAIT_FOR_LOADS = r"s_wait_loadcnt|vmcnt\("

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton.language as tl
 
-from benchmarks.vllm_source import VllmPackage
-from benchmarks.vllm_steps import AlignedSlots, Steps, torch_steps
-from vllm_asym_moe.core.activation import Activation
+from testing.machine_code.vllm_source import VllmPackage
+from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.weight import QuantizedWeight
 
 _FIELDS = ("codes", "scale", "zero")
@@ -57,6 +57,28 @@ def vllm_matrices(projections: dict[str, QuantizedWeight]) -> tuple[VllmMatrix, 
         return replace(experts[0], **joined(experts, 0))
 
     return convert("gate", "up"), convert("down")
+
+
+class AlignedSlots(NamedTuple):
+    """Slots sorted by expert, each expert's padded to whole blocks with the slot count."""
+
+    slots: torch.Tensor
+    experts: torch.Tensor
+    padded_count: torch.Tensor
+
+
+def _sort_into_blocks(topk_ids: torch.Tensor, rows: int, num_experts: int) -> AlignedSlots:
+    ids, order = topk_ids.flatten().long().sort(stable=True)
+    counts = ids.new_zeros(num_experts).scatter_add_(0, ids, torch.ones_like(ids))
+    padding = -counts % rows
+    ends = (counts + padding).cumsum(0)
+    positions = torch.arange(len(ids), device=ids.device) + (padding.cumsum(0) - padding)[ids]
+    most = min(len(ids) + num_experts * (rows - 1), len(ids) * rows)
+    slots = ids.new_full((most,), len(ids))
+    slots[positions] = order
+    starts = torch.arange(ceil_div(most, rows), device=ids.device) * rows
+    experts = torch.searchsorted(ends, starts, right=True)
+    return AlignedSlots(slots.int(), experts.int(), ends[-1:].int())
 
 
 class VllmLayer:
@@ -109,15 +131,14 @@ class VllmLayer:
         down: VllmMatrix,
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
-        steps: Steps | None = None,
     ) -> torch.Tensor:
-        """The layer: two GEMMs, and `steps` around them, by default in torch and gated SiLU."""
-        sort, activate, total = steps or torch_steps(Activation(), gated=True)
+        """The layer: two GEMMs, with its sort, SwiGLU and sum in torch."""
         tokens, top_k = topk_ids.shape
         tiles = self.tiles(gate_up, down, tokens, top_k)
-        blocks = sort(topk_ids, tiles["BLOCK_SIZE_M"], len(down.codes))
+        blocks = _sort_into_blocks(topk_ids, tiles["BLOCK_SIZE_M"], len(down.codes))
         projected = x.new_empty(tokens, top_k, gate_up.rows)
         self.matmul(x, gate_up, projected, blocks, tiles)
         weighted = x.new_empty(tokens, top_k, down.rows)
-        self.matmul(activate(projected.flatten(0, 1)), down, weighted, blocks, tiles, topk_weights)
-        return total(weighted)
+        gate, up = projected.flatten(0, 1).float().chunk(2, -1)
+        self.matmul((F.silu(gate) * up).to(x.dtype), down, weighted, blocks, tiles, topk_weights)
+        return weighted.sum(1)

@@ -1,22 +1,17 @@
-"""A random layer, hard batches for it, and its answer in float64, with nothing but torch.
-
-The emulator's tests use these too.
-"""
+"""A random layer, hard batches for it, and its answer, with nothing but torch."""
 
 from dataclasses import replace
 
 import torch
 
-from vllm_asym_moe import Activation, pack_experts
-from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
-from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
-from vllm_asym_moe.core.tiling.plan import Plan
+from testing import oracle
+from vllm_asym_moe import pack_experts
 from vllm_asym_moe.tools.bench.cases import (
-    LayerShape,
     random_inputs,
     random_orders,
     random_projections,
 )
+from vllm_asym_moe.tools.layer_shape import LayerShape
 
 FP16, BF16 = torch.float16, torch.bfloat16
 FORMS = {
@@ -35,20 +30,6 @@ RAGGED = {
 OUTLIER_COLUMNS = (5, 6, 39, 60)
 
 
-def each_step(gpu, problem, variant=None):
-    """Each step that serving would take, as a plan that takes it for any number of tokens."""
-    plan = heuristic_plan(replace(gpu, portable=variant == "portable"), problem)
-    return [Plan(plan.variant, (replace(step, min_tokens=1),)) for step in plan.steps]
-
-
-def first_step(gpu, problem, kernel):
-    return next(plan for plan in each_step(gpu, problem) if plan.steps[0].kernel == kernel)
-
-
-def assert_right(y, expected, what=""):
-    assert relative_error(y, expected) < TOLERANCE[y.dtype], what
-
-
 def _unpack(words, bits):
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
     return (words[..., None] >> shifts & 2**bits - 1).flatten(-2)
@@ -60,7 +41,7 @@ def values(weight, expert):
     codes = _unpack(weight.packed[expert], weight.bits)[:, :columns]
     zero = _unpack(weight.zero_point[expert].T, weight.bits).T[:rows]
     group = torch.arange(columns, device=codes.device) // (weight.group_size or columns)
-    return (codes - zero[:, group]) * weight.scale[expert].double()[:, group]
+    return oracle.dequantize(codes, zero, weight.scale[expert], group)
 
 
 def _set_to_zero_point(weight, column):
@@ -95,15 +76,9 @@ class Layer:
         return random_inputs(self.shape, tokens, self.random)
 
     def exact(self, x, weights, ids):
-        out = torch.zeros_like(x, dtype=torch.float64)
-        activation = Activation(self.shape.activation)
-        for expert in set(ids.unique().tolist()) & set(range(self.shape.experts)):
-            tokens, choices = (ids == expert).nonzero(as_tuple=True)
-            names = ("gate", "up") if self.shape.gated else ("up",)
-            h = activation(*(self.project(name, expert, x[tokens]) for name in names))
-            y = self.project("down", expert, h) * weights[tokens, choices, None].double()
-            out.index_add_(0, tokens, y)
-        return out
+        shape = self.shape
+        activation = (oracle.GATED if shape.gated else oracle.UNGATED)[shape.activation]
+        return oracle.moe(self.project, self.weights, shape.experts, x, weights, ids, activation)
 
     def project(self, name, expert, x):
         weight = self.weights[name]
@@ -113,9 +88,7 @@ class Layer:
         return y if weight.bias is None else y + weight.bias[expert]
 
     def assert_right(self, y, x, weights, ids, what=""):
-        """Token by token, so that many right tokens cannot hide a wrong one."""
-        for token, pair in enumerate(zip(y.cpu(), self.exact(x, weights, ids).cpu(), strict=True)):
-            assert_right(*pair, f"token {token} {what}")
+        oracle.assert_right(y, self.exact(x, weights, ids), what)
 
 
 def make_hard(x, weights, ids, outliers=True):

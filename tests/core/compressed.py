@@ -1,20 +1,12 @@
-"""Weights packed by compressed-tensors, and the layer in float64 from the integers behind them."""
+"""Random weights packed by compressed-tensors, beside the values of the integers behind them."""
 
 import math
 
 import torch
-import torch.nn.functional as F
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
+from testing import oracle
 from vllm_asym_moe import QuantizedWeight
-
-# Written from vLLM's definitions: (gate, up) -> output.
-GATED = {
-    "silu": lambda g, u: F.silu(g) * u,
-    "gelu": lambda g, u: F.gelu(g) * u,
-    "gelu_tanh": lambda g, u: F.gelu(g, approximate="tanh") * u,
-    "relu2": lambda g, u: g.relu() ** 2 * u,
-}
 
 
 def quantized(
@@ -29,11 +21,7 @@ def quantized(
     stored = {"packed": pack_to_int32(zero, bits, packed_dim=0), "plain": zero, "none": None}[zeros]
     biases = torch.randn(experts, rows).to(dtype) if bias else None
     weight = QuantizedWeight(pack_to_int32(codes, bits), scale, stored, bits, group, bias=biases)
-
-    def spread(per_group):
-        return per_group.double().repeat_interleave(size, -1)[..., :columns]
-
-    return weight, (codes - spread(zero)) * spread(scale)
+    return weight, oracle.dequantize(codes, zero, scale, torch.arange(columns) // size)
 
 
 class Layer:
@@ -51,19 +39,9 @@ class Layer:
         weights, ids = torch.rand(tokens, self.experts).topk(top_k)
         return torch.randn(tokens, self.hidden).to(dtype), weights, ids.int()
 
-    def project(self, name, x, expert):
+    def project(self, name, expert, x):
         bias = self.weights[name].bias
         return x @ self.values[name][expert].T + (0 if bias is None else bias[expert].double())
 
-    def __call__(self, x, weights, ids, activation=GATED["silu"]):
-        x, out = x.double(), torch.zeros(x.shape, dtype=torch.float64)
-        for expert in range(self.experts):
-            tokens, choices = (ids == expert).nonzero(as_tuple=True)
-            up = self.project("up", x[tokens], expert)
-            if "gate" in self.weights:
-                h = activation(self.project("gate", x[tokens], expert), up)
-            else:
-                h = activation(up, 1.0)
-            y = self.project("down", h, expert) * weights[tokens, choices, None].double()
-            out.index_add_(0, tokens, y)
-        return out
+    def __call__(self, x, weights, ids, activation=None):
+        return oracle.moe(self.project, self.weights, self.experts, x, weights, ids, activation)

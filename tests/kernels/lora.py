@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tests.gpu.layer import Layer, assert_right
+from testing.oracle import assert_right
+from tests.kernels.layer import Layer
 from vllm_asym_moe import pack_experts
 from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.bitpack import ceil_div

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.emulator import alu, memory
-from tests.emulator.assembly import EXEC, SCC, VCC, EmulatorError, parse_instruction, read_listing
+from testing.emulator import alu, memory
+from testing.emulator.assembly import EXEC, SCC, VCC, EmulatorError, parse_instruction, read_listing
 
 BARRIER, END = "barrier", "end"
 _FLOW = {"s_barrier": BARRIER, "s_barrier_wait": BARRIER, "s_endpgm": END}

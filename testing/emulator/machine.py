@@ -7,10 +7,10 @@ import struct
 
 import numpy as np
 
-from tests.emulator.assembly import NAMED_REGISTERS, EmulatorError
-from tests.emulator.memory import Memory
-from tests.emulator.program import Program
-from tests.emulator.waves import LANES, Waves
+from testing.emulator.assembly import NAMED_REGISTERS, EmulatorError
+from testing.emulator.memory import Memory
+from testing.emulator.program import Program
+from testing.emulator.waves import LANES, Waves
 
 _WAVES_AT_ONCE = 512  # enough to hide Python's overhead, few enough to stay in the CPU's cache
 _SCALAR_FORMATS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "fp32": "f"}

@@ -1,18 +1,14 @@
 """Granite's log-probabilities through vLLM and the plugin, against transformers.
 
-    .venvs/vllm-0.36.0/bin/python -m benchmarks.granite_logprobs [DTYPE ...]
-
 vLLM runs the demo's checkpoint on the CPU host, so on the torch path. transformers runs in fp32 on
 compressed-tensors' own decompression of the same files. The last row is a control:
 what bf16 costs in transformers itself. Needs about 10 GB of memory.
 """
 
-import sys
-
+import pytest
 import torch
 from transformers import AutoTokenizer
 
-from examples.demo import granite_checkpoint
 from tests.engine.engine import Completion, serve
 from tests.engine.reference import load_reference, logprob_gaps
 
@@ -64,26 +60,24 @@ def prompts_for(checkpoint) -> list[list[int]]:
     ]
 
 
-def main(dtypes: list[str]) -> None:
-    checkpoint = granite_checkpoint()
-    prompts = prompts_for(checkpoint)
+@pytest.mark.release
+def test_fp32_agrees_and_bf16_costs_no_more_than_in_transformers(granite):
+    prompts = prompts_for(granite)
     served = {
-        f"vLLM, {dtype}": serve(checkpoint, prompts, ["--dtype", dtype], new_tokens=NEW_TOKENS)[0]
-        for dtype in dtypes
+        f"vLLM, {dtype}": serve(granite, prompts, ["--dtype", dtype], new_tokens=NEW_TOKENS)[0]
+        for dtype in ("float32", "bfloat16")
     }
-    model = load_reference(checkpoint)
-    sequences = [completion.tokens for completion in served[f"vLLM, {dtypes[-1]}"]]
+    model = load_reference(granite)
+    sequences = [completion.tokens for completion in served["vLLM, bfloat16"]]
     served["transformers, bfloat16"] = in_bfloat16(model, sequences)
 
-    print("| Run | Log-probabilities | Mean gap | Median | Largest | Same greedy token |")
+    print("\n| Run | Log-probabilities | Mean gap | Median | Largest | Same greedy token |")
     print("|---|---|---|---|---|---|")
-    for name, completions in served.items():
-        gaps = logprob_gaps(model, completions)
+    fp32, bf16, control = all_gaps = [logprob_gaps(model, each) for each in served.values()]
+    for (name, completions), gaps in zip(served.items(), all_gaps, strict=True):
         print(
             f"| {name} | {len(gaps)} | {gaps.mean():.1e} | {gaps.median():.1e} | {gaps.max():.1e} "
             f"| {agreeing_tokens(model, completions)} of {NEW_TOKENS * len(prompts)} |"
         )
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:] or ["float32", "bfloat16"])
+    assert fp32.max() < 1e-3
+    assert bf16.mean() < 1.5 * control.mean()

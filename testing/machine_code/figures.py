@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.vllm_layer import VllmLayer, VllmMatrix
-from benchmarks.vllm_source import read_vllm
-from tests.machine_code import hot_loop
-from tests.machine_code.absent_gpu import Launch, absent_gpu
+from testing.absent_gpu import Launch, absent_gpu
+from testing.machine_code import hot_loop
+from testing.machine_code.vllm_layer import VllmLayer, VllmMatrix
+from testing.machine_code.vllm_source import read_vllm
 from vllm_asym_moe import PackedExperts, fused_moe
 from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix, plan_experts
 from vllm_asym_moe.core.linear import linear

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.emulator.assembly import EmulatorError, parse_operand
-from tests.emulator.operations import OPERATIONS, fma
-from tests.emulator.waves import LANES, widen
+from testing.emulator.assembly import EmulatorError, parse_operand
+from testing.emulator.operations import OPERATIONS, fma
+from testing.emulator.waves import LANES, widen
 
 _COLUMN = LANES % 16
 _DPP_SOURCE_COLUMN = {
