@@ -9,10 +9,14 @@ import torch
 import triton
 from packaging.version import Version
 
+from testing.absent_gpu import gpu_target
 from testing.machine_code import hot_loop
 from testing.machine_code.figures import compile_layer, gemms, measure, meta_experts
 from tests.kernels.layer import FORMS
 from tests.machine_code.cases import combinations
+from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
+from vllm_asym_moe.core.tiling.plan import Problem
 from vllm_asym_moe.tools.bench.cases import PRESETS, random_inputs
 
 MODELS = ["qwen3-30b-a3b", "qwen3.6-35b", "gemma-4"]
@@ -48,24 +52,16 @@ def test_decode_takes_two_launches_and_a_batch_four(model, form, arch):
 @each_layer_and_card
 def test_a_step_of_decode_is_one_trip_to_memory(model, form, arch):
     for tokens in (1, 2, 4):
-        for launch in compile_layer(arch, shape_of(model, form), tokens):
-            figures, given = measure(launch), launch.arguments
-            if figures.listing.loop:
-                assert hot_loop.trips(figures.body) == 1
-                continue
-            teams = given["THREADS"] // (given["ROWS"] // 4) // given["SLOTS_PER_OUTPUT"]
-            steps = math.ceil(given["COLUMNS"] / given["DEPTH"] / teams)
-            for_ids = given["SLOTS_PER_OUTPUT"] > 1  # gate and up's one id is a scalar load
-            assert hot_loop.trips(figures.body) == for_ids + steps
+        gate_up, down = map(measure, compile_layer(arch, shape_of(model, form), tokens))
+        assert hot_loop.trips(gate_up.body) == 1
+        # Without a loop, the body also has the trip for the ids. Gate and up's is a scalar load.
+        assert hot_loop.trips(down.body) == (1 if down.listing.loop else 2)
 
 
 @each_layer
 def test_one_token_has_a_wave_for_each_simd_of_gfx942(model, form):
     for launch in compile_layer("gfx942", shape_of(model, form), 1):
-        given, warps = launch.arguments, launch.kernel.metadata.num_warps
-        runs = given["COLUMNS"] // given["DEPTH"] * given["SLOTS_PER_OUTPUT"]
-        with_work = min(warps, runs * given["ROWS"] / 4 / 64)
-        assert math.prod(launch.grid) * with_work >= SIMDS_OF_GFX942
+        assert math.prod(launch.grid) * launch.kernel.metadata.num_warps >= SIMDS_OF_GFX942
 
 
 @each_layer
@@ -99,8 +95,10 @@ def test_no_stride_is_a_multiple_of_2_kib(model, form):
 def test_little_matrix_work_is_padding_at_2048_tokens(model, form, arch):
     shape = shape_of(model, form)
     slots = random_inputs(shape, 2048, torch.Generator().manual_seed(0))[2].flatten().bincount()
-    for launch in gemms(compile_layer(arch, shape, 2048)):
-        block, tail = launch.arguments["TOKENS"], launch.arguments["TAIL"]
+    problem = Problem.of_experts(meta_experts(shape), shape.dtype, shape.top_k)
+    step = heuristic_plan(Gpu(arch, gpu_target(arch).warp_size), problem).step_for(2048)
+    for launch, tiles in zip(gemms(compile_layer(arch, shape, 2048)), step.tiles, strict=True):
+        block, tail = tiles.tokens, tiles.tail
         listing = hot_loop.read(launch.kernel)
         products = {hot_loop.count(loop, "v_wmma|v_mfma") for loop in listing.loops} - {0}
         assert (min(products) * block, listing.spills) == (max(products) * tail, 0)
