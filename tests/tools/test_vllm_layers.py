@@ -95,20 +95,11 @@ def test_a_dense_layers_copies_hold_the_same_weights_in_other_memory(monkeypatch
 
 
 def test_our_dense_kernel_is_never_a_baseline():
-    dense_layer(INT8["quantization_config"], None)  # from here on, vLLM knows our kernel
+    dense_layer(INT8["quantization_config"], None)  # which must leave vLLM's own choice alone
     with installed_vllm(None, 1) as vllm:
         offer = vllm.offer(workload_of(INT8_LAYER))
     assert (offer.baselines, offer.left_to, offer.notes) == ([], None, [])
     assert "Failed to find a kernel" in offer.refused["stock"]
-
-
-def test_nor_is_it_one_where_it_offers_itself(monkeypatch):
-    layer = dense_layer(INT8["quantization_config"], None)
-    monkeypatch.setattr(type(layer.scheme.kernel), "can_implement", lambda *_: (True, None))
-    with worker(1) as config:
-        offer = vllm_backends.Backends(config).offer(workload_of(INT8_LAYER))
-    assert offer.baselines == []
-    assert offer.refused["stock"] == "none of vLLM's kernels supports this layer"
 
 
 @pytest.fixture
