@@ -38,6 +38,11 @@ def built(method, experts_group, arch="gfx1100", **options):
 
 
 def test_a_hip_kernel_stays_unless_the_flag_is_given(log):
+    if (0, 27) <= compat.release() < (0, 30):  # vLLM fails to build it
+        with pytest.raises(KeyError, match="intermediate_size_full"):
+            built(ALONE, SYMMETRIC)
+        assert built(BY_DEFAULT, SYMMETRIC)[0] is AsymMoEMethod
+        return
     kernel, parameters = built(BY_DEFAULT, SYMMETRIC)
     assert "rdna3" in kernel.__name__.lower()
     assert (kernel, parameters) == built(ALONE, SYMMETRIC)
@@ -54,13 +59,14 @@ def test_the_generic_kernel_gives_way(arch, experts_group):
 
 
 @pytest.mark.parametrize(
-    ("backend", "experts_group"), [("rdna3_int4_int8", group()), ("triton", SYMMETRIC)]
+    ("backend", "form"),
+    [("rdna3_int4_int8", (group(), "gfx1100")), ("triton", (SYMMETRIC, "gfx1201"))],
 )
-def test_a_named_backend_stays(backend, experts_group):
+def test_a_named_backend_stays(backend, form):
     if backend not in compat.backend_names("moe_backend"):
         pytest.skip("this release has no such back end")
     named = {"kernel_config__moe_backend": backend}
-    assert built(BY_DEFAULT, experts_group, **named) == built(ALONE, experts_group, **named)
+    assert built(BY_DEFAULT, *form, **named) == built(ALONE, *form, **named)
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,13 @@ def is_hip(kernel: type) -> bool:
     return _HIP_KERNEL.search(kernel.__name__) is not None
 
 
+def cannot_create_weights(kernel: type) -> bool:
+    """RDNA3's method inherits the need for an argument that the layer passes by class name."""
+    return kernel.__name__ == "CompressedTensorsWNA16RDNA3MoEMethod" and (
+        (0, 27) <= release() < NO_REORDERING
+    )
+
+
 def backend_names(option: str) -> tuple[str, ...]:
     """The values of "moe_backend" or "linear_backend". Newer releases let platforms add more."""
     from typing import get_args

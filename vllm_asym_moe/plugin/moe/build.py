@@ -182,6 +182,8 @@ def _known_fault(layer: Any, schemes: ExpertSchemes, kernel: type | None) -> str
         layer, get_current_vllm_config()
     ):
         return f"its {lineage[0]} would leave out a LoRA adapter"
+    if kernel and compat.cannot_create_weights(kernel):
+        return f"it fails to build its {lineage[0]}"
     asks_for_generic = layer.moe_config.moe_backend in ("auto", "triton")
     is_generic = asks_for_generic and not (kernel and compat.is_hip(kernel))
     return support.vllm_fault(schemes, compat.release(), current_platform.is_rocm(), is_generic)
