@@ -281,8 +281,17 @@ def sparse_storage(checkpoint):
 
 @served
 def a_router_in_fp8(checkpoint):
-    name = f"{LAYER}.mlp.gate"
-    codes, scale = torch.randn(EXPERTS, HIDDEN).to(torch.float8_e4m3fn), torch.rand(EXPERTS, 1)
+    in_fp8(checkpoint, f"{LAYER}.mlp.gate", EXPERTS)
+
+
+@served
+def attention_in_fp8_for_which_an_old_release_has_no_kernel(checkpoint):
+    in_fp8(checkpoint, ATTENTION, HIDDEN)
+
+
+def in_fp8(checkpoint, name, rows):
+    checkpoint.remove(f"{name}.")
+    codes, scale = torch.randn(rows, HIDDEN).to(torch.float8_e4m3fn), torch.rand(rows, 1)
     checkpoint.tensors |= {f"{name}.weight": codes, f"{name}.weight_scale": scale}
     checkpoint.weights[name] = codes.double() * scale
     fp8 = group(name, bits=8, group_size=None, symmetric=True, type="float")

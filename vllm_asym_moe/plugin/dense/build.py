@@ -1,5 +1,6 @@
 """Decide how a dense layer, an embedding or an output head is built, and who serves it."""
 
+import copy
 import logging
 from typing import TYPE_CHECKING, Any
 
@@ -70,7 +71,7 @@ def _claim(config: "AsymMoEConfig", layer: Any, prefix: str, site: DenseSite) ->
         assert source.checkpoint is not None
         with reported():
             reason = support.unpack_reason(source.checkpoint, modules, site)
-        claim.unpack_reason = reason or _vllm_unpack_reason(config, layer, modules, site)
+        claim.unpack_reason = reason or _vllm_unpack_reason(config, layer, prefix, modules, site)
         claim.scheme = None if claim.unpack_reason else modules[0].scheme
     return claim
 
@@ -95,14 +96,15 @@ def _modules(config: "AsymMoEConfig", layer: Any, prefix: str, site: DenseSite) 
 
 
 def _vllm_unpack_reason(
-    config: "AsymMoEConfig", layer: Any, modules: list[Module], site: DenseSite
+    config: "AsymMoEConfig", layer: Any, prefix: str, modules: list[Module], site: DenseSite
 ) -> str | None:
     """The reasons that show only in vLLM's own model. They cost memory, and never stop a load."""
     scheme, (rows, parts) = modules[0].scheme, _rows(layer)
     assert scheme is not None
     assert config.matcher is not None
     if scheme.unsupported:
-        return None
+        can_unpack = scheme.can_unpack and site.kind == "linear"
+        return _vllm_refusal(config, layer, prefix, scheme, site) if can_unpack else None
     if not all(map(config.matcher.renames_alike, modules)):
         return "vLLM's loader knows only the names of their unquantized tensors"
     if len(parts) > len(modules) and parts[-1] < 16 and sum(parts) % 16 == 0:
@@ -110,6 +112,23 @@ def _vllm_unpack_reason(
     only_ours = not support.vllm_can_shard(scheme, site.columns, site.ranks, [rows, *parts])
     if envs.VLLM_BATCH_INVARIANT and only_ours and site.kind != "embedding":
         return "the sums of the only kernel for them depend on the batch size"
+    return None
+
+
+def _vllm_refusal(
+    config: "AsymMoEConfig", layer: Any, prefix: str, scheme: WeightScheme, site: DenseSite
+) -> str | None:
+    """For FP8 and W8A8, whose kernels depend on the card and the release."""
+    probe, (rows, parts) = copy.copy(layer), _rows(layer)
+    probe._parameters, probe._buffers, probe._modules = {}, {}, {}
+    probe.allow_fp8_block_shape_mismatch = True  # which the real layer may yet allow
+    probe.asym_moe_claim = DenseClaim(config.source, prefix, None, scheme)
+    sizes = site.columns // site.ranks, parts, site.columns, rows, layer.params_dtype
+    try:
+        with torch.device("meta"):
+            config.vllm_method(probe, prefix).create_weights(probe, *sizes, weight_loader=None)
+    except (ValueError, NotImplementedError):
+        return f"this vLLM has no kernel here for such a layer in {scheme}"
     return None
 
 
