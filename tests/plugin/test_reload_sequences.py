@@ -1,5 +1,6 @@
 """Each reload gives the right answers or is refused, whatever came before it."""
 
+import copy
 import json
 import random
 import shutil
@@ -30,7 +31,7 @@ HAS_PLANS = find_spec("vllm.model_executor.model_loader.reload.plan") is not Non
 class Version:
     """One checkpoint of a training run. Each has its own weights and orders."""
 
-    def __init__(self, writer, seed, reordered=False, **form):
+    def __init__(self, writer, seed, reordered=False, plain_keys=False, **form):
         def order(inputs):
             return {"order": 100 * seed + inputs} if reordered else {}
 
@@ -43,6 +44,10 @@ class Version:
         self.quantized = under(PREFIX, self.experts.tensors(writer=writer))
         for part, weight in self.dense.items():
             self.quantized |= under(f"{ATTENTION}.{part}_proj", weight.tensors(writer=writer))
+        if plain_keys:  # so the queries and values are unpacked
+            keys = f"{ATTENTION}.k_proj"
+            self.quantized = {n: t for n, t in self.quantized.items() if not n.startswith(keys)}
+            self.quantized[f"{keys}.weight"] = self.dense["k"].values().float()
         section = writer.section(reordered=reordered, **form)
         self.config = config_of(quantization_config=section, **SIZES)
         self.tensors = completed(self.config, self.quantized)
@@ -53,13 +58,27 @@ class Version:
         save_file(tensors or self.tensors, folder / "model.safetensors")
         return folder
 
-    def assert_served_by(self, model):
-        model.assert_serves(self.experts)
+    def assert_served_by(self, model, rank=0, size=1):
         x, module = torch.randn(3, HIDDEN), model.module.get_submodule
-        for layer, parts in (("qkv_proj", "qkv"), ("o_proj", "o")):
-            whole = torch.cat([self.dense[part].values() for part in parts])
-            assert_close(module(f"{ATTENTION}.{layer}")(x)[0], x.double() @ whole.T)
+        own = torch.arange(HIDDEN).chunk(size)[rank]
+        qkv = torch.cat([self.dense[part].values()[own] for part in "qkv"])
+        for name, inputs, weight in (
+            ("qkv_proj", x, qkv),
+            ("o_proj", x[:, own], self.dense["o"].values()[:, own]),
+        ):
+            layer = module(f"{ATTENTION}.{name}")
+            assert_close(layer.quant_method.apply(layer, inputs), inputs.double() @ weight.T)
+        model.assert_serves(self.share_of_experts(rank, size))
         assert module(NORM).weight.equal(self.tensors[f"{NORM}.weight"].float())
+
+    def share_of_experts(self, rank, size):
+        """With zeros in down for the other ranks' columns. A rank holds whole groups."""
+        experts = copy.deepcopy(self.experts)
+        for expert in range(experts.count):
+            down = experts.weights[expert, "down_proj"]
+            others = down.group_index.argsort(stable=True).argsort() * size // HIDDEN != rank
+            down.codes[:, others] = down.zero[:, down.group_index[others]]
+        return experts
 
     def names(self, suffixes):
         return [name for name in self.quantized if name.endswith(suffixes)]
@@ -134,9 +153,12 @@ def run_sequence(folder, monkeypatch, writer, mode, seed, steps):
         writer,
         reordered=writer.reorders and rng.random() < 0.7,
         bits=rng.choice([bits for bits in (4, 4, 8, 3) if bits in writer.widths]),
+        plain_keys=rng.random() < 0.3,
         symmetric=writer.reorders and rng.random() < 0.3,
     )
-    model = Model(draw(0).save(folder / "0"), "asym_moe")
+    ranks = rng.choice([1, 2])
+    place = dict(rank=rng.randrange(ranks), size=ranks)
+    model = Model(draw(0).save(folder / "0"), "asym_moe", **place)
     trainer = Trainer(model, folder / "0", rng)
     for step in range(1, steps + 1):
         version, send = draw(step), rng.choice(trainer.ways)
@@ -146,7 +168,7 @@ def run_sequence(folder, monkeypatch, writer, mode, seed, steps):
             trainer.give_up(draw(steps + step))
         if fault is None or step == steps:
             send(version, version.tensors)
-            version.assert_served_by(model)
+            version.assert_served_by(model, **place)
         else:
             # vLLM stops a direct reload itself, where a whole parameter is absent.
             with pytest.raises((AsymMoEError, RuntimeError), match=r"asym_moe|did not load"):

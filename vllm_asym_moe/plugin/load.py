@@ -162,7 +162,6 @@ class Load:
         self.is_open, self.has_failed = True, False
         self.is_layerwise = False  # vLLM repacks each layer as soon as it is whole
         self.may_be_partial = False  # layers that get nothing keep their weights
-        self.is_planned = False  # vLLM copies some tensors past its loaders
         self._undo, self.layers = ExitStack(), list(self._layers_of(model, is_draft))
         for layer in self.layers:
             layer.watch(self._undo)
@@ -223,10 +222,9 @@ class Load:
             may_get_nothing = layer.is_optional or self.may_be_partial
             if layer.is_finished or (layer.method and may_get_nothing and not layer.has_begun):
                 continue
-            if layer.method or not self.is_planned:
-                begun = (name for name in layer.parameters if layer.arrived[name])
-                needed = filter(_is_needed_to_repack, layer.parameters if layer.method else ())
-                yield from layer.lacking(dict.fromkeys([*needed, *begun]))
+            begun = (name for name in layer.parameters if layer.arrived[name])
+            needed = filter(_is_needed_to_repack, layer.parameters if layer.method else ())
+            yield from layer.lacking(dict.fromkeys([*needed, *begun]))
 
     def _layers_of(self, model: torch.nn.Module, is_draft: bool) -> Iterator[LayerLoad]:
         modules = dict(model.named_modules())

@@ -34,7 +34,6 @@ class WeightStream:
         self.is_draft = DRAFT in towers and LANGUAGE not in towers
         # Not every model's loader passes over the draft layers by itself.
         self._drops_drafts = DRAFT not in towers and source.draft_model is None
-        self._is_planned = False
 
         experts = {layer: c for layer, c in claims.items() if isinstance(c, ExpertsClaim)}
         self._experts: dict[Place, list[ExpertsClaim]] = defaultdict(list)
@@ -61,8 +60,6 @@ class WeightStream:
             for stored_name, stored in weights:
                 if stored_name in self._strays:
                     continue
-                self._is_planned |= stored.is_meta  # and the plan holds for every later update
-                load.is_planned = self._is_planned
                 for name, tensor in self._convert(stored_name, stored, load):
                     load.names.append(name)
                     for pattern, replacement in self._renames.items():
@@ -79,7 +76,7 @@ class WeightStream:
         if suffix == _ROUTING_BIAS and len(self._experts[place]) == 1:
             self._copy_routing_bias(self._routed[place], tensor, load)
         claims = self._experts[place]
-        is_read = expert_stream.reads(claims) if found else self._dense.reads(module, suffix)
+        is_read = expert_stream.reads(claims) if found else self._dense.must_see(module, suffix)
         if tensor.is_meta and is_read:
             # vLLM plans a transfer, and would repeat plain copies without us. It sends whole
             # whatever is copied to a tensor that is not the model's.

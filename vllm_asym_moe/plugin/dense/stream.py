@@ -52,9 +52,14 @@ class DenseStream:
             n: checkpoint.exact_spec(m) for n, m in wanted.items() if checkpoint and m.spec
         }
         reasons = {name: c.unpack_reason for c in claims.values() for name in c.modules}
+        self._beside_unpacked = {name for name in reasons if reasons[name]}
         self._announce({name: reasons.get(name) for name in sorted(self._unpacked)})
 
-    def reads(self, module: str, suffix: str) -> bool:
+    def must_see(self, module: str, suffix: str) -> bool:
+        """The other parts of an unpacked weight's layer too, so that all of them are counted."""
+        return self._reads(module, suffix) or (suffix == WEIGHT and module in self._beside_unpacked)
+
+    def _reads(self, module: str, suffix: str) -> bool:
         """Whether the tensor is a quantized weight's that we check. Others pass untouched."""
         if (scheme := self._scheme_of(module)) is None:
             return False
@@ -68,7 +73,7 @@ class DenseStream:
         stored, scheme = self._modules.get(module), self._scheme_of(module)
         if stored and not stored.scheme and suffix == self._source.quant_config.format.codes:
             raise AsymMoEError(f"{name} is quantized, and the running model's weight is not")
-        if scheme is None or not self.reads(module, suffix):
+        if scheme is None or not self._reads(module, suffix):
             yield name, tensor
         elif suffix == BIAS:  # AutoGPTQ gives every weight one
             if tensor.any():
