@@ -314,3 +314,49 @@ def missing_private_name() -> str | None:
     if find_spec(_DIRECT) and not import_module(_DIRECT).direct_reload_active(begun):
         return "_direct_reload_begun"
     return None
+
+
+# LoRA.
+INTERLEAVES_ADAPTERS = (0, 36)  # vLLM's own experts do, for gpt-oss, from a stack of gate and of up
+# Layers that get a LoRA wrapper, and whose weight their model on ROCm reads itself: TYPE.LAYER.
+READ_DIRECTLY = re.compile(
+    r"(gpt_oss|muse_spark|param2)\w*\.(gate|router)|alice\w*\.res_proj|hy_v4\w*\.hc_fn"
+    r"|deepseek_v4\w*\.(fused_wkv_wgate|fused_wqa_wkv|wo_a|wo_b)"
+)
+
+
+def set_adapter_reader(worker: Any, read: Callable[[Any], Any]) -> bool:
+    """Whether it had one to replace."""
+    worker._load_adapter = read
+    return hasattr(type(worker), "_load_adapter")
+
+
+def adapter_in_request(request: Any) -> tuple[Any, Any] | None:
+    """The config and the tensors. From 0.36, a trainer in the worker may hand them over."""
+    tensors = getattr(request, "_lora_tensors", None)
+    return (request._peft_config, tensors) if tensors else None
+
+
+def check_classifier(manager: Any, adapter: Any) -> None:
+    manager._validate_classification_head_lora(adapter)
+
+
+def add_adapters(wrapper: Any, x: Any, output: Any) -> Any:
+    return wrapper._apply_lora_to_output(x, output)
+
+
+def fuses_router(runner: Any) -> bool:
+    return runner._fse_fuse_gate
+
+
+def adapts_absorbed_weight(kv_b_proj: Any) -> bool:
+    return hasattr(kv_b_proj, "apply_mla_absorbed_kv_b_lora")
+
+
+def rename_mapper(mapper: Any) -> Any:
+    return (getattr(mapper, "get_rename_mapper", None) or mapper.get_unstacked_mapper)()
+
+
+def keeps_unread_answers(vllm_config: Any) -> bool:
+    """After one worker's error, the engine takes another's for the answer to its next call."""
+    return release() < (0, 36) and vllm_config.parallel_config.distributed_executor_backend == "mp"

@@ -13,10 +13,8 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
-from vllm.config import get_current_vllm_config_or_none
 
-from vllm_asym_moe.plugin import compat
-from vllm_asym_moe.plugin.adapter_names import map_adapter_names
+from vllm_asym_moe.plugin import compat, lora
 from vllm_asym_moe.plugin.claims import claim_of
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import Load
@@ -84,8 +82,8 @@ class ModelLoader:
             self._stream = stream = WeightStream(model)
         self._path = stream.source.path
         compat.mend_expert_mapping(model)
-        if (config := get_current_vllm_config_or_none()) and config.lora_config:
-            map_adapter_names(model, stream.source.towers, config)
+        if stream.source.lora:
+            lora.install(model, stream.source.towers)
         return stream
 
     def _begin(self, model: Any, stream: WeightStream, is_update: bool) -> Load:
