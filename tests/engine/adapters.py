@@ -42,12 +42,11 @@ def save_and_merge(folder, model, pattern, rank, alpha):
     return model
 
 
-def save_and_merge_with_peft(folder, model):
-    """For attention and the experts, which PEFT adapts as stacked parameters."""
+def save_and_merge_with_peft(folder, model, **options):
+    """By default for every linear layer, the router, and the experts, which it adapts as stacks."""
     from peft import LoraConfig, get_peft_model
 
-    parameters = ["experts.gate_up_proj", "experts.down_proj"]
-    config = LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj"], target_parameters=parameters)
+    config = LoraConfig(r=4, lora_alpha=8, **{"target_modules": "all-linear"} | options)
     adapted, generator = get_peft_model(model, config), torch.Generator().manual_seed(0)
     for name, factor in adapted.named_parameters():
         if "lora_" in name:

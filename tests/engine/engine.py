@@ -115,8 +115,13 @@ def main(exchange, model, *flags):
     """Replace the requests in the file `exchange` by the server's responses."""
 
     def send(one):
+        refused = one.pop("refused", False)
         try:
             return request(port, **one)
+        except SystemExit as error:
+            if refused:
+                return str(error)
+            raise
         except json.JSONDecodeError as error:  # /metrics answers in text, and /sleep may not at all
             return error.doc
 

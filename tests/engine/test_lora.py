@@ -51,18 +51,30 @@ def batch(*names):
     ]
 
 
+def load(folder):
+    body = {"lora_name": folder.name, "lora_path": str(folder)}
+    return {"path": "/v1/load_lora_adapter", "body": body}
+
+
+def answer_to(body, response):
+    if not body["echo"]:
+        reported, prompt = response["choices"][0]["logprobs"], body["prompt"]
+        reported["tokens"][:0] = map(str, prompt)
+        reported["top_logprobs"][:0] = [{}] * len(prompt)
+    return Completion.from_response(response)
+
+
 def assert_answers(model, references, rounds, *flags, dtype="float32", **variables):
-    """Each answer is that of its adapter's merged model. Returns the server's metrics."""
+    """Each answer is that of its adapter's merged model. Returns the responses, metrics last."""
     flags = [*flags, "--dtype", dtype, "--enable-lora", "--max-loras", "2", "--enforce-eager"]
     flags += ["--served-model-name", "base"]
     environment = {"TRITON_INTERPRET": "1"} | variables
-    (*responses, (metrics,)), log = converse(
-        model, flags, [*rounds, [{"path": "/metrics"}]], environment
-    )
+    rounds = [*rounds, [{"path": "/metrics"}]]
+    responses, log = converse(model, flags, rounds, environment)
     print(log)
     assert re.search("asym_moe is on: .*" + ("torch" if dtype == "float32" else "Triton"), log)
     answers = [
-        (request["body"]["model"], Completion.from_response(response))
+        (request["body"]["model"], answer_to(request["body"], response))
         for pair in zip(rounds, responses, strict=True)
         for request, response in zip(*pair, strict=True)
         if request["path"] == "/v1/completions"
@@ -74,36 +86,38 @@ def assert_answers(model, references, rounds, *flags, dtype="float32", **variabl
         print(f"{name}: {own:.1e} from its own weights, {min(gaps.values()):.1e} from any others")
         assert own < TOLERANCE[dtype]
         assert min(gaps.values()) > 0.1  # the control: the base model's, or another adapter's
-    return metrics
+    return responses
 
 
 def assert_adapts(model, scratch, names, rounds, *flags, start_on=None, **options):
-    """The server starts with those of ADAPTERS that are in `names`."""
+    """The server starts with `names`: those of ADAPTERS, or "peft" for PEFT's all-linear."""
     base = load_reference(model)
     references = {"base": base} | {
         name: save_and_merge(scratch / name, copy.deepcopy(base), *adapter)
         for name, adapter in ADAPTERS.items()
     }
+    rules = {"use_rslora": True, "alpha_pattern": {"gate.weight": 16}}
+    references["peft"] = save_and_merge_with_peft(scratch / "peft", copy.deepcopy(base), **rules)
     flags += ("--lora-modules", *(f"{name}={scratch / name}" for name in names))
     return assert_answers(start_on or model, references, rounds, *flags, **options)
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=release)])
 def test_adapters_that_come_and_go_on_padded_shards(qwen2, tmp_path, dtype):
+    save_and_merge(tmp_path / "dora", load_reference(qwen2), *ADAPTERS["attention"])
+    config = tmp_path / "dora/adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_dora": True}))
     rounds = [
         batch("base", "all", "experts"),
         [{"path": "/v1/unload_lora_adapter", "body": {"lora_name": "all"}}],
-        [
-            {
-                "path": "/v1/load_lora_adapter",
-                "body": {"lora_name": n, "lora_path": f"{tmp_path}/{n}"},
-            }
-            for n in ("late", "attention")
-        ],
-        batch("late", "attention"),
+        [load(tmp_path / "dora") | {"refused": True}],
+        [load(tmp_path / "peft"), load(tmp_path / "attention")],
+        batch("peft", "attention"),
     ]
     options = {"dtype": dtype, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    metrics = assert_adapts(qwen2, tmp_path, ["all", "experts"], rounds, *TWO_RANKS, **options)
+    responses = assert_adapts(qwen2, tmp_path, ["all", "experts"], rounds, *TWO_RANKS, **options)
+    (refusal,), (metrics,) = responses[2], responses[-1]
+    assert "the LoRA adapter 'dora' is refused: with 'use_dora'" in refusal
     assert re.search(r'running_lora_adapters="\w+,\w+"', metrics), "no batch had two adapters"
 
 
@@ -112,17 +126,17 @@ def test_adapters_that_come_and_go_on_padded_shards(qwen2, tmp_path, dtype):
 def test_other_ways_to_split_an_adapter(qwen2, tmp_path, option):
     if option == "--fully-sharded-loras" and compat.release() == (0, 27):
         pytest.skip("this vLLM's LoRA kernel multiplies in bf16, which the interpreter cannot")
-    rounds = [batch("base", "experts", "late")]
-    assert_adapts(qwen2, tmp_path, ["experts", "late"], rounds, *TWO_RANKS, option)
+    rounds = [batch("base", "peft", "late")]
+    assert_adapts(qwen2, tmp_path, ["peft", "late"], rounds, *TWO_RANKS, option)
 
 
 @release
 @pytest.mark.skipif(compat.release() < compat.DATA_PARALLEL_LORA, reason="the load stops")
 @pytest.mark.parametrize("flags", [[], ["--enable-expert-parallel"]])
 def test_data_parallel(qwen2, tmp_path, flags):
-    rounds = [batch("experts"), batch("base", "experts", "late")]  # at first, one rank is idle
+    rounds = [batch("peft"), batch("base", "peft", "late")]  # at first, one rank is idle
     flags = [*flags, "--data-parallel-size", "2"]
-    assert_adapts(qwen2, tmp_path, ["experts", "late"], rounds, *flags)
+    assert_adapts(qwen2, tmp_path, ["peft", "late"], rounds, *flags)
 
 
 @release
@@ -148,11 +162,37 @@ def test_a_reload_under_an_adapter(qwen2, tmp_path):
 
 
 @release
-def test_an_adapter_by_peft_for_a_block_that_vllm_names_otherwise(tmp_path):
-    sizes = {"num_hidden_layers": 1, "num_local_experts": 4, "intermediate_size": 192}
+def test_a_block_that_vllm_names_otherwise_with_unequal_numbers_of_experts(tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 5, "intermediate_size": 192}
     model = save_model(tmp_path / "model", "mixtral", **sizes)
     base = load_reference(quantize_in_place(model, scheme(EXPERTS, bits=4, group_size=64)))
     merged = save_and_merge_with_peft(tmp_path / "peft", copy.deepcopy(base))
     module = {"name": "peft", "path": str(tmp_path / "peft"), "is_3d_lora_weight": True}
-    flags = ["--enable-mixed-moe-lora-format", "--lora-modules", json.dumps(module), *TWO_RANKS]
+    flags = ["--enable-mixed-moe-lora-format", "--lora-modules", json.dumps(module)]
+    flags += [*TWO_RANKS, "--enable-expert-parallel"]
     assert_answers(model, {"base": base, "peft": merged}, [batch("base", "peft")], *flags)
+
+
+@release
+def test_a_router_that_older_releases_build_as_a_plain_linear_layer(tmp_path):
+    sizes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "moe_intermediate_size": 64}
+    counts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    model = save_model(tmp_path / "model", "glm4_moe", head_dim=32, **sizes, **counts)
+    quantize_in_place(model, scheme(EXPERTS, bits=4, group_size=64))
+    assert_adapts(model, tmp_path, ["peft"], [batch("base", "peft")])
+
+
+@release
+def test_the_embedding_and_a_quantized_head(tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 4, "intermediate_size": 128}
+    model = save_model(tmp_path / "model", "mixtral", **sizes)
+    quantize_in_place(model, *(scheme(each, 4, 64) for each in (EXPERTS, "lm_head")))
+    config = json.loads((model / "config.json").read_text())
+    config["quantization_config"]["ignore"] = []
+    (model / "config.json").write_text(json.dumps(config))
+    base, tables = load_reference(model), ["lm_head", "embed_tokens"]
+    merged = save_and_merge_with_peft(tmp_path / "peft", copy.deepcopy(base), target_modules=tables)
+    flags = ["--lora-modules", f"peft={tmp_path / 'peft'}", "--lora-target-modules", *tables]
+    # With an adapter for the head, vLLM 0.36 gives no log-probabilities for the prompt.
+    requests = [each | {"body": each["body"] | {"echo": False}} for each in batch("base", "peft")]
+    assert_answers(model, {"base": base, "peft": merged}, [requests], *flags)

@@ -26,7 +26,7 @@ class HostPunicaWrapper(PunicaWrapperCPU):
         super().update_metadata(*args, **kwargs)
         self._triton.update_metadata(*args, **kwargs)
 
-    def add_lora_logits(self, y, x, lora_a, lora_b, *_, **__):
+    def add_lora_logits(self, y, x, lora_a, lora_b, *args, **kwargs):
         """vLLM 0.27's form fails on a prompt's logits, which outnumber the requests."""
         if lora_b.any():
-            raise NotImplementedError("The CPU host has no LoRA on the output head.")
+            super().add_lora_logits(y, x, lora_a, lora_b, *args, **kwargs)
