@@ -34,7 +34,17 @@ def without_pinned_memory(put):
 class LoraServer:
     """`split` is "tensor", "expert" or "pipeline". `lora` are LoRAConfig's keywords."""
 
-    def __init__(self, twins, folder, rank=0, size=1, split="tensor", load_format="auto", **lora):
+    def __init__(
+        self,
+        twins,
+        folder,
+        rank=0,
+        size=1,
+        split="tensor",
+        load_format="auto",
+        flag="asym_moe",
+        **lora,
+    ):
         self.twins, self.folder, self._numbers = twins, folder, count(2)
         self.rank, self.size, self.split = rank, size, split
         across, kind = (["_PP"], "pipeline") if split == "pipeline" else (["_TP", "_EP"], "tensor")
@@ -45,7 +55,7 @@ class LoraServer:
         }
         config = LoRAConfig(lora_dtype=torch.float32, max_loras=2, **lora)
         saved = twins.save(folder / "model")
-        self.model = Model(saved, "asym_moe", load_format, lora_config=config, **self._options)
+        self.model = Model(saved, flag, load_format, lora_config=config, **self._options)
         module, vllm_config = self.model.module, self.model.vllm_config
         with self.running():
             device = torch.device("cpu")

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -26,6 +27,7 @@ from tests.plugin.test_families import ROUTERS, USUAL
 from tests.plugin.test_lora_merge import EXPERTS, ONE_LAYER, STACKS, qwen2, qwen3, serve
 from tests.plugin.tuning import Tuned
 from tests.plugin.twins import compress
+from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.moe import method
 
@@ -305,10 +307,27 @@ def test_a_vllm_that_has_renamed_its_reader_does_not_start(tmp_path, monkeypatch
         serve(qwen3, tmp_path)
 
 
+def test_without_the_flag_an_operator_may_pick_an_adapters_modules(tmp_path, log):
+    server, config = serve(qwen3, tmp_path, flag=None, target_modules=["o_proj"])
+    server.use(tuned := Tuned(config, target_modules=["q_proj", "o_proj"]))
+    for name, change in tuned.changes.items():
+        layer = name.removesuffix(".weight")
+        if layer.endswith("o_proj"):
+            assert_close(server._weight(layer), server.twins.plain[name] + change)
+    assert re.search(r"leaves out this adapter's \S+\.q_proj", log()[-1])
+
+
 def test_a_server_that_started_on_dummy_weights(tmp_path):
     twins = compress(qwen3(), skip=USUAL)
     server = LoraServer(twins, tmp_path, load_format="dummy")
-    with pytest.raises(AsymMoEError, match="without --load-format dummy"):
-        server.model.module.load_weights(twins.packed.items())
-    with pytest.raises(AsymMoEError, match="without --load-format dummy"):
-        server.use(Tuned(twins.config, merge=False, target_modules=["q_proj"]))
+    server.use(tuned := Tuned(twins.config, **EXPERTS))
+    if compat.release() >= (0, 36):  # older releases cannot reload experts that have adapters
+        with server.running():
+            server.model.reload(twins.packed)
+        server.use(tuned)
+        server.assert_merged(tuned.changes)
+    assert_refused(
+        server,
+        Tuned(twins.config, merge=False, target_modules=["q_proj"], use_dora=True),
+        "use_dora",
+    )

@@ -19,7 +19,6 @@ from vllm_asym_moe.tools.bench.baselines import installed_vllm
 from vllm_asym_moe.tools.bench.dense_cases import DenseShard
 from vllm_asym_moe.tools.bench.workload import shards, workload_of
 from vllm_asym_moe.tools.layer_shape import LayerShape
-from vllm_asym_moe.tools.vllm_layers.building import worker
 from vllm_asym_moe.tools.vllm_layers.importing import VllmNotFoundError, import_vllm
 
 pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("platform")]

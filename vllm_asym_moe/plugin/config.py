@@ -167,7 +167,7 @@ class AsymMoEConfig(CompressedTensorsConfig):
 
     @cached_property
     def source(self) -> Source:
-        return open_source(self._origin, self._stored, get_current_vllm_config())
+        return open_source(self._origin, self._stored, self.is_asked_for, get_current_vllm_config())
 
     @cached_property
     def matcher(self) -> Matcher | None:

@@ -32,7 +32,8 @@ def watch_models(config_class: type) -> None:
             return
         # The Transformers back end puts vLLM's layers into a child that it has registered already.
         if isinstance(vars(parent).get("quant_config"), config_class) or _has_claims(child):
-            parent.load_weights = ModelLoader(parent)
+            parent.load_weights = loader = ModelLoader(parent)
+            parent.eval = loader.eval
 
     if name := compat.missing_private_name():
         raise AsymMoEError(f"this vLLM has no {name}, which the plugin needs. Use a tested release")
@@ -73,17 +74,24 @@ class ModelLoader:
                 load.close(sorted(left_out))
         return loaded
 
+    def eval(self) -> torch.nn.Module:
+        """vLLM ends each load with this call. With dummy weights, it is the first that we see."""
+        model: Any = self._model()
+        if self._stream is None and _has_claims(model):
+            self._take_over(model)
+        return type(model).eval(model)
+
     def _take_over(self, model: Any) -> WeightStream:
         # Models are nested. The outermost is called first, and only it sees the whole names.
         for inner in model.modules():
             if inner is not model and isinstance(vars(inner).get("load_weights"), ModelLoader):
-                del inner.load_weights
+                del inner.load_weights, inner.eval
         with reported():
             self._stream = stream = WeightStream(model)
         self._path = stream.source.path
         compat.mend_expert_mapping(model)
         if stream.source.lora:
-            lora.install(model, stream.source.towers)
+            lora.install(model, stream.source)
         return stream
 
     def _begin(self, model: Any, stream: WeightStream, is_update: bool) -> Load:

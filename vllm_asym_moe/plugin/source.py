@@ -49,6 +49,7 @@ class Source:
     dtype: torch.dtype
     load_format: str
     lora: bool
+    is_asked_for: bool  # by the flag
     model: str | None  # as the server was started
     draft_model: str | None  # where speculative decoding takes its weights from
     model_config: Any  # vLLM's, for these files. A reload points it at the new ones
@@ -91,7 +92,9 @@ class Source:
             )
 
 
-def open_source(origin: Origin | None, quant_config: QuantConfig, vllm_config: Any) -> Source:
+def open_source(
+    origin: Origin | None, quant_config: QuantConfig, is_asked_for: bool, vllm_config: Any
+) -> Source:
     """Raises AsymMoEError for whatever the headers show to be wrong."""
     load_format, served = vllm_config.load_config.load_format, vllm_config.model_config
     if load_format in PRESHARDED:
@@ -124,6 +127,7 @@ def open_source(origin: Origin | None, quant_config: QuantConfig, vllm_config: A
         dtype=served.dtype if served else torch.get_default_dtype(),
         load_format=load_format,
         lora=vllm_config.lora_config is not None,
+        is_asked_for=is_asked_for,
         model=origin.model if origin else None,
         draft_model=draft.model if draft else None,
         model_config=own,

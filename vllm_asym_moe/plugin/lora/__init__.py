@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from vllm_asym_moe.checkpoint.names import Towers
+from vllm_asym_moe.plugin.source import Source
 
 
-def install(model: torch.nn.Module, towers: Towers) -> None:
+def install(model: torch.nn.Module, source: Source) -> None:
     """For the outermost model, once it is built and before vLLM gives it LoRA layers."""
     from vllm_asym_moe.plugin.lora import hooks, layers, targets  # they import vLLM's LoRA kernels
 
     def on_wrapped(manager: Any) -> None:
         layers.mend(manager)
-        hooks.load_adapters_with(targets.Targets(manager, towers).load, manager)
+        hooks.load_adapters_with(targets.Targets(manager, source).load, manager)
 
     hooks.when_wrapped(model, on_wrapped)

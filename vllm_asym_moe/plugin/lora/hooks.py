@@ -22,7 +22,6 @@ from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
 
 _UNHOOKED = "this vLLM sets up LoRA in a way that the plugin does not know. Serve without LoRA"
-_TOO_LATE = "LoRA needs the model's weights at start. Serve without --load-format dummy"
 
 
 class CheckedLoRAModel(LoRAModel):
@@ -37,10 +36,8 @@ def when_wrapped(model: Any, then: Callable[[Any], None]) -> None:
     """
     if not supports_lora(model):
         return
-    if _is_wrapped(model):  # graphs may have been captured, and adapters misread
-        model.lora_manager.remove_all_adapters()
-        _admit_only_checked(model.lora_manager, _TOO_LATE)
-        raise AsymMoEError(_TOO_LATE)
+    if _is_wrapped(model):
+        raise AsymMoEError(_UNHOOKED)
     model.is_3d_moe_weight = False  # a stack for gate and one for up can hold every layout
     own_class, tables, stand_ins = type(model), model.embedding_modules, []
 
@@ -83,7 +80,7 @@ def load_adapters_with(load: Callable[[Any], CheckedLoRAModel], manager: Any) ->
     worker = next((each for each in _callers() if isinstance(each, WorkerLoRAManager)), None)
     if worker is None or not compat.set_adapter_reader(worker, load):
         raise AsymMoEError(_UNHOOKED)
-    _admit_only_checked(manager, _UNHOOKED)
+    _admit_only_checked(manager)
     runner = next((e for e in _callers() if getattr(e, "lora_manager", None) is worker), None)
     if runner and compat.keeps_unread_answers(runner.vllm_config):
         runner.add_lora = partial(_add_on_all_ranks, worker)
@@ -95,7 +92,7 @@ def _is_wrapped(model: Any) -> bool:
     return any(isinstance(each.base_layer, LinearBase | MoERunner) for each in wrappers)
 
 
-def _admit_only_checked(manager: Any, reason: str) -> None:
+def _admit_only_checked(manager: Any) -> None:
     """And the adapters of zeros with which vLLM warms up."""
     add = manager.add_adapter
 
@@ -104,7 +101,7 @@ def _admit_only_checked(manager: Any, reason: str) -> None:
         factors = (b for each in held for b in (each if isinstance(each, list) else [each]))
         if isinstance(adapter, CheckedLoRAModel) or all(b is None or not b.any() for b in factors):
             return add(adapter)
-        raise AsymMoEError(reason)
+        raise AsymMoEError(_UNHOOKED)
 
     manager.add_adapter = add_adapter
 

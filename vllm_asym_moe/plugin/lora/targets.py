@@ -12,7 +12,8 @@ from vllm.lora.lora_weights import LoRALayerWeights, PackedLoRALayerWeights
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
-from vllm_asym_moe.checkpoint.names import DRAFT, ENCODER, LANGUAGE, Towers, split_at_layer
+from vllm_asym_moe.checkpoint.names import DRAFT, ENCODER, LANGUAGE, split_at_layer
+from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.lora.adapter import CLASSIFIERS, Adapter, read
@@ -20,6 +21,7 @@ from vllm_asym_moe.plugin.lora.dense import DenseTarget
 from vllm_asym_moe.plugin.lora.experts import EXPERTS, ExpertsTarget
 from vllm_asym_moe.plugin.lora.hooks import CheckedLoRAModel
 from vllm_asym_moe.plugin.lora.layers import ignores_adapters
+from vllm_asym_moe.plugin.source import Source
 
 _EMBEDDING, _HEAD = "embed_tokens", "lm_head"
 _TABLES = {
@@ -38,8 +40,10 @@ _SYNONYMS = {
 class Targets:
     """The layers that vLLM's manager of adapters has wrapped."""
 
-    def __init__(self, manager: Any, towers: Towers) -> None:
-        self._manager, self._towers = manager, towers
+    def __init__(self, manager: Any, source: Source) -> None:
+        self._manager, self._towers = manager, source.towers
+        # Without our flag, --lora-target-modules picks from an adapter, as vLLM documents.
+        self._may_pick = not source.is_asked_for and manager.lora_config.target_modules is not None
         self._config = manager.model.config.get_text_config()
         configs = (self._config, manager.model.config)
         self._is_tied = any(getattr(each, "tie_word_embeddings", False) for each in configs)
@@ -54,7 +58,7 @@ class Targets:
                 self._targets[name] = ExpertsTarget(wrapper, self._config.model_type)
                 self._add(name, name, name)
             else:
-                is_language = towers.place_of(name).tower == LANGUAGE
+                is_language = source.towers.place_of(name).tower == LANGUAGE
                 target = DenseTarget(manager, name, rotary if is_language else None)
                 self._targets[name] = target
                 for part in target.spans:
@@ -96,6 +100,7 @@ class Targets:
     def _weights(self, adapter: Adapter) -> dict[str, Any]:
         """Under the wrapped layers' own names, so vLLM finds nothing to fuse or to scale."""
         layers: dict[str, dict[str, str]] = defaultdict(dict)
+        left_out = []
         for module, stored in adapter.modules.items():
             experts = EXPERTS.fullmatch(module)
             name = self._renamed(experts[1] if experts else module)
@@ -103,10 +108,18 @@ class Targets:
             layer, part = next(iter(found)) if len(found) == 1 else (None, "")
             if layer and not (reason := self._refusal(layer)):
                 layers[layer][module] = part
+            elif layer is None and self._may_pick:
+                left_out.append(module)
             # Training on text leaves an image encoder's B at zero, and so the merge leaves it out.
             elif not self._is_absent(name) and stored.b.any():
                 reason = reason if layer else self._why_unwrapped(name)
                 raise AsymMoEError(f"vLLM would leave out {module!r}. {reason}")
+        if left_out:
+            logger.warning(
+                "--lora-target-modules leaves out this adapter's %s and %d more",
+                left_out[0],
+                len(left_out) - 1,
+            )
         factors = {name: self._targets[name].factors(adapter, own) for name, own in layers.items()}
         nothing = torch.zeros(1, 1)  # vLLM wants some, also on a pipeline stage that has none
         return {
