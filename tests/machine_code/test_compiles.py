@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from packaging.version import Version
 from testing.absent_gpu import absent_gpu
 from testing.machine_code import hot_loop
 from testing.machine_code.figures import compile_layer, gemms
+from tests.kernels.layer import mapped
+from tests.kernels.lora import LoraLayer
 from tests.machine_code.cases import combinations
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
@@ -134,14 +137,42 @@ def test_no_token_count_compiles_after_the_self_check():
 
 
 @pytest.mark.usefixtures("trusting_selfcheck")
-def test_no_token_count_compiles_a_dense_layer_after_the_self_check():
-    shape = replace(SMALL, experts=1, bits=8)
-    matrix = pack_linear(random_weight(shape, 256, 128, torch.Generator()))
-    with absent_gpu("gfx1201") as checked:
+@pytest.mark.parametrize(
+    ("arch", "form", "rows", "columns"),
+    [
+        ("gfx1201", {"bits": 8}, 256, 128),
+        # Large enough that the split of K changes with the token count.
+        pytest.param("gfx1201", {"dtype": torch.bfloat16}, 2048, 4096, marks=pytest.mark.release),
+        pytest.param("gfx90a", {"dtype": torch.float16}, 2048, 4096, marks=pytest.mark.release),
+    ],
+)
+def test_no_token_count_compiles_a_dense_layer_after_the_self_check(arch, form, rows, columns):
+    shape = replace(SMALL, experts=1, **form)
+    matrix = pack_linear(random_weight(shape, rows, columns, torch.Generator()))
+    with absent_gpu(arch) as checked:
         plan = selfcheck.check_linear(matrix, dtype=shape.dtype, backend="triton")
-    with absent_gpu("gfx1201") as served:
+    with absent_gpu(arch) as served:
         for tokens in TOKEN_COUNTS:
-            linear(torch.empty(tokens, 128, dtype=shape.dtype), matrix, backend="triton", plan=plan)
+            x = torch.empty(tokens, columns, dtype=shape.dtype)
+            linear(x, matrix, backend="triton", plan=plan)
+    assert kernels(served) == kernels(checked)
+
+
+@pytest.mark.release
+@pytest.mark.usefixtures("trusting_selfcheck")
+@pytest.mark.parametrize(("arch", "orders"), [("gfx1201", 1), ("gfx90a", 0), ("gfx90a", 2)])
+def test_nor_with_an_adapter_an_expert_map_or_reordering(arch, orders):
+    layer = LoraLayer(replace(SMALL, experts=3, dtype=torch.float16), orders=orders)
+    options = {"expert_map": mapped(layer.inputs(1)[2])[1], "backend": "triton"}
+    with absent_gpu(arch) as checked:
+        plan = selfcheck.check_experts(
+            layer.experts, dtype=torch.float16, top_k=2, lora=True, **options
+        )
+    with absent_gpu(arch) as served:
+        for tokens, adapted in product(TOKEN_COUNTS[:-3], (False, True)):
+            x, *routing = layer.inputs(tokens)
+            adapter = layer.adapter(x, *routing) if adapted else None
+            fused_moe(x, layer.experts, *routing, plan=plan, adapter=adapter, **options)
     assert kernels(served) == kernels(checked)
 
 
