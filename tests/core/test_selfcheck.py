@@ -144,5 +144,19 @@ def test_a_dense_layer_is_checked_too():
         assert selfcheck.check_linear(matrix, **options).variant == "amd"
 
 
+@pytest.mark.parametrize("factor", [1, 0], ids=["live", "dead"])
+def test_a_dense_layer_finds_its_fallback_again(factor):
+    def refuse_amd(launch):
+        assert launch.arguments.get("VARIANT") != "amd"
+        execute(launch)
+
+    weight = quantized(1, 64, 64, bits=8)[0]
+    weight.scale.mul_(factor)
+    matrix = pack_linear(weight)
+    with absent_gpu("gfx1201", refuse_amd):
+        selfcheck.check_linear(matrix, dtype=torch.float16, backend="triton")
+    assert selfcheck.linear_plan(matrix.layout, torch.float16).variant == "portable"
+
+
 def test_the_torch_path_needs_no_check():
     assert selfcheck.check_experts(EXPERTS, dtype=torch.float16, top_k=2) is None

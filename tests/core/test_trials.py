@@ -80,7 +80,7 @@ def test_only_the_right_kernel_passes(check, size, bias):
         with pytest.raises(KernelCheckError, match="disagrees"):
             check(layer, fault)
     assert check(layer).variant == "amd"
-    assert bias or all(selfcheck._checked.values())
+    assert bias or all(each.conclusive for each in selfcheck._checked.values())
 
 
 @pytest.mark.parametrize(("dtype", "factor"), DENSE_SIZES, ids=str)
@@ -98,7 +98,8 @@ def test_only_the_right_dense_kernel_passes(monkeypatch, dtype, factor):
     for fault in FAULTS.values():
         with pytest.raises(KernelCheckError, match="disagrees"):
             check(fault)
-    assert [check(1.0)] == list(selfcheck._checked.values())
+    assert check(1.0).variant == "amd"
+    assert [each.conclusive for each in selfcheck._checked.values()] == [True]
 
 
 @pytest.mark.parametrize("bias", [False, True])

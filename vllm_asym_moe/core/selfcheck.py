@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +18,7 @@ from vllm_asym_moe.core.arguments import uses_triton
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.bounds import Rounding
 from vllm_asym_moe.core.launch_log import LaunchLog
-from vllm_asym_moe.core.layout import PackedExperts, PackedMatrix
+from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.moe import fused_moe
@@ -30,7 +30,14 @@ from vllm_asym_moe.core.trial import ExpertTrials, Trial, linear_trial
 
 _Run = Callable[[Trial, Plan], torch.Tensor]
 
-_checked: dict[Hashable, Plan | None] = {}  # None: it passed, but on weights that show too little
+
+class _Verdict(NamedTuple):
+    plan: Plan
+    setting: Hashable  # the card, and what else the kernels were compiled for
+    conclusive: bool  # else the weights showed too little, and the next such layer is checked too
+
+
+_checked: dict[Hashable, _Verdict] = {}
 
 
 class KernelCheckError(RuntimeError):
@@ -73,7 +80,7 @@ def check_experts(
     form = (*matrices, experts.layout.gated, function, map_dtype, order, lead)
     trials = ExpertTrials(experts, Rounding(dtype, gpu), top_k, function, expert_map)
     kinds = [trials, replace(trials, lora=True)] if lora else [trials]
-    return _checked_plan(gpu, problem, device, form, kinds, run)
+    return _checked_plan((problem, form), gpu, problem, device, form, kinds, run)
 
 
 def check_linear(
@@ -89,7 +96,13 @@ def check_linear(
 
     gpu, problem = replace(current_gpu(), portable=portable), Problem.of_linear(matrix, dtype)
     trials = partial(linear_trial, matrix, Rounding(dtype, gpu))
-    return _checked_plan(gpu, problem, device, _form(matrix), [trials], run)
+    return _checked_plan((matrix.layout, dtype), gpu, problem, device, _form(matrix), [trials], run)
+
+
+def linear_plan(layout: MatrixLayout, dtype: torch.dtype) -> Plan | None:
+    """What `check_linear` last gave for such a matrix. A torch operator cannot take a plan."""
+    verdict = _checked.get((layout, dtype))
+    return verdict.plan if verdict else None
 
 
 def first_working_plan(
@@ -120,6 +133,7 @@ def _form(matrix: PackedMatrix) -> Hashable:
 
 
 def _checked_plan(
+    key: Hashable,
     gpu: Gpu,
     problem: Problem,
     device: torch.device,
@@ -127,10 +141,12 @@ def _checked_plan(
     kinds: Sequence[Callable[[int], Trial]],
     run: _Run,
 ) -> Plan:
-    key = (gpu, device, problem, form)
-    if known := _checked.get(key):
-        return known
-    log = LaunchLog(gpu.arch, device, problem, logging.DEBUG if key in _checked else logging.INFO)
+    setting, level = (gpu, device, form), logging.INFO
+    if (known := _checked.get(key)) and known.setting == setting:
+        if known.conclusive:
+            return known.plan
+        level = logging.DEBUG  # these kernels have run before
+    log = LaunchLog(gpu.arch, device, problem, level)
 
     @cache
     def trials_on(tokens: int) -> list[Trial]:
@@ -157,8 +173,8 @@ def _checked_plan(
     preferred = heuristic_plan(gpu, problem) if gpu.portable else choose_plan(gpu, problem)
     plan = first_working_plan(gpu, problem, preferred, fault_of)
     log.close()
-    telling = all(each.telling for step in plan.steps for each in trials_for(step))
-    _checked[key] = plan if telling else None  # then the next layer is checked too
+    conclusive = all(each.conclusive for step in plan.steps for each in trials_for(step))
+    _checked[key] = _Verdict(plan, setting, conclusive)
     return plan
 
 

@@ -44,7 +44,7 @@ class Trial:
         return max(TOLERANCE[self.x.dtype], 2 * self.rounding)
 
     @property
-    def telling(self) -> bool:
+    def conclusive(self) -> bool:
         """Whether a kernel that passes has been shown right, for other weights too."""
         return self.bound == TOLERANCE[self.x.dtype] and self.signal >= _LEAST_SIGNAL
 
@@ -89,7 +89,7 @@ class ExpertTrials:
     def __call__(self, tokens: int) -> Trial:
         trial = self._on(self._ends, tokens)
         # Two experts of very different size may have no scale in common.
-        if not trial.telling and len(self._ends) > 1:
+        if not trial.conclusive and len(self._ends) > 1:
             trial = self._on(self._ends[:1], tokens)
         weights, ids = trial.routing
         layer = (self.experts, weights, ids, self.activation, self.expert_map, trial.adapter)
@@ -108,7 +108,7 @@ class ExpertTrials:
         """The live experts that lie farthest apart in memory."""
 
         def is_live(name: int) -> bool:
-            return self._on([name], tokens=4).telling
+            return self._on([name], tokens=4).conclusive
 
         names = sorted(self._local, key=self._local.__getitem__)
         if (first := next(filter(is_live, names), None)) is None:

@@ -47,7 +47,7 @@ class Tuned:
         return [*lines, f"Saved in {self.path}"]
 
 
-class Trials:
+class Timings:
     """Times candidates. One that is wrong once, or does not compile, takes forever from then on."""
 
     def __init__(self, workload: Workload, variant: Variant) -> None:
@@ -91,8 +91,8 @@ def tune(
     counts = [2**power for power in range(max_tokens.bit_length())]
     _check_writable(path_in(user_folder(), gpu, workload.problem).parent)
     progress("compiling", 0, len(counts))
-    trials = _working_variant(workload, untuned, counts)
-    planned = replace(gpu, portable=trials.variant == "portable")
+    timings = _working_variant(workload, untuned, counts)
+    planned = replace(gpu, portable=timings.variant == "portable")
     untuned = heuristic.heuristic_plan(planned, workload.problem)
 
     options: dict[int, list[Choice]] = {}
@@ -110,24 +110,24 @@ def tune(
                         progress(f"{tokens} tokens: {tried}", done, len(counts))
                         choice = (*best[:index], tried, *best[index + 1 :])
                         options[tokens].append(choice)
-                        if trials.seconds(tokens, choice) < trials.seconds(tokens, best):
+                        if timings.seconds(tokens, choice) < timings.seconds(tokens, best):
                             best = choice
 
     progress("choosing the batch sizes at which to switch", len(counts), len(counts))
     steps, rejected = [], -1
-    while len(trials.rejected) > rejected:  # again, if a winner proved wrong at another size
-        rejected = len(trials.rejected)
-        steps = _steps(trials, options)
+    while len(timings.rejected) > rejected:  # again, if a winner proved wrong at another size
+        rejected = len(timings.rejected)
+        steps = _steps(timings, options)
     if max_tokens < MAX_TOKENS:  # larger batches were not measured, and keep the heuristic's tiles
         beyond = replace(untuned.step_for(counts[-1] + 1), min_tokens=counts[-1] + 1)
         steps += [beyond] if beyond.tiles != steps[-1].tiles else []
         steps += [step for step in untuned.steps if step.min_tokens > beyond.min_tokens]
 
-    plan = Plan(trials.variant, tuple(steps))
+    plan = Plan(timings.variant, tuple(steps))
     microseconds = {
         tokens: (
-            1e6 * trials.seconds(tokens, untuned.step_for(tokens).tiles),
-            1e6 * trials.seconds(tokens, plan.step_for(tokens).tiles),
+            1e6 * timings.seconds(tokens, untuned.step_for(tokens).tiles),
+            1e6 * timings.seconds(tokens, plan.step_for(tokens).tiles),
         )
         for tokens in counts
     }
@@ -147,18 +147,18 @@ def _check_writable(folder: Path) -> None:
         ) from error
 
 
-def _working_variant(workload: Workload, untuned: Plan, counts: list[int]) -> Trials:
-    trials: dict[Variant, Trials] = {}
+def _working_variant(workload: Workload, untuned: Plan, counts: list[int]) -> Timings:
+    timings: dict[Variant, Timings] = {}
 
     def fault_of(plan: Plan) -> str | None:
-        tried = trials[plan.variant] = Trials(workload, plan.variant)
+        tried = timings[plan.variant] = Timings(workload, plan.variant)
         for tokens in counts:
             if tried.seconds(tokens, plan.step_for(tokens).tiles) == math.inf:
                 return f"the {plan.variant} variant is wrong or does not compile at {tokens} tokens"
         return None
 
     try:
-        return trials[
+        return timings[
             first_working_plan(current_gpu(), workload.problem, untuned, fault_of).variant
         ]
     except KernelCheckError as error:
@@ -191,26 +191,26 @@ def _alternatives(gpu: Gpu, problem: Problem, start: Tiles, index: int) -> list[
     return sorted(found, key=distance)
 
 
-def _steps(trials: Trials, options: dict[int, list[Choice]]) -> list[Step]:
+def _steps(timings: Timings, options: dict[int, list[Choice]]) -> list[Step]:
     steps: list[Step] = []
     for tokens, choices in options.items():
-        times = {choice: trials.seconds(tokens, choice) for choice in choices}
+        times = {choice: timings.seconds(tokens, choice) for choice in choices}
         best = min(times, key=times.__getitem__)
         if times[best] == math.inf:
             raise KernelCheckError(f"No candidate is right at {tokens} tokens; nothing was saved.")
         if not steps:
             steps.append(Step(1, best))
-        elif trials.seconds(tokens, steps[-1].tiles) > WORTH_A_STEP * times[best]:
-            steps.append(Step(_crossover(trials, steps[-1].tiles, best, tokens), best))
+        elif timings.seconds(tokens, steps[-1].tiles) > WORTH_A_STEP * times[best]:
+            steps.append(Step(_crossover(timings, steps[-1].tiles, best, tokens), best))
     return steps
 
 
-def _crossover(trials: Trials, earlier: Choice, later: Choice, tokens: int) -> int:
+def _crossover(timings: Timings, earlier: Choice, later: Choice, tokens: int) -> int:
     """About the fewest tokens at which `later` wins. It lost at half of `tokens`."""
     low, high = tokens // 2, tokens
     while high - low > max(1, low // 8):
         middle = (low + high) // 2
-        if trials.seconds(middle, later) < trials.seconds(middle, earlier):
+        if timings.seconds(middle, later) < timings.seconds(middle, earlier):
             high = middle
         else:
             low = middle

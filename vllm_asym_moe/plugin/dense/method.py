@@ -15,8 +15,7 @@ from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix, held_bits
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.reordering import spread
-from vllm_asym_moe.core.selfcheck import KernelCheckError, check_linear
-from vllm_asym_moe.core.tiling.plan import Plan
+from vllm_asym_moe.core.selfcheck import KernelCheckError, check_linear, linear_plan
 from vllm_asym_moe.core.weight import GROUP_MULTIPLE, QuantizedWeight
 from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED, SCALE, SHAPE, ZERO_POINT
 from vllm_asym_moe.plugin import compat, support
@@ -24,8 +23,6 @@ from vllm_asym_moe.plugin.dense.convert import GROUPS
 from vllm_asym_moe.plugin.dense.staging import DenseMethod
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.parts import SUFFIXES
-
-_plans: dict[tuple[MatrixLayout, torch.dtype], Plan | None] = {}
 
 
 @torch.library.custom_op("asym_moe::linear", mutates_args=())
@@ -43,7 +40,7 @@ def linear_op(
     """Opaque to torch.compile, so that the choice of kernel by token count stays at run time."""
     layout = MatrixLayout(rows, x.shape[1], bits, group_size)
     matrix = PackedMatrix(layout, codes, scale, zero, exponent)
-    return linear(x, matrix, backend=backend, plan=_plans.get((layout, x.dtype)))
+    return linear(x, matrix, backend=backend, plan=linear_plan(layout, x.dtype))
 
 
 @linear_op.register_fake
@@ -151,7 +148,7 @@ class AsymLinearMethod(DenseMethod):
     def _pack(self, layer: Any, weight: QuantizedWeight) -> None:
         matrix = pack_linear(weight, self.layout)
         options = self.source.settings.check_options
-        _plans[self.layout, self.dtype] = check_linear(matrix, dtype=self.dtype, **options)
+        check_linear(matrix, dtype=self.dtype, **options)
         for field, tensor in matrix.tensors():
             replace_parameter(layer, SUFFIXES[field], tensor)
             compat.offload_again(getattr(layer, SUFFIXES[field]))
