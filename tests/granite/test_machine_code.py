@@ -41,7 +41,7 @@ class EmulatedLayers:
         self.calls: list[LayerCall] = []
         self.progress = progress
 
-    def __call__(self, x, *arguments, out=None, **options) -> torch.Tensor:
+    def __call__(self, x, *arguments, out, backend, **options) -> torch.Tensor:
         expected = fused_moe(x.float(), *arguments, backend="torch", **options)
         with absent_gpu(ARCH, execute) as launches:
             y = fused_moe(x, *arguments, backend="triton", out=out, **options)
