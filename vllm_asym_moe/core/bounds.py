@@ -26,11 +26,12 @@ _NOISES = 4
 class Bounded(NamedTuple):
     exact: torch.Tensor  # float32
     bound: torch.Tensor  # on each element's error; infinite where the element is not specified
+    biased: bool = False  # then errors add up, and come nearer to their bound
 
     @property
     def relative(self) -> float:
         """The relative error that rounding can reach. Most errors are a tenth of their bound."""
-        return relative_error(self.exact + self.bound / 6, self.exact)
+        return relative_error(self.exact + self.bound / (3 if self.biased else 6), self.exact)
 
     def excess(self, actual: torch.Tensor) -> float:
         """The largest error over its bound."""
@@ -46,6 +47,10 @@ class Rounding:
     gpu: Gpu
 
     @property
+    def truncates(self) -> bool:
+        return self.gpu.family == "interpreter" and self.dtype == torch.bfloat16
+
+    @property
     def of_weights(self) -> float:
         """Relative. A weight is rounded twice: its scale, and the product with that."""
         gemm_dtype = self.dtype if self.gpu.variant == "hopper" else torch.float16
@@ -54,8 +59,7 @@ class Rounding:
     def of_stored(self, values: torch.Tensor) -> torch.Tensor:
         """The largest error of storing `values`, [rows, columns]."""
         limits = torch.finfo(self.dtype)
-        truncates = self.gpu.family == "interpreter" and self.dtype == torch.bfloat16
-        unit = limits.eps if truncates else limits.eps / 2
+        unit = limits.eps if self.truncates else limits.eps / 2
         # For float32's own errors, and what rescaling drops: the far smaller values of a row.
         least = values.abs().mean(1, keepdim=True) / 16
         # bf16's subnormals are float32's, which some instructions flush.
@@ -67,7 +71,7 @@ def linear_bound(
     x: torch.Tensor, matrix: PackedMatrix, exact: torch.Tensor, rounding: Rounding
 ) -> Bounded:
     noise = _gemm_noise(x, matrix, 0, rounding)
-    return Bounded(exact, _NOISES * noise + rounding.of_stored(exact))
+    return Bounded(exact, _NOISES * noise + rounding.of_stored(exact), rounding.truncates)
 
 
 def moe_bounds(
@@ -102,7 +106,7 @@ def moe_bounds(
         y_bound = 2 * (y_bound + rounding.of_stored(adapted.down(h.to(x.dtype)).values.float()))
     # A token's slots may share an expert, and so their errors.
     bound = y_bound.view(*topk_ids.shape, -1).sum(1) + rounding.of_stored(exact)
-    return Bounded(exact, bound), Bounded(h, h_bound)
+    return Bounded(exact, bound, rounding.truncates), Bounded(h, h_bound)
 
 
 def _intermediate(
