@@ -11,7 +11,7 @@ from testing.machine_code.vllm_source import read_vllm
 from vllm_asym_moe import PackedExperts, fused_moe
 from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix, plan_experts
 from vllm_asym_moe.core.linear import linear
-from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.core.weight import Grouping
 from vllm_asym_moe.tools.bench.cases import LayerShape
 
 # A token count that reaches each kind of tile, at Qwen3-30B-A3B's shape.
@@ -19,8 +19,8 @@ TOKENS = {"decode": 1, "small batch": 16, "large batch": 512}
 
 
 def meta_experts(shape: LayerShape, bias: bool = False) -> PackedExperts:
-    scheme = [Scheme(shape.bits, shape.group_size)]
-    layout = plan_experts(shape.hidden, shape.intermediate, shape.gated, scheme, scheme)
+    grouping = [Grouping(shape.bits, shape.group_size)]
+    layout = plan_experts(shape.hidden, shape.intermediate, shape.gated, grouping, grouping)
     gate_up, down = (
         PackedMatrix.empty(matrix, shape.experts, shape.dtype, "meta", bias)
         for matrix in (layout.gate_up, layout.down)

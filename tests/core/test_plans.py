@@ -18,7 +18,7 @@ from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
 from vllm_asym_moe.core.tiling.space import check_plan
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan, save_plan
-from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.core.weight import Grouping
 from vllm_asym_moe.tools.bench.cases import PRESETS
 
 GPU = Gpu("gfx1201", 32)
@@ -42,7 +42,7 @@ PLAN = Plan(
 
 
 def problem_of(shape, tp=1):
-    scheme = [Scheme(shape.bits, shape.group_size)]
+    scheme = [Grouping(shape.bits, shape.group_size)]
     layout = plan_experts(shape.hidden, shape.intermediate // tp, shape.gated, scheme, scheme)
     matrices = (layout.gate_up, layout.down)
     return Problem(matrices, shape.dtype, shape.experts, shape.experts, shape.top_k)
@@ -85,7 +85,7 @@ def test_a_version_1_file_opens(path):
 
 
 def test_a_shard_that_starts_inside_a_group_keeps_the_name_of_its_version_1_file():
-    scheme = [Scheme(4, 64)]
+    scheme = [Grouping(4, 64)]
     layout = plan_experts(2688, 464, False, scheme, scheme, first_column=928)
     problem = Problem((layout.gate_up, layout.down), torch.bfloat16, 128, 128, 6)
     assert problem.key == "E128of128-top6_512x2688-int4-g64_2688x496-int4-g64_bfloat16"

@@ -13,7 +13,7 @@ from vllm_asym_moe import PackedExperts, fused_moe
 from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.layout import PackedMatrix
 from vllm_asym_moe.core.share import ExpertsShape
-from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.core.weight import Grouping
 
 
 @each_card
@@ -33,7 +33,7 @@ def test_ranks_with_unlike_padding_call_an_adapter_on_the_same_tokens(monkeypatc
     """With --fully-sharded-loras, each call is a collective."""
     monkeypatch.setitem(pipeline.KERNELS, "grouped", mock.Mock())
     monkeypatch.setattr(pipeline, "MAX_SCRATCH_BYTES", 2**24)
-    whole = ExpertsShape(2048, 1368 * 4, True, [Scheme(4, 128)], [Scheme(4, 128)])
+    whole = ExpertsShape(2048, 1368 * 4, True, [Grouping(4, 128)], [Grouping(4, 128)])
     layouts, calls = [whole.layout(rank, 4) for rank in range(4)], []
     assert len({layout.down.padded_columns for layout in layouts}) > 1
     x, weights, ids = meta_inputs(replace(QWEN, top_k=1), 50_000)

@@ -15,7 +15,7 @@ from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Problem
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan
-from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.core.weight import Grouping
 from vllm_asym_moe.tools import tune as tuner
 from vllm_asym_moe.tools.bench import workload
 from vllm_asym_moe.tools.bench.cases import PRESETS
@@ -125,6 +125,6 @@ def test_it_tunes_the_problems_that_the_ranks_will_look_up(intermediate, group, 
     tuned = {
         workload.workload_of(part).problem for part in shards(replace(shape, group_size=group), tp)
     }
-    width, schemes = intermediate // tp, [Scheme(4, group)]
+    width, schemes = intermediate // tp, [Grouping(4, group)]
     layouts = (plan_experts(128, width, True, schemes, schemes, rank * width) for rank in range(tp))
     assert tuned == {Problem((at.gate_up, at.down), shape.dtype, 2, 2, 1) for at in layouts}

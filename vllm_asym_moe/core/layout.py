@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_asym_moe.core.bitpack import ceil_div, round_up
-from vllm_asym_moe.core.weight import GROUP_MULTIPLE, Scheme
+from vllm_asym_moe.core.weight import GROUP_MULTIPLE, Grouping
 
 PANEL_ROWS = 64
 PANEL_QUADS = PANEL_ROWS // 4  # a quad is four consecutive rows, which one thread loads together
@@ -207,11 +207,11 @@ def held_bits(bits: int) -> int:
     return 4 if bits <= 4 else 8
 
 
-def plan_matrix(rows: int, columns: int, schemes: Iterable[Scheme]) -> MatrixLayout:
-    """The layout that holds all of `schemes` without loss: the widest width, the finest group."""
-    schemes = list(schemes)
-    bits = held_bits(max(scheme.bits for scheme in schemes))
-    group_size = _common_group(schemes) or round_up(columns, COLUMN_MULTIPLE)
+def plan_matrix(rows: int, columns: int, groupings: Iterable[Grouping]) -> MatrixLayout:
+    """The layout that holds all of `groupings` without loss: the widest width, the finest group."""
+    groupings = list(groupings)
+    bits = held_bits(max(grouping.bits for grouping in groupings))
+    group_size = _common_group(groupings) or round_up(columns, COLUMN_MULTIPLE)
     return MatrixLayout(rows, columns, bits, group_size)
 
 
@@ -219,8 +219,8 @@ def plan_experts(
     hidden_size: int,
     intermediate_size: int,
     gated: bool,
-    gate_up_schemes: Iterable[Scheme],
-    down_schemes: Iterable[Scheme],
+    gate_up_groupings: Iterable[Grouping],
+    down_groupings: Iterable[Grouping],
     first_column: int = 0,
 ) -> ExpertsLayout:
     """The smallest layout for a layer, or for its shard that starts at channel `first_column`.
@@ -228,14 +228,14 @@ def plan_experts(
     A shard that starts inside a group is padded back to the group's edge. Smaller groups need less
     padding and more scales, so each size that divides the checkpoint's is weighed.
     """
-    gate_up_schemes, down_schemes = list(gate_up_schemes), list(down_schemes)
-    bits, common = max(scheme.bits for scheme in down_schemes), _common_group(down_schemes)
+    gate_up_groupings, down_groupings = list(gate_up_groupings), list(down_groupings)
+    bits, common = max(grouping.bits for grouping in down_groupings), _common_group(down_groupings)
 
     def with_group(size: int | None) -> ExpertsLayout:
         lead = first_column % size if size else 0
-        down = plan_matrix(hidden_size, lead + intermediate_size, [Scheme(bits, size)])
+        down = plan_matrix(hidden_size, lead + intermediate_size, [Grouping(bits, size)])
         rows = down.padded_columns * (2 if gated else 1)
-        return ExpertsLayout(plan_matrix(rows, hidden_size, gate_up_schemes), down, gated, lead)
+        return ExpertsLayout(plan_matrix(rows, hidden_size, gate_up_groupings), down, gated, lead)
 
     def used_bytes(layout: ExpertsLayout) -> int:
         """Without gaps, so that a change of strides renames no tuning file."""
@@ -249,6 +249,6 @@ def finer_sizes(group_size: int) -> list[int]:
     return [size for size in range(group_size, 0, -GROUP_MULTIPLE) if group_size % size == 0]
 
 
-def _common_group(schemes: list[Scheme]) -> int:
+def _common_group(groupings: list[Grouping]) -> int:
     """0 when all are channel-wise."""
-    return math.gcd(*(scheme.group_size or 0 for scheme in schemes))
+    return math.gcd(*(grouping.group_size or 0 for grouping in groupings))

@@ -24,7 +24,7 @@ from vllm_asym_moe.core.weight import QuantizedWeight
 # A weight that has to be unpacked takes up to about ten bytes meanwhile.
 WEIGHTS_AT_ONCE = 2**24
 
-# One projection: a single stack of experts, or several in a row where their schemes differ.
+# One projection: a single stack of experts, or several in a row where their groupings differ.
 Weights = QuantizedWeight | Sequence[QuantizedWeight]
 _Stacks = list[QuantizedWeight]
 
@@ -57,8 +57,8 @@ def pack_experts(
         hidden,
         intermediate,
         gate is not None,
-        (stack.scheme for projection in gate_ups for stack in projection),
-        (stack.scheme for stack in downs),
+        (stack.grouping for projection in gate_ups for stack in projection),
+        (stack.grouping for stack in downs),
         first.first_column,
     )
 
@@ -94,7 +94,7 @@ def pack_linear(weight: QuantizedWeight, layout: MatrixLayout | None = None) -> 
     check_type("weight", weight, QuantizedWeight)
     shape, device = (1, weight.rows, weight.columns), weight.packed.device
     stacks = [_checked("weight", [weight], shape, weight.first_column if layout else 0, device)]
-    layout = layout or plan_matrix(weight.rows, weight.columns, [weight.scheme])
+    layout = layout or plan_matrix(weight.rows, weight.columns, [weight.grouping])
     _check_span("weight", stacks[0], layout.bits)
     matrix = _allocate(layout, stacks, 1, device)
     _fill(matrix, stacks, 0)

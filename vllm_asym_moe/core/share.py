@@ -9,7 +9,7 @@ from vllm_asym_moe.core.bitpack import ceil_div, pack_codes, unpack_codes
 from vllm_asym_moe.core.layout import ExpertsLayout, plan_experts
 from vllm_asym_moe.core.packing import WEIGHTS_AT_ONCE
 from vllm_asym_moe.core.reordering import take_codes
-from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.core.weight import Grouping
 
 
 def rank_range(count: int, rank: int, ranks: int) -> range:
@@ -99,8 +99,8 @@ class ExpertsShape:
     hidden: int
     intermediate: int
     gated: bool
-    gate_up: Collection[Scheme]
-    down: Collection[Scheme]
+    gate_up: Collection[Grouping]
+    down: Collection[Grouping]
 
     def layout(self, rank: int, ranks: int) -> ExpertsLayout:
         own = rank_range(self.intermediate, rank, ranks)

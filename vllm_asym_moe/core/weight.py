@@ -18,7 +18,7 @@ def is_group_size(size: int) -> bool:
     return 0 < size <= MAX_GROUP_SIZE and size % GROUP_MULTIPLE == 0
 
 
-class Scheme(NamedTuple):
+class Grouping(NamedTuple):
     bits: int
     group_size: int | None
 
@@ -93,8 +93,8 @@ class QuantizedWeight:
         raise ValueError(f"in_features must be given for {self.bits}-bit weights")
 
     @property
-    def scheme(self) -> Scheme:
-        return Scheme(self.bits, self.group_size)
+    def grouping(self) -> Grouping:
+        return Grouping(self.bits, self.group_size)
 
     def select(self, experts: slice) -> "QuantizedWeight":
         """Some of the experts, without a copy."""

@@ -18,12 +18,12 @@ from vllm_asym_moe.core.layout import (
     plan_matrix,
 )
 from vllm_asym_moe.core.reordering import spread_width
-from vllm_asym_moe.core.weight import GROUP_MULTIPLE, Scheme
+from vllm_asym_moe.core.weight import GROUP_MULTIPLE, Grouping
 
 
 @dataclass(frozen=True)
 class Window:
-    stored: Scheme
+    stored: Grouping
     share: int  # inputs of each rank
     width: int
     group_size: int | None  # divides the stored one
@@ -31,7 +31,7 @@ class Window:
     scattered: bool = False
 
     def layout(self, rows: int) -> MatrixLayout:
-        return plan_matrix(rows, self.width, [Scheme(self.stored.bits, self.group_size)])
+        return plan_matrix(rows, self.width, [Grouping(self.stored.bits, self.group_size)])
 
     @property
     def row_bytes(self) -> float:
@@ -47,7 +47,7 @@ class Window:
         return F.pad(x, (lead, missing - lead)) if missing else x
 
 
-def plan_window(stored: Scheme, columns: int, ranks: int, reordered: bool = False) -> Window:
+def plan_window(stored: Grouping, columns: int, ranks: int, reordered: bool = False) -> Window:
     """Groups that divide the share cost only scales, and spare a launch that pads the inputs.
 
     Where there are none, smaller groups need less padding and more scales, so each is weighed.

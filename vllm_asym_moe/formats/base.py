@@ -10,7 +10,7 @@ import torch
 
 from vllm_asym_moe.core.codes import Codes, group_count
 from vllm_asym_moe.core.text import PrintableError
-from vllm_asym_moe.core.weight import QuantizedWeight, Scheme
+from vllm_asym_moe.core.weight import Grouping, QuantizedWeight
 
 WEIGHT, BIAS = "weight", "bias"  # the suffixes of an unquantized module's tensors
 FLOATS = ("float16", "bfloat16", "float32")
@@ -106,8 +106,8 @@ class WeightScheme:
     details: str = ""  # whatever else tells two unsupported schemes apart
 
     @property
-    def grouping(self) -> Scheme:
-        return Scheme(self.bits, self.group_size)
+    def grouping(self) -> Grouping:
+        return Grouping(self.bits, self.group_size)
 
     @property
     def is_bytes(self) -> bool:

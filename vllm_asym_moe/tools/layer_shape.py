@@ -9,7 +9,7 @@ import torch
 from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.model_config import declared_activation, declared_dtype, declared_size
 from vllm_asym_moe.checkpoint.modules import ExpertLayer
-from vllm_asym_moe.core.weight import Scheme
+from vllm_asym_moe.core.weight import Grouping
 from vllm_asym_moe.formats.base import Format, WeightScheme
 from vllm_asym_moe.formats.compressed_tensors.tensors import METHOD, PACK_QUANTIZED
 
@@ -30,7 +30,7 @@ class LayerShape:
     # What vLLM's own layer is built from. Ours is the same for all.
     method: str = METHOD
     format: Format = PACK_QUANTIZED
-    down: Scheme | None = None  # where it is not that of gate and up
+    down: Grouping | None = None  # where it is not that of gate and up
 
     @property
     def scheme(self) -> WeightScheme:
@@ -77,7 +77,7 @@ def shape_of_experts(checkpoint: Checkpoint, layer: ExpertLayer) -> LayerShape:
     return replace(shape, **gate_up._asdict(), down=None if down == gate_up else down)
 
 
-def _covering(schemes: Collection[Scheme]) -> Scheme:
+def _covering(schemes: Collection[Grouping]) -> Grouping:
     """The widest width and the finest group."""
     finest = math.gcd(*(scheme.group_size or 0 for scheme in schemes))
-    return Scheme(max(scheme.bits for scheme in schemes), finest or None)
+    return Grouping(max(scheme.bits for scheme in schemes), finest or None)

@@ -17,7 +17,7 @@ from vllm_asym_moe.core.packing import pack_experts, pack_linear
 from vllm_asym_moe.core.selfcheck import check_experts, check_linear
 from vllm_asym_moe.core.share import ExpertsShape
 from vllm_asym_moe.core.tiling.plan import Plan, Problem
-from vllm_asym_moe.core.weight import QuantizedWeight, Scheme
+from vllm_asym_moe.core.weight import Grouping, QuantizedWeight
 from vllm_asym_moe.core.window import Window
 from vllm_asym_moe.tools.bench.batch import Batch, copies_needed, sample_of
 from vllm_asym_moe.tools.bench.cases import (
@@ -39,7 +39,7 @@ class Shard:
     """A rank's part of the experts, padded out as the plugin pads one that starts in a group."""
 
     shape: LayerShape
-    down: Scheme
+    down: Grouping
     local_experts: int
     ep_size: int = 1
 
@@ -62,13 +62,13 @@ def shards(shape: LayerShape, tp: int, expert_parallel: bool = False) -> list[Sh
             f"{shape.intermediate}."
         )
     as_activation(shape.activation, shape.gated)  # raises on one that we lack
-    gate_up = Scheme(shape.bits, shape.group_size)
+    gate_up = Grouping(shape.bits, shape.group_size)
     down = shape.down or gate_up
     whole = ExpertsShape(shape.hidden, shape.intermediate, shape.gated, [gate_up], [down])
     parts = (
         (
             replace(shape, intermediate=held.columns),
-            Scheme(down.bits, down.group_size and held.group_size),
+            Grouping(down.bits, down.group_size and held.group_size),
         )
         for held in (whole.layout(rank, tp).down for rank in range(tp))
     )
