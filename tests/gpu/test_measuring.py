@@ -5,6 +5,8 @@ import time
 import pytest
 import torch
 
+pytest.importorskip("compressed_tensors")
+
 from tests.kernels.qwen3 import QWEN3
 from vllm_asym_moe.core.accuracy import TOLERANCE
 from vllm_asym_moe.tools.bench.baselines import STOCK, installed_vllm

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 
-from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.model_config import declared_activation, declared_dtype, declared_size
 from vllm_asym_moe.checkpoint.modules import ExpertLayer
 from vllm_asym_moe.core.weight import Grouping
 from vllm_asym_moe.formats.base import Format, WeightScheme
 from vllm_asym_moe.formats.compressed_tensors.tensors import METHOD, PACK_QUANTIZED
+
+if TYPE_CHECKING:  # it needs compressed-tensors, which the kernels' tests do without
+    from vllm_asym_moe.checkpoint.description import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Site:
     has_bias: bool = False
 
 
-def shape_of_experts(checkpoint: Checkpoint, layer: ExpertLayer) -> LayerShape:
+def shape_of_experts(checkpoint: "Checkpoint", layer: ExpertLayer) -> LayerShape:
     """A quantized layer as our kernels hold it. Its top_k is 0 if the config gives none."""
     assert layer.schemes is not None
     config, stored = checkpoint.model_config, layer.schemes.shape(layer.hidden, layer.intermediate)
