@@ -1,0 +1,128 @@
+"""Each architecture of vLLM's registry, quantized in several ways, against vLLM on the same values.
+
+One architecture: pytest tests/registry -k Qwen3MoeForCausalLM
+"""
+
+import re
+from unittest import mock
+
+import pytest
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import base_loader
+
+from tests.checkpoint.builder import check
+from tests.registry import unbuilt
+from tests.registry.architectures import BUILT, REFUSED
+from tests.registry.checkpoints import checkpoints_of, unfilled
+from tests.registry.comparison import differences
+from tests.registry.discovery import REGISTERED
+from tests.registry.recipes import RECIPES, save
+from vllm_asym_moe.plugin import BY_DEFAULT, compat
+from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
+
+# Each recipe and each format, but not each pair: how a format is read does not depend on the model.
+CASES = [
+    "experts-symmetric",
+    "experts-autoround",
+    "dense-asymmetric",
+    "dense-gptq",
+    "part-awq",
+    "all-asymmetric",
+]
+# What each commit runs: the families that people serve most, and one of each kind of loader.
+SAMPLE = {
+    "BailingMoeV2_5ForCausalLM": ["part-awq"],
+    "DeepseekForCausalLM": ["all-asymmetric"],
+    "DeepseekV32ForCausalLM": ["dense-asymmetric"],
+    "DeepseekV4ForCausalLM": ["experts-symmetric", "dense-gptq"],
+    "Glm5NextForCausalLM": ["dense-asymmetric"],
+    "GraniteMoeHybridForCausalLM": ["experts-symmetric"],
+    "KimiLinearForCausalLM": ["part-awq"],
+    "LagunaForCausalLM": ["experts-symmetric", "dense-asymmetric"],
+    "LongcatFlashForCausalLM": ["part-awq"],
+    "Qwen2MoeForCausalLM": ["dense-asymmetric"],
+    "Qwen3_5MoeMTP": ["experts-autoround"],
+    "Qwen4ExpForConditionalGeneration": ["experts-autoround", "dense-asymmetric"],
+    "Qwen4ExpMTP": ["experts-autoround"],
+    "Step3TextForCausalLM": ["dense-asymmetric"],
+}
+
+
+def cases():
+    is_newest = compat.release() >= compat.NEWEST_VLLM
+    absent = [] if is_newest else unbuilt.names(unbuilt.ON_THE_OLDEST)
+    for architecture in BUILT:
+        if architecture in REGISTERED and architecture not in absent:
+            for case in CASES:
+                marks = [] if case in SAMPLE.get(architecture, ()) else [pytest.mark.release]
+                yield pytest.param(architecture, case, marks=marks)
+
+
+def loads_alone(checkpoints, folder):
+    """Up to where vLLM repacks for its kernels, which takes a GPU."""
+    ours = get_quantization_config(BY_DEFAULT)
+    with (
+        mock.patch.object(ours, "override_quantization_method", return_value=None),
+        mock.patch.object(base_loader, "process_weights_after_loading"),
+    ):
+        try:
+            return not unfilled(checkpoints.load(folder, dtype="bfloat16"))
+        except Exception:
+            return False
+
+
+def methods(model):
+    layers = (each for each in model.module.modules() if isinstance(each, RoutedExperts))
+    return {type(layer.quant_method) for layer in layers}
+
+
+@pytest.mark.parametrize(("architecture", "case"), cases())
+def test_the_load_and_check(tmp_path, architecture, case):
+    checkpoints, (recipe, format) = checkpoints_of(architecture), case.split("-")
+    save(tmp_path, *checkpoints.weights.quantized(RECIPES[recipe], format))
+    problems = check(tmp_path)[1]["problems"]
+
+    refused, reason = REFUSED.get(architecture, (None, None))
+    if refused and re.search(refused, case):
+        with pytest.raises(Exception, match=reason):
+            checkpoints.load(tmp_path, "asym_moe")
+        assert re.search(reason, " ".join(problems))
+        assert not loads_alone(checkpoints, tmp_path)
+        return
+
+    model = checkpoints.load(tmp_path, "asym_moe")
+    assert methods(model) == {AsymMoEMethod}
+    assert differences(model, checkpoints.twin) == {}
+    assert problems == []
+    # Without the flag, the plugin takes only what has zero points in compressed-tensors.
+    if format == "asymmetric":
+        assert differences(checkpoints.load(tmp_path), checkpoints.twin) == {}
+    else:
+        assert checkpoints.method_without_the_flag(tmp_path) not in ("asym_moe", BY_DEFAULT)
+
+
+@pytest.mark.parametrize(
+    ("name", "changed"),
+    [
+        (
+            "model.layers.1.mlp.experts.3.down_proj.weight",
+            "model.layers.1.mlp.experts.routed_experts",
+        ),
+        (
+            "model.layers.1.self_attn.kv_a_proj_with_mqa.weight",
+            "model.layers.1.self_attn.fused_qkv_a_proj",
+        ),
+        (
+            "model.layers.1.mlp.gate.e_score_correction_bias",
+            "model.layers.1.mlp.gate.e_score_correction_bias",
+        ),
+    ],
+    ids=["expert", "dense", "bias"],
+)
+def test_the_comparison_finds_one_wrong_row(tmp_path, name, changed):
+    checkpoints = checkpoints_of("DeepseekV3ForCausalLM")
+    save(tmp_path, *checkpoints.weights.quantized(RECIPES["dense"], "asymmetric"))
+    values = checkpoints.weights.values | {name: checkpoints.weights.values[name].clone()}
+    values[name][0] *= -1
+    assert changed in differences(checkpoints.load(tmp_path), checkpoints.load_twin(values))
