@@ -40,6 +40,10 @@ class HostPlatform(CpuPlatform):
         # vLLM inspects a model's class in a new process, which imports vLLM again, so as to keep
         # CUDA out of this one. There is no CUDA here, and forked workers inherit the import.
         registry._run_in_subprocess = lambda function: function()
+        for name, entry in list(registry.ModelRegistry.models.items()):
+            if getattr(entry, "module_name", None) == "vllm.models.qwen4_exp":
+                own = f"vllm_cpu_host.qwen4:{entry.class_name}"
+                registry.ModelRegistry.register_model(name, own)
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

@@ -10,12 +10,18 @@ from vllm.v1.worker import workspace
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker
 
+from vllm_cpu_host import deepseek_v4
+
 
 class HostWorker(CPUWorker):
     def init_device(self):
         super().init_device()
         if not workspace.is_workspace_manager_initialized():  # modular MoE kernels need it
             workspace.init_workspace_manager(self.device)
+        # Only now: as vLLM is imported, it takes any of these that it finds for C++.
+        if self.model_config.hf_config.model_type == "deepseek_v4":
+            for operator in deepseek_v4.OPERATORS:
+                setattr(torch.ops._C, operator.__name__, operator)
 
     def load_model(self, *args, **kwargs):
         gc.freeze()  # loading collects garbage many times, and need not scan the imports each time
