@@ -286,12 +286,6 @@ def test_a_vllm_in_which_the_plugin_stays_off_is_a_problem(tmp_path, monkeypatch
     assert "needs vLLM 0.25 or later" in only_problem(moe_checkpoint(), tmp_path)
 
 
-def test_zero_points_that_a_familys_loader_would_skip_are_refused(tmp_path):
-    checkpoint = moe_checkpoint(layers=1)
-    checkpoint.config["model_type"] = "gpt_oss"
-    assert "skips zero points" in only_problem(checkpoint, tmp_path)
-
-
 def test_a_dense_layer_of_2_bits_counts_widened(tmp_path):
     def dense_bytes(bits):
         report = passing_report(moe_checkpoint(layers=1, bits=bits), tmp_path / str(bits))

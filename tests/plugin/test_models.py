@@ -102,16 +102,12 @@ def test_a_pipeline_stage_holds_and_asks_for_its_own_layers_only(tmp_path, stage
     model.assert_serves(layers[stage])
 
 
-def test_gpt_oss_with_zero_points_is_refused_since_its_loader_skips_them(tmp_path):
+def test_gpt_oss_with_zero_points_is_not_left_to_vllm_whose_loader_skips_them(tmp_path):
     with pytest.raises(AsymMoEError, match="gpt-oss skips zero points"):
-        Model(save(tmp_path, family="gpt_oss"))
+        Model(save(tmp_path, family="gpt_oss"), kernel_config__moe_backend="triton")
 
 
 def test_symmetric_gpt_oss_with_interleaved_rows(tmp_path):
-    from vllm.model_executor.models import gpt_oss
-
-    if "w2_weight_packed" not in getattr(gpt_oss, "_GPT_OSS_STREAMED_EXPERT_SUFFIX_TO_SHARD", ()):
-        pytest.skip("this release's gpt-oss loads no packed integers")
     experts = Experts(bias=True, symmetric=True)
     tensors = {
         n.replace("down_proj.", "w2_"): t for n, t in experts.tensors().items() if "down" in n

@@ -9,8 +9,15 @@ from typing import Any
 import torch
 from vllm.model_executor.models.utils import PPMissingLayer
 
-from vllm_asym_moe.checkpoint.names import DRAFT, LANGUAGE, Place, expert_name, split_name
-from vllm_asym_moe.formats.compressed_tensors.tensors import SHAPE
+from vllm_asym_moe.checkpoint.names import (
+    DRAFT,
+    LANGUAGE,
+    PROJECTIONS,
+    Place,
+    expert_name,
+    split_name,
+)
+from vllm_asym_moe.formats.compressed_tensors.tensors import GROUP_INDEX, PACK_QUANTIZED, SHAPE
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.claims import ExpertsClaim, claim_of
 from vllm_asym_moe.plugin.dense.stream import DenseStream
@@ -19,6 +26,7 @@ from vllm_asym_moe.plugin.load import Load
 from vllm_asym_moe.plugin.moe import stream as expert_stream
 
 Weights = Iterable[tuple[str, torch.Tensor]]
+_VECTORS = (SHAPE, GROUP_INDEX)
 _ROUTING_BIAS = "e_score_correction_bias"
 
 
@@ -68,7 +76,8 @@ class WeightStream:
 
     def _convert(self, name: str, tensor: torch.Tensor, load: Load) -> Weights:
         module, suffix = split_name(name)
-        stacked = tensor.ndim == 3 or (suffix == SHAPE and tensor.shape == (3,))
+        is_vector = self.source.quant_config.format.renamed(suffix, PACK_QUANTIZED) in _VECTORS
+        stacked = tensor.ndim == 3 - is_vector or (suffix == SHAPE and tensor.shape == (3,))
         found = None if module in self._modules else expert_name(module, stacked)
         place = self._place_of(found.prefix if found else module)
         if place in self._other_stages or (place.tower == DRAFT and self._drops_drafts):
@@ -82,9 +91,13 @@ class WeightStream:
             # whatever is copied to a tensor that is not the model's.
             torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape).copy_(tensor)
             return []
-        if found:
-            return expert_stream.convert(name, found, suffix, tensor, claims)
-        return self._dense.convert(name, module, suffix, tensor, load)
+        if not found:
+            return self._dense.convert(name, module, suffix, tensor, load)
+        converted = expert_stream.convert(name, found, suffix, tensor, claims)
+        if found.projection in PROJECTIONS and expert_stream.passes_loader(claims):
+            expert_stream.load_into(self._routed[place], claims[0], converted)
+            return []
+        return converted
 
     def _copy_routing_bias(self, layer: Any, tensor: torch.Tensor, load: Load) -> None:
         """Laguna's loader drops it. Any loader that knows it writes after us."""

@@ -24,8 +24,11 @@ PLUGIN_OFF = (
     "The checkpoint's own method, such as --quantization compressed-tensors, turns this plugin "
     "off, and lets vLLM try unchecked"
 )
+GPT_OSS = ("gpt_oss", "openai_privacy_filter")  # model types
 # Their loaders take stacked or fused experts that are interleaved or transposed.
-OWN_STACKING = ("gpt_oss", "llama4_text")
+OWN_STACKING = (*GPT_OSS, "llama4_text")
+# Their loaders know no experts that are stored one by one, under the usual names.
+STACKS_ONLY = (*GPT_OSS, "step3_text", "step5", "zaya")
 # Besides multimodal projectors: DeepSeek-V4's grouped output projection, and Alice AI's mixer.
 _READ_DIRECTLY = ("wo_a", "res_proj")
 # The parts of fused layers, for models that declare none and for `check`, which builds no model.
@@ -52,8 +55,6 @@ def experts_refusal(
     prefix: str, schemes: ExpertSchemes, model_type: str, stacked: bool = False
 ) -> str | None:
     """Why vLLM's loader would misread these experts, whoever serves them."""
-    if model_type == "gpt_oss" and not all(each.symmetric for each in schemes.distinct):
-        return "vLLM's loader for gpt-oss skips zero points. Quantize it with symmetric: true"
     if stacked and model_type in OWN_STACKING and not schemes.unsupported:
         return (
             f"vLLM's loader for {model_type} would transpose the stacked, packed tensors of "

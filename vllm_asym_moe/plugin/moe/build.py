@@ -177,6 +177,9 @@ def _process_if_streamed(method: Any, layer: Any) -> None:
 
 def _known_fault(layer: Any, schemes: ExpertSchemes, kernel: type | None) -> str | None:
     """Of the kernel that vLLM has chosen, if it has one."""
+    claim = layer.asym_moe_claim
+    if claim.source.model_type in support.GPT_OSS and not schemes.distinct[0].symmetric:
+        return "its loader for gpt-oss skips zero points"
     lineage = [each.__name__ for each in kernel.mro()] if kernel else []
     if compat.GENERIC_EXPERTS in lineage and compat.takes_adapters(
         layer, get_current_vllm_config()

@@ -4,8 +4,9 @@ They leave as one tensor for each expert and projection, under `pack-quantized` 
 model knows them. For our own layers they keep their format, so that only their rank converts them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -16,14 +17,32 @@ from vllm_asym_moe.formats.compressed_tensors.tensors import (
     SHAPE,
     packed_zero_points,
 )
+from vllm_asym_moe.formats.experts import ROLES
 from vllm_asym_moe.plugin.claims import ExpertsClaim
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
-from vllm_asym_moe.plugin.support import OWN_STACKING
+from vllm_asym_moe.plugin.support import OWN_STACKING, STACKS_ONLY
 
 
 def reads(claims: Sequence[ExpertsClaim]) -> bool:
     """Whether we check these experts' tensors. Others pass untouched."""
     return bool(claims and claims[0].schemes and not claims[0].schemes.unsupported)
+
+
+def passes_loader(claims: Sequence[ExpertsClaim]) -> bool:
+    """Whether the tensors go past the model's loader, which would not know them."""
+    if not (reads(claims) and (family := claims[0].source.model_type) in STACKS_ONLY):
+        return False
+    return bool(claims[0].method) or family not in OWN_STACKING
+
+
+def load_into(layer: Any, claim: ExpertsClaim, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """What `convert` gives, through the layer's own loader."""
+
+    def own_name(name: str) -> str:
+        expert, leaf, suffix = name.split(".")[-3:]
+        return f"{expert}.{claim.projections[ROLES.index(PROJECTIONS[leaf][0])]}.{suffix}"
+
+    list(layer.load_weights((own_name(name), tensor) for name, tensor in tensors))
 
 
 def convert(
@@ -56,7 +75,11 @@ def convert(
         if len(roles) == 2 or not claim.method:  # our own loader checks what reaches it
             whole.check(name, suffix, piece, claim.source.dtype)
         served = spec.format.renamed(suffix, PACK_QUANTIZED)
-        if claim.source.model_type in OWN_STACKING and found.expert is not None:
+        if (
+            claim.source.model_type in OWN_STACKING
+            and found.expert is not None
+            and not passes_loader(claims)
+        ):
             piece = piece if claim.method else _for_vllm(suffix, piece, whole)
             yield (name if served == suffix else name.removesuffix(suffix) + served), piece
             continue
