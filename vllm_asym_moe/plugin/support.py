@@ -33,6 +33,7 @@ STACKS_ONLY = (*GPT_OSS, "step3_text", "step5", "zaya")
 _READ_DIRECTLY = ("wo_a", "res_proj")
 # The parts of fused layers, for models that declare none and for `check`, which builds no model.
 FUSED = {
+    "in_proj_qkvgfab": [["q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_proj"]],
     "qkv_proj": [["q_proj", "k_proj", "v_proj"], ["wq", "wk", "wv"]],
     "gate_up_proj": [["gate_proj", "up_proj"], ["w1", "w3"]],
     "fused_qkv_a_proj": [["q_a_proj", "kv_a_proj_with_mqa"]],
