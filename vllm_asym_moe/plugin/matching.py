@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
-from vllm_asym_moe.checkpoint.names import Place
+from vllm_asym_moe.checkpoint.names import LANGUAGE, Place
 from vllm_asym_moe.formats.base import WEIGHT
 from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED
 
@@ -52,6 +52,11 @@ class Matcher:
         wide = [m for m in neighbours.values() if _has_columns(m, columns) and not m.is_embedding]
         whole = [module for module in wide if _rows(module) == rows]
         return whole or [m for m in wide if _rows(m) < rows and not m.is_router]
+
+    def in_every_layer(self, leaves: Sequence[str]) -> list[Module]:
+        """For a layer with no name, which stays packed only if all of these are alike."""
+        inside = (pairs for place, pairs in self._dense.items() if place.tower == LANGUAGE)
+        return [module for pairs in inside for _, module in pairs if module.leaf in leaves]
 
     def renames_alike(self, module: Module) -> bool:
         """Whether the model's mappers do for a module's codes what they do for its `weight`."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import current_platform
 
@@ -80,6 +80,9 @@ def _modules(config: "AsymMoEConfig", layer: Any, prefix: str, site: DenseSite) 
     """The checkpoint's, that the layer will be loaded from."""
     if (matcher := config.matcher) is None:
         return []
+    if not prefix and site.kind == "linear":  # DeepSeek-V1's attention names no layer
+        is_input = isinstance(layer, QKVParallelLinear)
+        return matcher.in_every_layer(support.FUSED["qkv_proj"][0] if is_input else ["o_proj"])
     parent, dot, leaf = prefix.rpartition(".")
     declared = config.packed_modules_mapping.get(leaf, [])
     for leaves in ([leaf], declared, *support.FUSED.get(leaf, [])):
