@@ -126,7 +126,8 @@ def _lacking_beside_neighbours(checkpoint: Checkpoint, stored: dict[str, Shape])
             outside.append(name)
         elif tower == LANGUAGE and layer is not None and _ESSENTIAL.search(name):
             part = within_layer(name)
-            blocks[_OWN_NORM.sub("", part).partition(".")[0]][layer].add(part)
+            block = ".".join(part.split(".")[:-2]) or _OWN_NORM.sub("", part)
+            blocks[block][layer].add(part)
     for layers in blocks.values():
         fullest = max(layers, key=lambda layer: len(layers[layer]))
         for layer, own in layers.items():

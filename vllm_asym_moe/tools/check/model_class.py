@@ -73,7 +73,7 @@ class Pairing:
                 continue
             if (expert := expert_name(split_name(name)[0], tensor.ndim == 3)) is None:
                 dense[name] = tensor
-            elif place not in have_experts:
+            elif place not in have_experts and name not in self._tied:
                 have_experts.add(place)
                 self.missing.append(f"{expert.prefix} is missing: {self._kind} has experts there.")
         return dense

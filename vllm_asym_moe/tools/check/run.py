@@ -16,6 +16,7 @@ from vllm_asym_moe.checkpoint.files import (
 )
 from vllm_asym_moe.checkpoint.leftovers import check_leftovers
 from vllm_asym_moe.checkpoint.locations import FileFault, Location, locate
+from vllm_asym_moe.checkpoint.model_config import model_type
 from vllm_asym_moe.core.text import shell_line
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.plugin import NAME, compat, support
@@ -25,6 +26,7 @@ from vllm_asym_moe.tools.check.report import Report
 from vllm_asym_moe.tools.check.vllm_kernels import add_vllm_kernels
 from vllm_asym_moe.tools.machine import this_machine, versions
 
+_NO_INTEGERS_ON_ROCM = ("muse_spark_text",)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -74,6 +76,8 @@ def _examine(checkpoint: Checkpoint, report: Report) -> None:
     report.problems += _file_problems(checkpoint)
     if refusal := support.config_refusal(checkpoint.quant_config, report.machine.release):
         raise CheckpointError(refusal)
+    if model_type(checkpoint.model_config) in _NO_INTEGERS_ON_ROCM:
+        raise CheckpointError("vLLM's code for this model takes no integer weights on ROCm.")
     if not checkpoint.shards.faults:
         check_leftovers(checkpoint)
         was_sound = not checkpoint.problems
