@@ -72,7 +72,9 @@ def qwen4(class_name="Qwen4ExpForConditionalGeneration", **changes):
         ngram_vocab_size_base=100,
     )
     vision = families.QWEN_VISION
-    config, tensors = from_transformers(class_name, text_config=text | changes, vision_config=vision)
+    config, tensors = from_transformers(
+        class_name, text_config=text | changes, vision_config=vision
+    )
     config["vision_config"]["deepstack_visual_indexes"] = []
     return config, tensors
 

@@ -15,6 +15,7 @@ from tests.registry.tiny import Draft
 class Checkpoints:
     def __init__(self, architecture):
         row = BUILT[architecture]
+        self._row = row
         self.is_draft = isinstance(row, Draft)
         self._tiny = BUILT[row.target] if self.is_draft else row
         self.weights = Weights(*row.build(self._tiny if self.is_draft else architecture))
@@ -23,6 +24,10 @@ class Checkpoints:
     def load(self, folder, quantization=None, **options):
         options = dict(dtype=self._tiny.dtype, draft=self.is_draft) | options
         return load(folder, quantization, **options)
+
+    def modules_of_the_draft(self):
+        own = self.weights.values.keys() - self._tiny.build(self._row.target)[1].keys()
+        return {name.removesuffix(".weight") for name in own}
 
     def method_without_the_flag(self, folder):
         with own_config_class(folder):

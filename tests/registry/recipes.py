@@ -6,6 +6,7 @@ points and without, and one unquantized twin is the reference for them all.
 
 import json
 import re
+import zlib
 
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
@@ -29,6 +30,9 @@ RECIPES = {
         re.search(EXPERT, module) or not re.search(f"{USUALLY_KEPT}|{FIRST_PARTS}", module)
     ),
     "all": lambda module: True,
+    # Each dense module by chance, so that any two parts of a merged layer may differ.
+    "half": lambda module: re.search(EXPERT, module) or zlib.crc32(module.encode()) % 7 < 4,
+    "rest": lambda module: re.search(EXPERT, module) or zlib.crc32(module.encode()) % 7 >= 4,
 }
 
 

@@ -15,10 +15,12 @@ from tests.checkpoint.builder import check
 from tests.registry import unbuilt
 from tests.registry.architectures import BUILT, REFUSED
 from tests.registry.checkpoints import checkpoints_of, unfilled
-from tests.registry.comparison import differences
+from tests.registry.comparison import differences, is_quantized
 from tests.registry.discovery import REGISTERED
 from tests.registry.recipes import RECIPES, save
+from tests.registry.tiny import Draft
 from vllm_asym_moe.plugin import BY_DEFAULT, compat
+from vllm_asym_moe.plugin.claims import claim_of
 from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
 
 # Each recipe and each format, but not each pair: how a format is read does not depend on the model.
@@ -29,6 +31,8 @@ CASES = [
     "dense-gptq",
     "part-awq",
     "all-asymmetric",
+    "half-asymmetric",
+    "rest-symmetric",
 ]
 # What each commit runs: the families that people serve most, and one of each kind of loader.
 SAMPLE = {
@@ -49,27 +53,41 @@ SAMPLE = {
 }
 
 
-def cases():
+def built():
     is_newest = compat.release() >= compat.NEWEST_VLLM
     absent = [] if is_newest else unbuilt.names(unbuilt.ON_THE_OLDEST)
-    for architecture in BUILT:
-        if architecture in REGISTERED and architecture not in absent:
-            for case in CASES:
-                marks = [] if case in SAMPLE.get(architecture, ()) else [pytest.mark.release]
-                yield pytest.param(architecture, case, marks=marks)
+    return [name for name in BUILT if name in REGISTERED and name not in absent]
 
 
-def loads_alone(checkpoints, folder):
-    """Up to where vLLM repacks for its kernels, which takes a GPU."""
+def cases():
+    for architecture in built():
+        for case in CASES:
+            marks = [] if case in SAMPLE.get(architecture, ()) else [pytest.mark.release]
+            yield pytest.param(architecture, case, marks=marks)
+
+
+def load_alone(checkpoints, folder):
+    """Up to where vLLM repacks for its kernels, which takes a GPU. None if it fails."""
     ours = get_quantization_config(BY_DEFAULT)
     with (
         mock.patch.object(ours, "override_quantization_method", return_value=None),
         mock.patch.object(base_loader, "process_weights_after_loading"),
     ):
         try:
-            return not unfilled(checkpoints.load(folder, dtype="bfloat16"))
+            model = checkpoints.load(folder, dtype="bfloat16")
         except Exception:
-            return False
+            return None
+    return None if unfilled(model) else model
+
+
+def quantized_layers(model):
+    return {name for name, layer in model.module.named_modules() if is_quantized(layer)}
+
+
+def unpacked_without_a_reason(model, alone):
+    """The layers that vLLM alone keeps packed."""
+    names = quantized_layers(alone) - quantized_layers(model) if alone else ()
+    return [n for n in names if not claim_of(model.module.get_submodule(n)).unpack_reason]
 
 
 def methods(model):
@@ -87,19 +105,34 @@ def test_the_load_and_check(tmp_path, architecture, case):
     if refused and re.search(refused, case):
         with pytest.raises(Exception, match=reason):
             checkpoints.load(tmp_path, "asym_moe")
-        assert re.search(reason, " ".join(problems))
-        assert not loads_alone(checkpoints, tmp_path)
+        # `check` judges the model without its draft.
+        assert checkpoints.is_draft or re.search(reason, " ".join(problems))
+        assert load_alone(checkpoints, tmp_path) is None
         return
 
     model = checkpoints.load(tmp_path, "asym_moe")
     assert methods(model) == {AsymMoEMethod}
     assert differences(model, checkpoints.twin) == {}
     assert problems == []
+    if case == "dense-asymmetric":
+        assert unpacked_without_a_reason(model, load_alone(checkpoints, tmp_path)) == []
     # Without the flag, the plugin takes only what has zero points in compressed-tensors.
     if format == "asymmetric":
         assert differences(checkpoints.load(tmp_path), checkpoints.twin) == {}
     else:
         assert checkpoints.method_without_the_flag(tmp_path) not in ("asym_moe", BY_DEFAULT)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("format", ["asymmetric", "gptq"])
+@pytest.mark.parametrize("architecture", [a for a in built() if isinstance(BUILT[a], Draft)])
+def test_a_draft_left_in_16_bits(tmp_path, architecture, format):
+    checkpoints = checkpoints_of(architecture)
+    own = checkpoints.modules_of_the_draft()
+    recipe = lambda module: RECIPES["dense"](module) and module not in own  # noqa: E731
+    save(tmp_path, *checkpoints.weights.quantized(recipe, format))
+    assert differences(checkpoints.load(tmp_path, "asym_moe"), checkpoints.twin) == {}
+    assert check(tmp_path)[1]["problems"] == []
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ ROW_BYTES = 584
 
 def _rows(cache, block_size, slots):
     """The index of the first four bytes of each slot's row."""
-    return (slots // block_size)[:, None], (slots % block_size * ROW_BYTES)[:, None] + torch.arange(4)
+    return (slots // block_size)[:, None], (slots % block_size * ROW_BYTES)[:, None] + torch.arange(
+        4
+    )
 
 
 def _store(keys, cache, block_size, slots):
