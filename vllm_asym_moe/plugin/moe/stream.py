@@ -57,7 +57,9 @@ def convert(
         yield name, tensor
         return
 
-    claim, row = claims[0], schemes.by_role.get(roles[0], schemes.by_role["up"])
+    row = schemes.by_role.get(roles[0], schemes.by_role["up"])
+    # ERNIE-VL numbers its experts for images, which are narrower, after those for text.
+    claim = claims[min((found.expert or 0) // len(row), len(claims) - 1)]
     pieces = [(found.expert or 0, tensor)]
     if found.expert is None and suffix != SHAPE and tensor.ndim:
         pieces = list(enumerate(tensor))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
-from vllm_asym_moe.checkpoint.model_config import declared_size
+from vllm_asym_moe.checkpoint.model_config import KEYS, declared_size, text_config
 from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import (
     DRAFT,
@@ -76,6 +76,8 @@ def _undeclared_sizes(checkpoint: Checkpoint) -> Iterator[str]:
         if count > most + 1000:
             yield f"The config's {key} is {count}, and there are only {most:,} tensors."
     sizes = [declared_size(config, what) for what in ("experts", "hidden", "intermediate")]
+    if any(isinstance(text_config(config).get(key), list) for key in KEYS["experts"]):
+        sizes[0] = None  # ERNIE-VL's layers hold those for text and those for images
     for layer in checkpoint.expert_layers.values():
         stored = (layer.experts, layer.hidden, layer.intermediate)
         # Unquantized stacks may be transposed.

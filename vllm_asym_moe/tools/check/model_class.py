@@ -13,6 +13,7 @@ import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
+from vllm_asym_moe.checkpoint.model_config import text_config
 from vllm_asym_moe.checkpoint.names import (
     DRAFT,
     LANGUAGE,
@@ -32,10 +33,14 @@ _IGNORED = r"\.(bias|inv_freq|(cos|sin)_cached|([qkv]|kv|prob)_(scale|zero_point
 def transformers_class(config: Mapping[str, Any]) -> Any:
     """None if transformers has no such architecture."""
     names = config.get("architectures")
-    found = (
+    found: Any = (
         getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
     )
-    return found if hasattr(found, "config_class") else None
+    if not hasattr(found, "config_class"):
+        return None
+    # A checkpoint's own code may have a flat config, where transformers would take its defaults.
+    is_flat = "auto_map" in config and text_config(config) is config
+    return None if is_flat and "text_config" in found.config_class.sub_configs else found
 
 
 def transformers_config(model_class: Any, config: Mapping[str, Any]) -> Any:
