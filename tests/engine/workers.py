@@ -3,6 +3,7 @@
 import torch
 from torch.utils._pytree import tree_map_only
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.offloader import get_offloader
 from vllm_cpu_host.sleep import POISON
 from vllm_cpu_host.worker import HostWorker
@@ -14,9 +15,8 @@ class DraftWorker(HostWorker):
     def watch_draft(self):
         """Returns the method of each of the draft's layers of experts."""
         draft, self._logits = self.get_draft_model(), []
-        draft.model.logits_processor.register_forward_hook(
-            lambda _, __, logits: self._logits.extend(logits.tolist())
-        )
+        (head,) = (each for each in draft.modules() if isinstance(each, LogitsProcessor))
+        head.register_forward_hook(lambda _, __, logits: self._logits.extend(logits.tolist()))
         layers = (each for each in draft.modules() if isinstance(each, RoutedExperts))
         return {"methods": [type(each.quant_method).__name__ for each in layers]}
 

@@ -1,19 +1,23 @@
 """Laguna, DeepSeek-V4 and Qwen4 as families.py has the others, and the FP8 that they come with."""
 
 import re
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
 from tests.plugin import families
-from tests.plugin.families import SIZES, TEXT, from_transformers, renamed
+from tests.plugin.families import HIDDEN, SIZES, TEXT, from_transformers, renamed
 from tests.plugin.twins import Twins
+from tests.plugin.writers import WRITERS
 
 # What DeepSeek publishes in FP8, and then what vLLM builds unquantized whatever the config says.
 DEEPSEEK_V4_FP8 = (
     r"attn\.(wq_a|wq_b|wkv|wo_a|wo_b|indexer\.wq_b"
     r"|(indexer\.)?compressor\.(wkv|wgate)|indexer\.weights_proj)"
 )
+QWEN_FP8 = r"language_model.*(self_attn\.\w_proj|shared_expert\.\w+|in_proj_qkv|in_proj_z|out_proj)"
 
 
 def _with_routing_bias(tensors, pattern):
@@ -77,6 +81,34 @@ def qwen4(class_name="Qwen4ExpForConditionalGeneration", **changes):
     )
     config["vision_config"]["deepstack_visual_indexes"] = []
     return config, tensors
+
+
+def with_qwen4_draft(model):
+    config, tensors = model
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    own = families.copy_of_layer(tensors, "model.language_model.layers.1.", "mtp.layers.0.")
+    own |= families.copy_of_layer(tensors, "model.language_model.hyper_", "mtp.hyper_")
+    for name, streams in dict(embedding=1, hidden=config["text_config"]["hc_count"]).items():
+        own[f"mtp.fc_{name}.weight"] = families.matrix(HIDDEN, HIDDEN)
+        own[f"mtp.pre_fc_norm_{name}.weight"] = torch.rand(streams * HIDDEN) / 4
+    return config, tensors | own
+
+
+def autoround(twins, kept=()):
+    """Symmetric int4 in groups of 128, as AutoRound stores it. Its config names the parts `kept`."""
+    writer, packed = WRITERS["AutoRound as GPTQ"], dict(twins.packed)
+    for module in [name.removesuffix(".weight_packed") for name in packed if "_packed" in name]:
+        suffixes = ("packed", "scale", "shape")
+        words, scale, shape = (packed.pop(f"{module}.weight_{each}") for each in suffixes)
+        codes = unpack_from_int32(words, 4, torch.Size(shape))
+        zero = torch.zeros(scale.shape, dtype=torch.int8)
+        weight = SimpleNamespace(
+            codes=codes, zero=zero, scale=scale, bits=4, group_index=torch.arange(shape[1]) // 128
+        )
+        packed |= {f"{module}.{suffix}": each for suffix, each in writer.tensors(weight).items()}
+    extra = {f".*{part}.*": dict(bits=16, data_type="float") for part in kept}
+    settings = dict(bits=4, group_size=128, sym=True, data_type="int", extra_config=extra)
+    return Twins(twins.config, writer.settings | settings, packed, twins.plain)
 
 
 def with_fp8(twins, pattern, block=(128, 128), scale_name="weight_scale"):

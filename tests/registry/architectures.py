@@ -1,5 +1,7 @@
 """How to make a tiny checkpoint of each architecture. unbuilt.py has the others."""
 
+from functools import partial
+
 from tests.plugin import families
 from tests.registry import settings as s
 from tests.registry import stacks
@@ -158,7 +160,7 @@ BUILT = {
         {r"0\.block_sparse_moe": "0.mlp"},
     ),
     "KimiVLForConditionalGeneration": Tiny(
-        built("kimi_vl", text_config=families.s.DEEPSEEK | s.NOAUX, vision_config=TOWER)
+        built("kimi_vl", text_config=families.DEEPSEEK | s.NOAUX, vision_config=TOWER)
     ),
     "Kolibri1ForCausalLM": Tiny(saved()),
     "LagunaForCausalLM": Tiny(
@@ -197,7 +199,9 @@ BUILT = {
     "NemotronHForCausalLM": Tiny(family(families.nemotron)),
     "NemotronHPuzzleForCausalLM": Tiny(family(families.nemotron, moe_latent_size=64)),
     "OlmoeForCausalLM": Tiny(saved()),
-    "OpenAIPrivacyFilterForTokenClassification": Tiny(saved(), **s.GPT_OSS),
+    "OpenAIPrivacyFilterForTokenClassification": Tiny(
+        saved(), edit=stacks.gpt_oss_apart, twin=partial(stacks.gpt_oss_together, interleaved=False)
+    ),
     "PanguProMoEV2ForCausalLM": Tiny(
         built("PanguProMoE", **s.GQA_PANGU, router_enable_expert_bias=True),
         names={r"gate\.e_score": "e_score"},
@@ -244,7 +248,7 @@ BUILT = {
         saved(text_config=s.ONE_DENSE, vision_config=dict(image_size=56, mlp_ratio=2.0)),
         dict(
             auto_map=OWN_CODE,
-            text_config=dict(architectures=["Step3p5ForCausalLM"]),
+            text_config=s.STEP3_7,
             vision_config=s.PERCEPTION
             | dict(
                 output_dim=None,
@@ -346,7 +350,8 @@ BUILT = {
 # The cases that vLLM alone cannot load either, and what the refusal says.
 REFUSED = {
     "MuseSparkForConditionalGeneration": (".*", "on ROCm"),
-    "HYV4MTPModel": ("^all", "shared_head.head"),  # it knows only an unquantized output head
+    "MiMoV2ForCausalLM": ("fp8|hybrid", "fused and in FP8"),
+    "HYV4MTPModel": ("^all|^rest", "shared_head.head"),  # it knows only an unquantized output head
     # Any pattern for the draft in GPTQ's `dynamic` makes vLLM build all of it unquantized.
     "Qwen3_5MoeMTP": ("gptq", "has no parameter"),
 }

@@ -9,10 +9,11 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from tests.plugin.ranks import process_groups, run_layer
+from tests.registry.loading import from_fp8, is_fp8
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 
 # vLLM makes these parameters for some quantization configs, and buffers without one.
-KV_CACHE_SCALES = r"_?([qkv]|prob)_(scale|zero_point)"
+KV_CACHE_SCALES = r"_?([qkv]|prob)_(scale|zero_point)(_cpu)?"
 
 
 def differences(model, twin):
@@ -60,6 +61,8 @@ def _same(actual, expected):
 
 
 def _linear_error(layer, reference, model):
+    if is_fp8(layer):
+        return relative_error(from_fp8(layer), reference.weight.double())
     x = torch.randn(4, reference.weight.shape[1]).to(model.config.dtype)
     expected = x.double() @ reference.weight.double().T
     return relative_error(layer.quant_method.apply(layer, x), expected)

@@ -10,6 +10,7 @@ import torch
 import transformers
 from vllm.config import LoadConfig, SpeculativeConfig, VllmConfig
 from vllm.distributed import parallel_state
+from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry, utils
@@ -36,6 +37,24 @@ def _attention_backend(*_, attn_selector_config, **__):
     return LATENT_ATTENTION if attn_selector_config.use_mla else ATTENTION
 
 
+def is_fp8(layer):
+    return getattr(getattr(layer, "weight", None), "itemsize", 0) == 1
+
+
+def from_fp8(layer):
+    """Only a GPU multiplies it. vLLM transposes a weight that has a scale for each row."""
+    weight, scale = layer.weight.double(), layer.weight_scale.double()
+    if block := getattr(layer, "weight_block_size", None):
+        return weight * torch.kron(scale, torch.ones(block))[: len(weight), : weight.shape[1]]
+    return weight.T * scale.view(-1, 1)
+
+
+def _dequantized(layer, out_dtype, **options):
+    if is_fp8(layer):
+        return from_fp8(layer).to(out_dtype)
+    return quant_utils.get_and_maybe_dequant_weights(layer, out_dtype, **options)
+
+
 @contextmanager
 def card():
     """With stand-ins for what models ask of a GPU as they are built."""
@@ -45,6 +64,7 @@ def card():
         stand_ins = [
             *((torch.ops._C, name, None) for name in OPERATORS),
             (mla_attention, "get_mla_prefill_backend", mock.MagicMock()),
+            (mla_attention, "get_and_maybe_dequant_weights", _dequantized),
             (torch.cuda, "Stream", mock.MagicMock),
             (torch.cuda, "Event", mock.MagicMock),
             (type(current_platform), "get_attn_backend_cls", _attention_backend),

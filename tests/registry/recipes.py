@@ -63,6 +63,24 @@ def _gptq(codes, zero, scale):
     return _autoround(codes, zero, scale) | {"g_idx": torch.arange(codes.shape[1]).int() // GROUP}
 
 
+def _fp8(weight, block, scale_name):
+    counts = [-(-size // each) for size, each in zip(weight.shape, block, strict=True)]
+    scale = 2.0 ** torch.randint(-8, -4, counts)
+    whole = torch.kron(scale, torch.ones(block))[: len(weight), : weight.shape[1]]
+    return {"weight": (weight / whole).to(torch.float8_e4m3fn), scale_name: scale}
+
+
+def _with_fp8_section(kept):
+    """llm-compressor's FP8_DYNAMIC for what is not an expert."""
+    fp8 = dict(num_bits=8, type="float", symmetric=True)
+    dense = dict(
+        targets=["Linear"], format="float-quantized", weights=fp8 | dict(strategy="channel")
+    )
+    dense["input_activations"] = fp8 | dict(strategy="token", dynamic=True)
+    experts = group(targets=[f"re:.*({EXPERT})"]) | dict(format="pack-quantized")
+    return section(experts, dense, ignore=kept, format="mixed-precision")
+
+
 _INT4 = {"bits": 4, "group_size": GROUP}
 # Whether it has zero points, its tensors, and its config given the modules that stay in 16 bits.
 FORMATS = {
@@ -99,6 +117,12 @@ FORMATS = {
         ),
     ),
 }
+# Integer experts beside dense layers in FP8: declared, and as hybrids of two checkpoints have them.
+FORMATS |= {"fp8": (True, _compressed_tensors, _with_fp8_section), "hybrid": FORMATS["autoround"]}
+_DENSE_AS = {
+    "fp8": lambda weight: _fp8(weight, (1, weight.shape[1]), "weight_scale"),
+    "hybrid": lambda weight: _fp8(weight, (128, 128), "weight_scale_inv"),
+}
 
 
 class Weights:
@@ -116,9 +140,10 @@ class Weights:
                 self.values[name] = (torch.rand(tensor.shape) + 0.5).bfloat16().float()
 
     def _draw_codes(self, name, shape):
-        """With so few digits that bfloat16 holds each value exactly."""
+        """With so few digits that even FP8 holds each value exactly."""
         codes = torch.randint(-3, 4, shape, dtype=torch.int8)
-        scale = torch.randint(8, 32, (*shape[:-1], -(-shape[-1] // GROUP))) / 512
+        groups = *shape[:-1], -(-shape[-1] // GROUP)
+        scale = torch.randint(4, 6, groups) * 2 ** torch.randint(3, groups) / 256
         self._linear[name] = codes, scale.half()
         return codes * scale.repeat_interleave(GROUP, -1)[..., : shape[-1]]
 
@@ -133,7 +158,9 @@ class Weights:
                 continue
             zero = torch.randint(-4, 5, scale.shape, dtype=torch.int8) * has_zero_points
             weight = codes + zero.repeat_interleave(GROUP, -1), zero, scale
-            if codes.ndim == 2:
+            if format in _DENSE_AS and not re.search(EXPERT, module):
+                stored = _DENSE_AS[format](self.values[name])
+            elif codes.ndim == 2:
                 stored = stored_as(*weight)
             else:
                 each = list(map(stored_as, *weight))

@@ -1,5 +1,7 @@
 """What the rows of architectures.py share: parts of configs, and tensors' published names."""
 
+import re
+
 from tests.plugin import families
 from tests.plugin.families import HIDDEN, mrope
 from tests.registry import stacks
@@ -105,6 +107,11 @@ STEP = PLAIN | dict(
     num_attention_groups=1, moe_layers_enum="1", max_position_embedding=128, share_q_dim=64
 )
 STEP3_5 = families.step3_5()[0] | dict(num_nextn_predict_layers=0)
+STEP3_7 = {
+    key: value
+    for key, value in STEP3_5.items()
+    if re.search("architectures|router|fp32|norm_exp", key)
+}
 PERCEPTION = dict(width=64, layers=1, heads=2, mlp_ratio=2.0, image_size=56)
 DEEPSEEK_V4 = dict(
     num_key_value_heads=1,

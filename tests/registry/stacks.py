@@ -46,14 +46,14 @@ def gpt_oss_apart(tensors):
     return tensors
 
 
-def gpt_oss_together(tensors):
-    """Gate and up alternate, and each matrix is transposed."""
+def gpt_oss_together(tensors, interleaved=True):
+    """Each matrix is transposed."""
     tensors = dict(tensors)
     for block in _blocks(tensors):
         for suffix, ending in (("weight", ""), ("bias", "_bias")):
             leaves = (f"{leaf}_proj.{suffix}" for leaf in ("gate", "up", "down"))
             gate, up, down = (_take(tensors, block, leaf) for leaf in leaves)
-            gate_up = torch.stack([gate, up], 2).flatten(1, 2)
+            gate_up = torch.stack([gate, up], 2 if interleaved else 1).flatten(1, 2)
             tensors[f"{block}.experts.gate_up_proj{ending}"] = gate_up.transpose(1, -1)
             tensors[f"{block}.experts.down_proj{ending}"] = down.transpose(1, -1)
     return tensors

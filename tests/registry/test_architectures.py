@@ -33,6 +33,8 @@ CASES = [
     "all-asymmetric",
     "half-asymmetric",
     "rest-symmetric",
+    "dense-fp8",
+    "dense-hybrid",
 ]
 # What each commit runs: the families that people serve most, and one of each kind of loader.
 SAMPLE = {
@@ -117,7 +119,7 @@ def test_the_load_and_check(tmp_path, architecture, case):
     if case == "dense-asymmetric":
         assert unpacked_without_a_reason(model, load_alone(checkpoints, tmp_path)) == []
     # Without the flag, the plugin takes only what has zero points in compressed-tensors.
-    if format == "asymmetric":
+    if format in ("asymmetric", "fp8"):
         assert differences(checkpoints.load(tmp_path), checkpoints.twin) == {}
     else:
         assert checkpoints.method_without_the_flag(tmp_path) not in ("asym_moe", BY_DEFAULT)
