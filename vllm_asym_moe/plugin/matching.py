@@ -46,6 +46,13 @@ class Matcher:
         namesakes = ((own, m) for own, m in neighbours if own.rpartition(".")[2] == leaf)
         return _closest(name, [(own, m) for own, m in namesakes if _has_columns(m, columns)])
 
+    def siblings(self, prefix: str, rows: int, columns: int) -> list[Module]:
+        """The modules beside a merged layer, if together they have just its rows."""
+        parent, neighbours = prefix.split(".")[-2:-1], self._dense[self._place_of(prefix)]
+        beside = {m.name: m for own, m in neighbours if own.split(".")[-2:-1] == parent}
+        parts = [module for module in beside.values() if _has_columns(module, columns)]
+        return parts if len(parts) > 1 and sum(map(_rows, parts)) == rows else []
+
     def by_shape(self, prefix: str, rows: int, columns: int) -> list[Module]:
         """For a layer whose name the files do not have: the modules that could make it up."""
         neighbours = {module.name: module for _, module in self._dense[self._place_of(prefix)]}

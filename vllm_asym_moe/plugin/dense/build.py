@@ -91,6 +91,8 @@ def _modules(config: "AsymMoEConfig", layer: Any, prefix: str, site: DenseSite) 
             return modules
     if site.kind != "linear":
         return []
+    if modules := matcher.siblings(prefix, layer.output_size, site.columns):
+        return modules
     modules = matcher.by_shape(prefix, layer.output_size, site.columns)
     if len({module.scheme for module in modules}) > 1:
         scheme = config.configured_scheme(layer, prefix)
