@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.headers import read_tensor
-from vllm_asym_moe.checkpoint.model_config import ties_embeddings
+from vllm_asym_moe.checkpoint.model_config import model_type, ties_embeddings
 from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import DRAFT, ENCODER, Place
 from vllm_asym_moe.core.reordering import column_order
@@ -31,6 +31,7 @@ OWN_STACKING = (*GPT_OSS, "llama4_text")
 STACKS_ONLY = (*GPT_OSS, "step3_text", "step5", "zaya")
 # Besides multimodal projectors: DeepSeek-V4's grouped output projection, and Alice AI's mixer.
 _READ_DIRECTLY = ("wo_a", "res_proj")
+_PRESHARDED_FP8 = "mimo_v2", "qkv_proj"
 # The parts of fused layers, for models that declare none and for `check`, which builds no model.
 FUSED = {
     "in_proj_qkvgfab": [["q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_proj"]],
@@ -115,6 +116,11 @@ def unpack_reason(checkpoint: Checkpoint, modules: Sequence[Module], site: Dense
         raise CheckpointError(f"{stored}, but vLLM fuses them into one layer. Quantize them alike.")
     scheme, place = first.scheme, checkpoint.towers.place_of(first.name)
     assert scheme is not None
+    if scheme.is_float and (model_type(checkpoint.model_config), first.leaf) == _PRESHARDED_FP8:
+        raise CheckpointError(
+            f"{first.name} is fused and in FP8, which MiMo stores cut up for several ranks, and "
+            "vLLM reads only beside FP8 experts. Store q_proj, k_proj and v_proj apart."
+        )
     if scheme == UNDECLARED_FP8:
         return scheme.unsupported
     if site.kind == "embedding" and scheme.can_unpack and _no_embedding(scheme, site.columns):
