@@ -146,7 +146,7 @@ def misreads_zero_points(kernel: Any) -> bool:
 def tensor_renames(model: Any, model_type: str, wants_w1: bool) -> dict[re.Pattern[str], str]:
     """Rewrites of published tensor names into those that this release's loaders know."""
     renames, pairs = {}, [("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")]
-    if model_type in ("granitemoe", "granitemoehybrid"):
+    if model_type in ("granitemoe", "granitemoeshared", "granitemoehybrid"):
         # Granite's first loaders have names of their own, whatever its MoE layer says.
         has_mapper = any(hasattr(type(each), "hf_to_vllm_mapper") for each in model.children())
         if not has_mapper:
@@ -158,6 +158,11 @@ def tensor_renames(model: Any, model_type: str, wants_w1: bool) -> dict[re.Patte
     return renames | {
         re.compile(rf"(\bexperts\.\d+)\.{old}\."): rf"\1.{new}." for old, new in pairs
     }
+
+
+def loader_reads_weight(model_type: str, leaf: str) -> bool:
+    """Whether the model's loader needs such a layer unquantized. 0.36's no longer does."""
+    return model_type.startswith("longcat") and leaf == "kv_b_proj" and release() < (0, 36)
 
 
 def mend_expert_mapping(model: Any) -> None:

@@ -107,6 +107,8 @@ def _vllm_unpack_reason(
     scheme, (rows, parts) = modules[0].scheme, _rows(layer)
     assert scheme is not None
     assert config.matcher is not None
+    if scheme.can_unpack and compat.loader_reads_weight(config.source.model_type, modules[0].leaf):
+        return "vLLM's loader reads the weight of such a layer directly"
     if scheme.unsupported:
         can_unpack = scheme.can_unpack and site.kind == "linear"
         return _vllm_refusal(config, layer, prefix, scheme, site) if can_unpack else None
