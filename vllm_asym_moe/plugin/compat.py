@@ -165,6 +165,11 @@ def loader_reads_weight(model_type: str, leaf: str) -> bool:
     return model_type.startswith("longcat") and leaf == "kv_b_proj" and release() < (0, 36)
 
 
+def takes_no_integer_experts(model_type: str, release: Release) -> bool:
+    """On ROCm. FlexOlmo takes them on 0.36, and the releases between have not been tried."""
+    return model_type == "muse_spark_text" or (model_type == "flex_olmo" and release <= (0, 27))
+
+
 def mend_expert_mapping(model: Any) -> None:
     """On 0.27, Granite 4's table of experts' tensors names parameters that have since moved."""
     for module in model.modules():

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_asym_moe.checkpoint.names import (
@@ -17,11 +18,12 @@ from vllm_asym_moe.checkpoint.names import (
     expert_name,
     split_name,
 )
+from vllm_asym_moe.formats.base import BIAS, WEIGHT
 from vllm_asym_moe.formats.compressed_tensors.tensors import GROUP_INDEX, PACK_QUANTIZED, SHAPE
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.claims import ExpertsClaim, claim_of
 from vllm_asym_moe.plugin.dense.stream import DenseStream
-from vllm_asym_moe.plugin.errors import reported
+from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import Load
 from vllm_asym_moe.plugin.moe import stream as expert_stream
 
@@ -50,6 +52,8 @@ class WeightStream:
             self._experts[self._place_of(claim.prefix)].append(claim)
             self._routed[self._place_of(claim.prefix)] = weakref.proxy(layer)
             claim.is_streamed = True
+        routed = (each for each in model.modules() if isinstance(each, RoutedExperts))
+        self._unclaimed = {self._place_of(each.layer_name) for each in routed} - set(self._routed)
         wants_w1 = any(claim.projections[0] == "w1" for claim in experts.values())
         self._renames = compat.tensor_renames(model, source.model_type, wants_w1)
 
@@ -84,6 +88,11 @@ class WeightStream:
             return []
         if suffix == _ROUTING_BIAS and len(self._experts[place]) == 1:
             self._copy_routing_bias(self._routed[place], tensor, load)
+        if found and place in self._unclaimed and suffix not in (WEIGHT, BIAS):
+            raise AsymMoEError(
+                f"{name} is quantized, and this vLLM takes no integer experts there. Try a newer "
+                "one. If they are a draft's, serve without --speculative-config"
+            )
         claims = self._experts[place]
         is_read = expert_stream.reads(claims) if found else self._dense.must_see(module, suffix)
         if tensor.is_meta and is_read:

@@ -26,7 +26,6 @@ from vllm_asym_moe.tools.check.report import Report
 from vllm_asym_moe.tools.check.vllm_kernels import add_vllm_kernels
 from vllm_asym_moe.tools.machine import this_machine, versions
 
-_NO_INTEGERS_ON_ROCM = ("muse_spark_text",)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -76,8 +75,8 @@ def _examine(checkpoint: Checkpoint, report: Report) -> None:
     report.problems += _file_problems(checkpoint)
     if refusal := support.config_refusal(checkpoint.quant_config, report.machine.release):
         raise CheckpointError(refusal)
-    if model_type(checkpoint.model_config) in _NO_INTEGERS_ON_ROCM:
-        raise CheckpointError("vLLM's code for this model takes no integer weights on ROCm.")
+    if compat.takes_no_integer_experts(model_type(checkpoint.model_config), report.machine.release):
+        raise CheckpointError("This vLLM takes no integer experts for this model on ROCm.")
     if not checkpoint.shards.faults:
         check_leftovers(checkpoint)
         was_sound = not checkpoint.problems
