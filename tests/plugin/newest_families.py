@@ -54,6 +54,7 @@ def deepseek_v4():
     for old, new in (own | {"attn.norm": "attn.kv_norm"}).items():
         tensors = renamed(tensors, old, new)
     tensors["layers.0.ffn.gate.tid2eid"] = torch.rand(256, 4).topk(2).indices
+    config = {k: v for k, v in config.items() if not k.endswith(("layer_types", "rope_parameters"))}
     config |= dict(compress_ratios=[0, 4], num_hash_layers=1, topk_method="noaux_tc")
     return config, _with_routing_bias(tensors, r"gate\.bias")
 
@@ -95,7 +96,7 @@ def with_qwen4_draft(model):
 
 
 def autoround(twins, kept=()):
-    """Symmetric int4 in groups of 128, as AutoRound stores it. Its config names the parts `kept`."""
+    """Symmetric int4 in groups of 128, as AutoRound stores it, with the parts `kept` named."""
     writer, packed = WRITERS["AutoRound as GPTQ"], dict(twins.packed)
     for module in [name.removesuffix(".weight_packed") for name in packed if "_packed" in name]:
         suffixes = ("packed", "scale", "shape")

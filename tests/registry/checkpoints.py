@@ -4,6 +4,9 @@ import re
 import tempfile
 from functools import lru_cache
 from pathlib import Path
+from unittest import mock
+
+from vllm.platforms import current_platform
 
 from tests.plugin.models import model_config
 from tests.registry.architectures import BUILT
@@ -30,7 +33,9 @@ class Checkpoints:
         return {name.removesuffix(".weight") for name in own}
 
     def method_without_the_flag(self, folder):
-        with own_config_class(folder):
+        """Even where vLLM then finds that it has no such method for ROCm."""
+        unverified = mock.patch.object(type(current_platform), "verify_quantization")
+        with own_config_class(folder), unverified:
             return model_config(folder, dtype="float16").quantization
 
     def load_twin(self, values):

@@ -117,6 +117,8 @@ def load(folder, quantization=None, dtype="float32", draft=False, weights=True, 
         parts = dict(model_config=config, load_config=loading)
         # Without its config, an n-gram table stays out of pinned memory.
         options = {"engram_config": None} if hasattr(VllmConfig, "engram_config") else {}
+        if config.hf_config.model_type == "deepseek_v4":  # 0.27 insists
+            options["cache_config__cache_dtype"] = "fp8"
         with job(parts=parts, **options) as vllm_config, mock.patch("gc.collect"):
             configs = [config]
             if draft:

@@ -12,8 +12,10 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import base_loader
 
 from tests.checkpoint.builder import check
+from tests.plugin.models import Model
+from tests.plugin.ranks import process_groups
 from tests.registry import unbuilt
-from tests.registry.architectures import BUILT, REFUSED
+from tests.registry.architectures import BUILT, REFUSED, REFUSED_ON_THE_OLDEST
 from tests.registry.checkpoints import checkpoints_of, unfilled
 from tests.registry.comparison import differences, is_quantized
 from tests.registry.discovery import REGISTERED
@@ -23,6 +25,8 @@ from vllm_asym_moe.plugin import BY_DEFAULT, compat
 from vllm_asym_moe.plugin.claims import claim_of
 from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
 
+IS_NEWEST = compat.release() >= compat.NEWEST_VLLM
+REFUSALS = REFUSED if IS_NEWEST else REFUSED | REFUSED_ON_THE_OLDEST
 # Each recipe and each format, but not each pair: how a format is read does not depend on the model.
 CASES = [
     "experts-symmetric",
@@ -40,24 +44,24 @@ CASES = [
 SAMPLE = {
     "BailingMoeV2_5ForCausalLM": ["part-awq"],
     "DeepseekForCausalLM": ["all-asymmetric"],
-    "DeepseekV32ForCausalLM": ["dense-asymmetric"],
-    "DeepseekV4ForCausalLM": ["experts-symmetric", "dense-gptq"],
-    "Glm5NextForCausalLM": ["dense-asymmetric"],
+    "DeepseekV3ForCausalLM": ["dense-fp8"],
+    "Ernie4_5_VLMoeForConditionalGeneration": ["experts-autoround"],
+    "GptOssForCausalLM": ["dense-asymmetric"],
     "GraniteMoeHybridForCausalLM": ["experts-symmetric"],
     "KimiLinearForCausalLM": ["part-awq"],
     "LagunaForCausalLM": ["experts-symmetric", "dense-asymmetric"],
     "LongcatFlashForCausalLM": ["part-awq"],
+    "MiMoV2ForCausalLM": ["dense-hybrid"],
     "Qwen2MoeForCausalLM": ["dense-asymmetric"],
     "Qwen3_5MoeMTP": ["experts-autoround"],
     "Qwen4ExpForConditionalGeneration": ["experts-autoround", "dense-asymmetric"],
     "Qwen4ExpMTP": ["experts-autoround"],
-    "Step3TextForCausalLM": ["dense-asymmetric"],
+    "Step3TextForCausalLM": ["dense-gptq"],
 }
 
 
 def built():
-    is_newest = compat.release() >= compat.NEWEST_VLLM
-    absent = [] if is_newest else unbuilt.names(unbuilt.ON_THE_OLDEST)
+    absent = [] if IS_NEWEST else unbuilt.names(unbuilt.ON_THE_OLDEST)
     return [name for name in BUILT if name in REGISTERED and name not in absent]
 
 
@@ -103,7 +107,7 @@ def test_the_load_and_check(tmp_path, architecture, case):
     save(tmp_path, *checkpoints.weights.quantized(RECIPES[recipe], format))
     problems = check(tmp_path)[1]["problems"]
 
-    refused, reason = REFUSED.get(architecture, (None, None))
+    refused, reason = REFUSALS.get(architecture, (None, None))
     if refused and re.search(refused, case):
         with pytest.raises(Exception, match=reason):
             checkpoints.load(tmp_path, "asym_moe")
@@ -135,6 +139,18 @@ def test_a_draft_left_in_16_bits(tmp_path, architecture, format):
     save(tmp_path, *checkpoints.weights.quantized(recipe, format))
     assert differences(checkpoints.load(tmp_path, "asym_moe"), checkpoints.twin) == {}
     assert check(tmp_path)[1]["problems"] == []
+
+
+@pytest.mark.parametrize("architecture", ["GptOssForCausalLM", "Step3TextForCausalLM"])
+def test_a_reload_of_experts_that_go_past_the_models_loader(tmp_path, architecture):
+    checkpoints = checkpoints_of(architecture)
+    config, tensors = checkpoints.weights.quantized(RECIPES["experts"], "asymmetric")
+    doubled = {name: 2 * each for name, each in tensors.items() if name.endswith("weight_scale")}
+    model = checkpoints.load(save(tmp_path, config, tensors | doubled), "asym_moe")
+    assert [name for name in differences(model, checkpoints.twin) if "experts" in name]
+    with process_groups():
+        Model.reload(model, tensors)
+    assert differences(model, checkpoints.twin) == {}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.registry import unbuilt
-from tests.registry.architectures import BUILT, REFUSED
+from tests.registry.architectures import BUILT, REFUSED, REFUSED_ON_THE_OLDEST
 from tests.registry.discovery import moe_architectures
 
 MANUAL = Path(__file__).parents[2] / "docs/models.md"
@@ -35,7 +35,7 @@ def architectures_in(text):
 def test_the_manual_lists_what_loads_and_what_is_refused():
     never = [name for name, (cases, _) in REFUSED.items() if cases == ".*"]
     assert architectures_in(section("Loaded")) == sorted(BUILT.keys() - never)
-    assert architectures_in(section("Refused")) == sorted(REFUSED)
+    assert architectures_in(section("Refused")) == sorted(REFUSED | REFUSED_ON_THE_OLDEST)
 
 
 def test_the_manual_lists_what_is_not_tested_and_why():

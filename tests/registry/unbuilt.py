@@ -19,7 +19,8 @@ NOTHING_NEW = {
         DeepseekOCRForCausalLM DeepseekV4ForConditionalGeneration DeepseekVLV2ForCausalLM
         Eagle2_5_VLForConditionalGeneration Gemma4ForSlotDecision
         GraniteSpeechForConditionalGeneration GraniteSpeechPlusForConditionalGeneration
-        H2OVLChatModel HCXVisionV2ForCausalLM InternS1ForConditionalGeneration InternVLChatModel
+        H2OVLChatModel HCXVisionForCausalLM HCXVisionV2ForCausalLM
+        InternS1ForConditionalGeneration InternVLChatModel
         JambaForSequenceClassification Lfm2VlForConditionalGeneration
         LightOnOCRForConditionalGeneration LlamaNemotronVLForSequenceClassification
         LlamaNemotronVLModel Llama_Nemotron_Nano_VL LlavaForConditionalGeneration
@@ -68,7 +69,7 @@ UNTESTED = {
 ON_THE_OLDEST = {
     "vLLM 0.27 cannot load it with today's transformers. It is tested on 0.36.": """
         DiffusionGemmaForBlockDiffusion MiniMaxM3SparseForCausalLM Param2MoEForCausalLM
-        LongcatFlashNgramForCausalLM
+        LongcatFlashNgramForCausalLM Step3p7ForConditionalGeneration
     """,
 }
 
