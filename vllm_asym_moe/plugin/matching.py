@@ -13,7 +13,7 @@ from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
 from vllm_asym_moe.checkpoint.names import LANGUAGE, Place
 from vllm_asym_moe.formats.base import WEIGHT
-from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED
+from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED, SCALE
 
 Stored = TypeVar("Stored", Module, ExpertLayer)
 
@@ -66,9 +66,9 @@ class Matcher:
         return [module for pairs in inside for _, module in pairs if module.leaf in leaves]
 
     def renames_alike(self, module: Module) -> bool:
-        """Whether the model's mappers do for a module's codes what they do for its `weight`."""
-        plain, codes = (self._renamed(module.name, suffix) for suffix in (WEIGHT, PACKED))
-        return plain[-1] == codes[-1]
+        """Whether the model's mappers do for codes and scales what they do for a `weight`."""
+        own = (SCALE,) if module.scheme and module.scheme.is_bytes else (PACKED, SCALE)
+        return len({self._renamed(module.name, suffix)[-1] for suffix in (WEIGHT, *own)}) == 1
 
     def _renamed(self, name: str, suffix: str) -> list[str]:
         names = [f"{name}.{suffix}"]  # some mappers know only whole tensor names

@@ -38,6 +38,7 @@ FUSED = {
     "qkv_proj": [["q_proj", "k_proj", "v_proj"], ["wq", "wk", "wv"]],
     "gate_up_proj": [["gate_proj", "up_proj"], ["w1", "w3"]],
     "fused_qkv_a_proj": [["q_a_proj", "kv_a_proj_with_mqa"]],
+    "fused_wqa_wkv": [["wq_a", "wkv"]],
     "in_proj_qkvz": [["in_proj_qkv", "in_proj_z"]],
     "in_proj_ba": [["in_proj_b", "in_proj_a"]],
 }

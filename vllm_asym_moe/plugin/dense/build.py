@@ -109,11 +109,11 @@ def _vllm_unpack_reason(
     assert config.matcher is not None
     if scheme.can_unpack and compat.loader_reads_weight(config.source.model_type, modules[0].leaf):
         return "vLLM's loader reads the weight of such a layer directly"
+    if scheme.can_unpack and not all(map(config.matcher.renames_alike, modules)):
+        return "vLLM's loader knows only the names of their unquantized tensors"
     if scheme.unsupported:
         can_unpack = scheme.can_unpack and site.kind == "linear"
         return _vllm_refusal(config, layer, prefix, scheme, site) if can_unpack else None
-    if not all(map(config.matcher.renames_alike, modules)):
-        return "vLLM's loader knows only the names of their unquantized tensors"
     if len(parts) > len(modules) and parts[-1] < 16 and sum(parts) % 16 == 0:
         return "vLLM pads their layer with rows of an unquantized weight"
     only_ours = not support.vllm_can_shard(scheme, site.columns, site.ranks, [rows, *parts])
