@@ -160,9 +160,11 @@ def tensor_renames(model: Any, model_type: str, wants_w1: bool) -> dict[re.Patte
     }
 
 
-def loader_reads_weight(model_type: str, leaf: str) -> bool:
-    """Whether the model's loader needs such a layer unquantized. 0.36's no longer does."""
-    return model_type.startswith("longcat") and leaf == "kv_b_proj" and release() < (0, 36)
+def loader_reads_weight(model_type: str, module: str) -> bool:
+    """Whether the model needs this module's layer unquantized, as it finishes loading."""
+    if model_type.startswith("longcat"):
+        return module.endswith(".kv_b_proj") and release() < (0, 36)
+    return model_type == "zaya" and ".qkv_proj." in module
 
 
 def takes_no_integer_experts(model_type: str, release: Release) -> bool:

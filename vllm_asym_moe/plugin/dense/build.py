@@ -107,7 +107,7 @@ def _vllm_unpack_reason(
     scheme, (rows, parts) = modules[0].scheme, _rows(layer)
     assert scheme is not None
     assert config.matcher is not None
-    if scheme.can_unpack and compat.loader_reads_weight(config.source.model_type, modules[0].leaf):
+    if scheme.can_unpack and compat.loader_reads_weight(config.source.model_type, modules[0].name):
         return "vLLM's loader reads the weight of such a layer directly"
     if scheme.can_unpack and not all(map(config.matcher.renames_alike, modules)):
         return "vLLM's loader knows only the names of their unquantized tensors"
