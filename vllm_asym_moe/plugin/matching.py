@@ -48,9 +48,7 @@ class Matcher:
 
     def siblings(self, prefix: str, rows: int, columns: int) -> list[Module]:
         """The modules beside a merged layer, if together they have just its rows."""
-        parent, neighbours = prefix.split(".")[-2:-1], self._dense[self._place_of(prefix)]
-        beside = {m.name: m for own, m in neighbours if own.split(".")[-2:-1] == parent}
-        parts = [module for module in beside.values() if _has_columns(module, columns)]
+        parts = self._beside(prefix, columns)
         return parts if len(parts) > 1 and sum(map(_rows, parts)) == rows else []
 
     def by_shape(self, prefix: str, rows: int, columns: int) -> list[Module]:
@@ -58,7 +56,10 @@ class Matcher:
         neighbours = {module.name: module for _, module in self._dense[self._place_of(prefix)]}
         wide = [m for m in neighbours.values() if _has_columns(m, columns) and not m.is_embedding]
         whole = [module for module in wide if _rows(module) == rows]
-        return whole or [m for m in wide if _rows(m) < rows and not m.is_router]
+        near = self._beside(prefix, columns) or wide
+        parts = [module for module in near if _rows(module) < rows and not module.is_router]
+        # Too few are not its parts: those are stored as a bare parameter, and so unquantized.
+        return whole or (parts if 2 * sum(map(_rows, parts)) >= rows else [])
 
     def in_every_layer(self, leaves: Sequence[str]) -> list[Module]:
         """For a layer with no name, which stays packed only if all of these are alike."""
@@ -69,6 +70,11 @@ class Matcher:
         """Whether the model's mappers do for codes and scales what they do for a `weight`."""
         own = (SCALE,) if module.scheme and module.scheme.is_bytes else (PACKED, SCALE)
         return len({self._renamed(module.name, suffix)[-1] for suffix in (WEIGHT, *own)}) == 1
+
+    def _beside(self, prefix: str, columns: int) -> list[Module]:
+        parent, neighbours = prefix.split(".")[-2:-1], self._dense[self._place_of(prefix)]
+        beside = {m.name: m for own, m in neighbours if own.split(".")[-2:-1] == parent}
+        return [module for module in beside.values() if _has_columns(module, columns)]
 
     def _renamed(self, name: str, suffix: str) -> list[str]:
         names = [f"{name}.{suffix}"]  # some mappers know only whole tensor names
