@@ -321,6 +321,8 @@ BUILT = {
             r"^model\.layers\.2(\.mtp_block)?": "mtp.0",
             r"shared_head\.": "",
             **s.W123,
+            r"shared_experts\.gate_proj": "shared_experts.w1",
+            r"shared_experts\.up_proj": "shared_experts.w3",
             r"gate\.e_score_correction_": "gate.",
         },
         dict(num_nextn_predict_layers=1, compress_ratios=[0, 4, 0]),

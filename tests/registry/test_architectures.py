@@ -148,8 +148,8 @@ def test_a_reload_of_experts_that_go_past_the_models_loader(tmp_path, architectu
     doubled = {name: 2 * each for name, each in tensors.items() if name.endswith("weight_scale")}
     model = checkpoints.load(save(tmp_path, config, tensors | doubled), "asym_moe")
     assert [name for name in differences(model, checkpoints.twin) if "experts" in name]
-    with process_groups():
-        Model.reload(model, tensors)
+    with process_groups(), Model.updating(model):
+        model.module.load_weights(tensors.items())
     assert differences(model, checkpoints.twin) == {}
 
 
