@@ -9,6 +9,14 @@ def topk_softmax(weights, ids, _token_expert_indices, logits, renormalize, bias=
     ids.copy_(top.indices)
 
 
+def topk_sigmoid(weights, ids, _token_expert_indices, logits, renormalize, bias, factor=1.0, *_):
+    """The bias only chooses the experts."""
+    scores = logits.float().sigmoid()
+    ids.copy_((scores if bias is None else scores + bias).topk(weights.shape[1]).indices)
+    top = scores.gather(1, ids.long())
+    weights.copy_(factor * (top / top.sum(-1, keepdim=True) if renormalize else top))
+
+
 def moe_lora_align_block_size(
     ids, adapters, _experts, block, max_loras, _, __, slots, blocks, counts, enabled, active, local
 ):
@@ -26,4 +34,4 @@ def moe_lora_align_block_size(
         counts[adapter] = start * block
 
 
-OPERATORS = (topk_softmax, moe_lora_align_block_size)
+OPERATORS = (topk_softmax, topk_sigmoid, moe_lora_align_block_size)
