@@ -101,7 +101,7 @@ def methods(model):
     return {type(layer.quant_method) for layer in layers}
 
 
-@pytest.mark.parametrize(("architecture", "case"), cases())
+@pytest.mark.parametrize(("architecture", "case"), list(cases()))
 def test_the_load_and_check(tmp_path, architecture, case):
     checkpoints, (recipe, format) = checkpoints_of(architecture), case.split("-")
     save(tmp_path, *checkpoints.weights.quantized(RECIPES[recipe], format))
