@@ -67,7 +67,7 @@ UNTESTED = {
 }
 # These have a tiny model, which the oldest release cannot load even unquantized.
 ON_THE_OLDEST = {
-    "vLLM 0.27 cannot load it with today's transformers. It is tested on 0.36.": """
+    "vLLM 0.27 cannot load its tiny model even unquantized. It is tested on 0.36.": """
         DiffusionGemmaForBlockDiffusion MiniMaxM3SparseForCausalLM Param2MoEForCausalLM
         LongcatFlashNgramForCausalLM Step3p7ForConditionalGeneration
     """,
