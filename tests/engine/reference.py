@@ -18,7 +18,7 @@ from transformers import (
 
 from vllm_asym_moe.checkpoint.description import read_checkpoint
 from vllm_asym_moe.checkpoint.locations import Folder
-from vllm_asym_moe.plugin.dense.convert import unpacked
+from vllm_asym_moe.formats.dense import unpacked
 
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 ZERO_POINTS = ("zero_point", "qzeros")

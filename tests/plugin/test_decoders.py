@@ -13,8 +13,8 @@ from tests.plugin.ranks import Rank, assert_serves
 from tests.plugin.writers import WRITERS, fit
 from vllm_asym_moe.core.panels import from_panels
 from vllm_asym_moe.formats.base import WeightSpec
+from vllm_asym_moe.formats.dense import unpacked
 from vllm_asym_moe.formats.detect import parse_section
-from vllm_asym_moe.plugin.dense.convert import unpacked
 from vllm_asym_moe.plugin.errors import AsymMoEError
 
 each_writer = pytest.mark.parametrize("writer", WRITERS.values(), ids=WRITERS)

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
+from vllm_asym_moe.checkpoint.matching import Matcher
 from vllm_asym_moe.core.layout import ExpertsLayout
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
@@ -23,7 +24,6 @@ from vllm_asym_moe.formats.detect import parse_section, section_apart
 from vllm_asym_moe.plugin import BY_DEFAULT, NAME, compat, support
 from vllm_asym_moe.plugin.claims import DenseClaim, ExpertsClaim, claim_of
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
-from vllm_asym_moe.plugin.matching import Matcher
 from vllm_asym_moe.plugin.source import PRESHARDED, Origin, Source, open_source, read_json
 from vllm_asym_moe.plugin.summary import Summary
 

@@ -18,8 +18,8 @@ from vllm_asym_moe.core.reordering import spread
 from vllm_asym_moe.core.selfcheck import KernelCheckError, check_linear, linear_plan
 from vllm_asym_moe.core.weight import GROUP_MULTIPLE, QuantizedWeight
 from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED, SCALE, SHAPE, ZERO_POINT
+from vllm_asym_moe.formats.dense import GROUPS
 from vllm_asym_moe.plugin import compat, support
-from vllm_asym_moe.plugin.dense.convert import GROUPS
 from vllm_asym_moe.plugin.dense.staging import DenseMethod
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.parts import SUFFIXES

@@ -19,7 +19,7 @@ from vllm_asym_moe.formats.compressed_tensors.tensors import (
     ZERO_POINT,
     plain_zero_points,
 )
-from vllm_asym_moe.plugin.dense.convert import GROUPS
+from vllm_asym_moe.formats.dense import GROUPS
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.load import LayerLoad, StagedMethod
 from vllm_asym_moe.plugin.parts import loaded_parameters

@@ -13,8 +13,8 @@ from vllm_asym_moe.checkpoint.names import DRAFT, LANGUAGE, SPEECH, Place
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.formats import scaled_bytes
 from vllm_asym_moe.formats.base import BIAS, WEIGHT, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.dense import Tensors, converted, unpacked
 from vllm_asym_moe.plugin.claims import DenseClaim, claim_of
-from vllm_asym_moe.plugin.dense.convert import Tensors, converted, unpacked
 from vllm_asym_moe.plugin.dense.rotary import RotaryRows
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import Load

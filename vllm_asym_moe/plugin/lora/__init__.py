@@ -1,7 +1,7 @@
 """Apply a LoRA adapter exactly as its writer would merge it, or refuse it when it is loaded.
 
 vLLM's own reader leaves out what it cannot place, and misreads several layouts. So ours takes its
-place (`hooks`). It reads the files (`adapter`), finds each module's layer (`targets`), and gives
+place (`hooks`). It reads the files (`peft`), finds each module's layer (`targets`), and gives
 vLLM's LoRA layers (`layers`) finished factors (`dense`, `experts`). Slots, caching and kernels stay
 vLLM's.
 """

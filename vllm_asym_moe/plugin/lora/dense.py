@@ -10,8 +10,8 @@ from vllm.lora.layers import (
 )
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
+from vllm_asym_moe.checkpoint.peft import PeftAdapter
 from vllm_asym_moe.plugin.errors import AsymMoEError
-from vllm_asym_moe.plugin.lora.adapter import Adapter
 from vllm_asym_moe.plugin.lora.layers import check_rank
 
 
@@ -32,7 +32,7 @@ class DenseTarget:
             self.spans.setdefault(part, []).append(span)
             start = span.stop
 
-    def factors(self, adapter: Adapter, modules: dict[str, str]) -> tuple[Any, Any]:
+    def factors(self, adapter: PeftAdapter, modules: dict[str, str]) -> tuple[Any, Any]:
         """`modules` gives vLLM's name for each of the adapter's."""
         all_a: list[torch.Tensor | None] = [None] * len(self._outputs)
         all_b = all_a.copy()

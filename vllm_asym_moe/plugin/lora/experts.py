@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from vllm_asym_moe.checkpoint.names import PROJECTIONS
+from vllm_asym_moe.checkpoint.peft import Factors, PeftAdapter
 from vllm_asym_moe.plugin.errors import AsymMoEError
-from vllm_asym_moe.plugin.lora.adapter import Adapter, Factors
 from vllm_asym_moe.plugin.lora.layers import check_rank
 
 # The layer's experts, then one expert's number and a projection, or PEFT's nested wrapper.
@@ -37,7 +37,7 @@ class ExpertsTarget:
         experts = {int(to_local(expert)): expert for expert in range(self._count)}
         self._local = [experts[index] for index in range(moe.num_local_experts)]
 
-    def factors(self, adapter: Adapter, modules: Iterable[str]) -> tuple[Any, Any]:
+    def factors(self, adapter: PeftAdapter, modules: Iterable[str]) -> tuple[Any, Any]:
         """A and B for gate, down and up, each stacked over this rank's experts."""
         names = [found for found in map(EXPERTS.fullmatch, modules) if found]
         parts = [self._projection(adapter, found) for found in names if found[3]]
@@ -68,7 +68,7 @@ class ExpertsTarget:
             return self._hidden, self._channels
         return len(roles) * self._channels, self._hidden
 
-    def _projection(self, adapter: Adapter, name: re.Match[str]) -> _Part:
+    def _projection(self, adapter: PeftAdapter, name: re.Match[str]) -> _Part:
         a, b = factors = adapter.modules[name[0]]
         if name[2]:
             experts = slice(int(name[2]), int(name[2]) + 1)
@@ -80,7 +80,7 @@ class ExpertsTarget:
             raise self._misfit(name[0], factors)
         return name[3], experts, adapter.scaled(name[0], factors)
 
-    def _peft_stacks(self, adapter: Adapter, modules: list[str]) -> Iterator[_Part]:
+    def _peft_stacks(self, adapter: PeftAdapter, modules: list[str]) -> Iterator[_Part]:
         """PEFT nests a wrapper for each parameter, and saves no parameter's name. Nor does it say
         whether it took the parameter's inputs for its outputs. `modules` are innermost first."""
         stem, stacks = modules[0].removesuffix(".base_layer"), []

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,14 +10,16 @@ from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.lora import lora_weights
 from vllm.lora.layers import FusedMoEWithLoRA
 from vllm.lora.lora_weights import LoRALayerWeights, PackedLoRALayerWeights
+from vllm.lora.utils import get_adapter_absolute_path
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
 from vllm_asym_moe.checkpoint.names import DRAFT, ENCODER, LANGUAGE, split_at_layer
+from vllm_asym_moe.checkpoint.peft import CLASSIFIERS, PeftAdapter, read_adapter
 from vllm_asym_moe.core.log import logger
+from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
-from vllm_asym_moe.plugin.lora.adapter import CLASSIFIERS, Adapter, read
 from vllm_asym_moe.plugin.lora.dense import DenseTarget
 from vllm_asym_moe.plugin.lora.experts import EXPERTS, ExpertsTarget
 from vllm_asym_moe.plugin.lora.hooks import CheckedLoRAModel
@@ -77,7 +80,7 @@ class Targets:
     def load(self, request: Any) -> CheckedLoRAModel:
         """Nothing in the server changes before this returns."""
         try:
-            adapter = Adapter(*read(request), self._manager.lora_config.lora_dtype)
+            adapter = PeftAdapter(*_read(request), self._manager.lora_config.lora_dtype)
             classifier = {
                 name: tensor
                 for name, tensor in adapter.others.items()
@@ -93,11 +96,11 @@ class Targets:
             return checked
         except FileNotFoundError as error:
             raise LoRAAdapterNotFoundError(request.lora_name, request.lora_path) from error
-        except AsymMoEError as error:
+        except (AsymMoEError, CheckpointError) as error:
             about = f"the LoRA adapter {request.lora_name!r} is refused"
             raise AsymMoEError(f"{about}: {error.args[0]}") from error
 
-    def _weights(self, adapter: Adapter) -> dict[str, Any]:
+    def _weights(self, adapter: PeftAdapter) -> dict[str, Any]:
         """Under the wrapped layers' own names, so vLLM finds nothing to fuse or to scale."""
         layers: dict[str, dict[str, str]] = defaultdict(dict)
         left_out = []
@@ -201,3 +204,11 @@ class Targets:
         for pattern, synonym in _SYNONYMS.items():
             inner = pattern.sub(synonym, inner)
         return f"{layer}.{inner}"
+
+
+def _read(request: Any) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    if getattr(request, "tensorizer_config_dict", None):
+        raise AsymMoEError("the plugin does not read tensorizer's files")
+    if given := compat.adapter_in_request(request):
+        return given[0], {name: each.cpu() for name, each in given[1].items()}
+    return read_adapter(Path(get_adapter_absolute_path(request.lora_path)))

@@ -14,7 +14,7 @@ from vllm_asym_moe.core.adapter import Adapter
 from vllm_asym_moe.core.layout import PackedExperts
 from vllm_asym_moe.core.moe import fused_moe
 from vllm_asym_moe.plugin import compat
-from vllm_asym_moe.plugin.moe.lora import BatchAdapters, Helpers, ReorderedAdapters, is_idle
+from vllm_asym_moe.plugin.moe.lora import BatchAdapters, Helpers, ReorderedAdapters, has_no_adapters
 
 
 def activation_of(moe: Any) -> Activation:
@@ -108,7 +108,7 @@ class AsymExperts(LoRAExpertsMixin, mk.FusedMoEExpertsModular):
         hidden = experts.layout.hidden_size
         padding = x.shape[1] - hidden  # some all-to-all back ends round the size up
         adapter: Adapter | None = None
-        if (context := self._lora_context) and not is_idle(context):
+        if (context := self._lora_context) and not has_no_adapters(context):
             assert self._lora is not None
             stored = BatchAdapters(self._lora, context, x, *routing, expert_map)
             adapter = stored if channel_order is None else ReorderedAdapters(stored, channel_order)

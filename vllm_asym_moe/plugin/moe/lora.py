@@ -31,7 +31,7 @@ def lora_refusal(layer: Any, lora_config: Any, down_reordered: bool) -> str | No
     return None
 
 
-def is_idle(context: Any) -> bool:
+def has_no_adapters(context: Any) -> bool:
     """No token has an adapter. vLLM captures such a batch only in a graph of its own."""
     own_tokens = context.local_token_lora_mapping is None
     return own_tokens and bool(context.punica_wrapper.token_mapping_meta.no_lora_flag_cpu)

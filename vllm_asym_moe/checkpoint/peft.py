@@ -11,10 +11,8 @@ import regex
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from vllm.lora.utils import get_adapter_absolute_path
 
-from vllm_asym_moe.plugin import compat
-from vllm_asym_moe.plugin.errors import AsymMoEError
+from vllm_asym_moe.formats.base import CheckpointError
 
 MAX_PATTERNS = 2048  # in `rank_pattern` or `alpha_pattern`; each is tried on every module
 CLASSIFIERS = ("score", "classifier", "pre_classifier")  # PEFT lists them for any classifier
@@ -40,7 +38,7 @@ class Factors(NamedTuple):
         return f"A is {list(self.a.shape)} and B is {list(self.b.shape)}"
 
 
-class Adapter:
+class PeftAdapter:
     def __init__(
         self, config: dict[str, Any], tensors: dict[str, torch.Tensor], dtype: torch.dtype
     ) -> None:
@@ -58,9 +56,9 @@ class Adapter:
                 sides.setdefault(factor[1], {})[factor[2] or factor[3]] = tensor
         for module, pair in sides.items():
             if len(pair) < 2 or not all(t.is_floating_point() for t in pair.values()):
-                raise AsymMoEError(f"{module!r} needs both lora_A and lora_B, as floats")
+                raise CheckpointError(f"{module!r} needs both lora_A and lora_B, as floats")
         if not sides:
-            raise AsymMoEError("it holds no LoRA factors")
+            raise CheckpointError("it holds no LoRA factors")
         self.modules = {module: Factors(pair["A"], pair["B"]) for module, pair in sides.items()}
 
     def targets_parameter(self, name: str) -> bool:
@@ -71,37 +69,32 @@ class Adapter:
         """In the server's dtype, with the scale that PEFT gives this module or parameter in B."""
         rank, alpha = _look_up(self._ranks, name), _look_up(self._alphas, name)
         if not factors.a.shape[-2] == factors.b.shape[-1] == rank > 0:
-            raise AsymMoEError(f"its config gives {name!r} the rank {rank}, but {factors}")
+            raise CheckpointError(f"its config gives {name!r} the rank {rank}, but {factors}")
         scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
         scaled = Factors(factors.a.to(self._dtype), (factors.b.float() * scale).to(self._dtype))
         if not all(each.isfinite().all() for each in scaled):
-            raise AsymMoEError(f"{name!r} has values that are not finite in {self._dtype}")
+            raise CheckpointError(f"{name!r} has values that are not finite in {self._dtype}")
         return scaled
 
 
-def read(request: Any) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The config and the tensors, for vLLM's LoRARequest."""
-    if getattr(request, "tensorizer_config_dict", None):
-        raise AsymMoEError("the plugin does not read tensorizer's files")
-    if given := compat.adapter_in_request(request):
-        return given[0], {name: each.cpu() for name, each in given[1].items()}
-    folder = Path(get_adapter_absolute_path(request.lora_path))
+def read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The config and the tensors."""
     text = (folder / "adapter_config.json").read_bytes()
     if not (path := next(filter(Path.exists, map(folder.joinpath, _FILES)), None)):
-        raise AsymMoEError(f"it has no {_FILES[0]}")
+        raise CheckpointError(f"it has no {_FILES[0]}")
     try:
         if path.suffix == ".safetensors":
             return dict(json.loads(text)), load_file(path)
         return dict(json.loads(text)), torch.load(path, map_location="cpu", weights_only=True)
     except _DAMAGED as error:
-        raise AsymMoEError(f"its config or {path.name} is damaged: {error!r:.200}") from error
+        raise CheckpointError(f"its config or {path.name} is damaged: {error!r:.200}") from error
 
 
 def _check_options(config: dict[str, Any]) -> None:
     if (kind := config.get("peft_type") or "LORA") != "LORA":
-        raise AsymMoEError(f"its peft_type is {kind!r}, and vLLM serves only LoRA")
+        raise CheckpointError(f"its peft_type is {kind!r}, and vLLM serves only LoRA")
     if str(init := config.get("init_lora_weights")).lower() not in _PLAIN_INITS:
-        raise AsymMoEError(
+        raise CheckpointError(
             f"init_lora_weights={init!r} changed the base model's weights. Save the adapter with "
             "PEFT's path_initial_model_for_weight_conversion"
         )
@@ -109,7 +102,7 @@ def _check_options(config: dict[str, Any]) -> None:
     options += ["bias"] * (config.get("bias") not in (None, "none"))
     options += ["modules_to_save"] * bool({*(config.get("modules_to_save") or ())} - {*CLASSIFIERS})
     if options:
-        raise AsymMoEError(
+        raise CheckpointError(
             f"with {options[0]!r} it does more than add B A to each weight, which is all that vLLM "
             "can do. Merge it into the model before you quantize that"
         )
@@ -118,20 +111,20 @@ def _check_options(config: dict[str, Any]) -> None:
 def _setting(config: dict[str, Any], default: str, patterns: str) -> list[tuple[Any, float]]:
     """Patterns for a name's last parts, each with its value. The first that matches wins."""
     if not isinstance(own := config.get(patterns) or {}, dict):
-        raise AsymMoEError(f"its {patterns} is no mapping")
+        raise CheckpointError(f"its {patterns} is no mapping")
     entries: list[tuple[str, Any]] = [*own.items(), (".*", config.get(default))]
     if len(entries) > MAX_PATTERNS + 1:
-        raise AsymMoEError(f"its {patterns} has more than {MAX_PATTERNS} entries")
+        raise CheckpointError(f"its {patterns} has more than {MAX_PATTERNS} entries")
     if not all(isinstance(value, int | float) for _, value in entries):
-        raise AsymMoEError(f"its config needs numbers for {default} and in {patterns}")
+        raise CheckpointError(f"its config needs numbers for {default} and in {patterns}")
     try:
         return [(regex.compile(rf"(?s)(.*\.)?({key})$"), value) for key, value in entries]
     except regex.error as error:
-        raise AsymMoEError(f"its {patterns} has a key that is no regular expression") from error
+        raise CheckpointError(f"its {patterns} has a key that is no regular expression") from error
 
 
 def _look_up(setting: list[tuple[Any, float]], name: str) -> float:
     try:
         return next(value for pattern, value in setting if pattern.match(name, timeout=1))
     except TimeoutError as error:
-        raise AsymMoEError(f"a pattern in its config takes too long on {name!r}") from error
+        raise CheckpointError(f"a pattern in its config takes too long on {name!r}") from error
