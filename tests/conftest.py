@@ -19,6 +19,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(autouse=True)
+def default_dtype():
+    yield
+    torch.set_default_dtype(torch.float32)  # vLLM 0.27 leaves the model's after a failed load
+
+
 @pytest.fixture
 def poisoned_memory():
     """In this mode torch fills new tensors with NaN, or with the largest integer."""

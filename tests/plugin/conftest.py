@@ -14,7 +14,6 @@ def rocm():
 
     with pretend("rocm"):
         yield
-    torch.set_default_dtype(torch.float32)  # vLLM 0.27 leaves the model's after a failed load
 
 
 @pytest.fixture

@@ -99,6 +99,7 @@ def test_our_dense_kernel_is_never_a_baseline():
         offer = vllm.offer(workload_of(INT8_LAYER))
     assert (offer.baselines, offer.left_to, offer.notes) == ([], None, [])
     assert "Failed to find a kernel" in offer.refused["stock"]
+    assert torch.get_default_dtype() == torch.float32
 
 
 @pytest.fixture

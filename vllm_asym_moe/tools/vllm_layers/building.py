@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.linear import ColumnParallelLinear
-from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker import workspace
 
 from vllm_asym_moe.plugin import compat
@@ -38,11 +38,22 @@ def worker(max_tokens: int) -> Iterator[Any]:
         yield config
 
 
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """vLLM 0.27's own leaves the dtype set when it refuses a layer."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 def build(config: Any, site: Site) -> Any:
     """An empty layer, by `config.quant_config`. Raises whatever vLLM refuses it with."""
     shape = site.shape
     common = {"params_dtype": shape.dtype, "quant_config": config.quant_config}
-    with set_default_torch_dtype(shape.dtype), site.device:
+    with default_dtype(shape.dtype), site.device:
         if not site.of_experts:
             prefix = "model.layers.0.self_attn.o_proj"
             return ColumnParallelLinear(

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 from vllm.forward_context import set_forward_context
-from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_asym_moe.core.bitpack import pack_codes
 from vllm_asym_moe.core.weight import QuantizedWeight
 from vllm_asym_moe.tools.layer_shape import Site
 from vllm_asym_moe.tools.vllm_layers import stored
-from vllm_asym_moe.tools.vllm_layers.building import build
+from vllm_asym_moe.tools.vllm_layers.building import build, default_dtype
 
 
 @contextmanager
@@ -52,7 +51,7 @@ def _loaded(
     config: Any, site: Site, weights: Sequence[QuantizedWeight], order: torch.Tensor | None
 ) -> Any:
     layer = build(config, site)
-    with set_default_torch_dtype(site.shape.dtype), torch.no_grad():
+    with default_dtype(site.shape.dtype), torch.no_grad():
         if site.of_experts:
             _load_experts(layer, site, weights, order)
         else:
