@@ -8,7 +8,7 @@ from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
 from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, section
 from tests.plugin.models import Model, save, under
-from tests.plugin.test_handover import BY_NAME
+from tests.plugin.test_handover import BY_NAME, hands_over
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
 
@@ -28,6 +28,7 @@ def test_a_model_that_the_hook_misses(folder, monkeypatch):
         Model(folder)
 
 
+@hands_over
 def test_a_missed_model_whose_layers_are_all_vllms(tmp_path, monkeypatch):
     tensors = under(PREFIX, Experts(symmetric=True).tensors())
     config = section(group(symmetric=True, targets=[r"re:.*\.experts\."]))

@@ -116,6 +116,9 @@ def test_what_vllm_is_known_to_get_wrong_still_stops(experts_group, options, cau
     ("arch", "options"), [("gfx1201", {}), ("gfx942", {"kernel_config__linear_backend": "triton"})]
 )
 def test_a_dense_layer_keeps_a_hip_or_named_kernel_and_its_parameters(arch, options):
+    if arch == "gfx1201" and compat.release() < (0, 26):
+        pytest.skip("this release has no hybrid kernel")
+
     def layer(method):
         with rocm_card(arch):
             config = quant_config(section(), method)

@@ -24,6 +24,7 @@ DATA_PARALLEL_LORA = (0, 36)  # ranks that exchange tokens are known to hold the
 # Dense ones in Triton alone, for any card. Not the hybrid ones for RDNA, which decode in HIP.
 GENERIC_DENSE_KERNELS = ("TritonW4A16LinearKernel", "ConchLinearKernel")
 GENERIC_EXPERTS, W8A8_EXPERTS = "TritonWNA16Experts", "TritonExperts"
+OLD_GENERIC_METHOD = "CompressedTensorsWNA16MoEMethod"  # before 0.27 it names no kernel
 _HIP_KERNEL = re.compile(r"rdna|aiter|flydsl", re.IGNORECASE)
 # The methods with which these families' loaders reorder the rows of queries and keys. Each takes a
 # tensor's name and the tensor, and returns both.

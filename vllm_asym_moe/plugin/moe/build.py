@@ -181,9 +181,8 @@ def _known_fault(layer: Any, schemes: ExpertSchemes, kernel: type | None) -> str
     if claim.source.model_type in support.GPT_OSS and not schemes.distinct[0].symmetric:
         return "its loader for gpt-oss skips zero points"
     lineage = [each.__name__ for each in kernel.mro()] if kernel else []
-    if compat.GENERIC_EXPERTS in lineage and compat.takes_adapters(
-        layer, get_current_vllm_config()
-    ):
+    is_triton = lineage[:1] == [compat.OLD_GENERIC_METHOD] or compat.GENERIC_EXPERTS in lineage
+    if is_triton and compat.takes_adapters(layer, get_current_vllm_config()):
         return f"its {lineage[0]} would leave out a LoRA adapter"
     if kernel and compat.cannot_create_weights(kernel):
         return f"it fails to build its {lineage[0]}"
