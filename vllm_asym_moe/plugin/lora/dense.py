@@ -10,15 +10,19 @@ from vllm.lora.layers import (
 )
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
+from vllm_asym_moe.checkpoint.names import LANGUAGE, Place
 from vllm_asym_moe.checkpoint.peft import PeftAdapter
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.lora.layers import check_rank
 
 
 class DenseTarget:
-    def __init__(self, manager: Any, name: str, rotary: Any) -> None:
+    def __init__(self, manager: Any, name: str, place: Place, rotary: Any) -> None:
         """`rotary` is the model's method that permutes rows as they load, if it has one."""
-        wrapper, fused, self._rotary = manager.modules[name], _fused_modules(manager, name), rotary
+        is_language = place.tower == LANGUAGE
+        self._rotary = rotary if is_language else None
+        fused = _fused_modules(manager, name, place.layer if is_language else None)
+        wrapper = manager.modules[name]
         self.wrapper, self._inputs, self._outputs = wrapper, *_sizes(wrapper)
         self._sliced = isinstance(wrapper, MergedColumnParallelLinearWithLoRA)
         # The slices of the output that each module covers. Gemma 4's keys are its values too.
@@ -65,10 +69,11 @@ class DenseTarget:
         return (rows, columns) == (outputs, self._inputs)
 
 
-def _fused_modules(manager: Any, name: str) -> list[str]:
+def _fused_modules(manager: Any, name: str, layer: int | None) -> list[str]:
     """That vLLM made this layer of. Older releases omit that Gemma 4 uses its keys as values."""
-    fused, parent = manager.packed_modules.get(name, []), name.rpartition(".")[0]
-    if getattr(manager.model.get_submodule(parent), "use_k_eq_v", False):
+    fused, config = manager.packed_modules.get(name, []), manager.model.config.get_text_config()
+    has_no_values = getattr(config, "attention_k_eq_v", False) and layer is not None
+    if has_no_values and config.layer_types[layer] == "full_attention":
         return [each.replace(".v_proj", ".k_proj") for each in fused]
     return fused
 

@@ -61,8 +61,7 @@ class Targets:
                 self._targets[name] = ExpertsTarget(wrapper, self._config.model_type)
                 self._add(name, name, name)
             else:
-                is_language = source.towers.place_of(name).tower == LANGUAGE
-                target = DenseTarget(manager, name, rotary if is_language else None)
+                target = DenseTarget(manager, name, source.towers.place_of(name), rotary)
                 self._targets[name] = target
                 for part in target.spans:
                     self._add(part, name, part)
