@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import shutil
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,7 @@ from safetensors.torch import save_file
 from tests.plugin.checkpoints import PREFIX, Experts, Weight
 from tests.plugin.models import Model, completed, config_of, under
 from tests.plugin.ranks import assert_close
+from tests.plugin.test_handover import BY_NAME, hands_over
 from tests.plugin.writers import WRITERS, fit
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
@@ -204,3 +206,65 @@ def test_a_layerwise_update_may_bring_only_some_layers(tmp_path, monkeypatch):
     model.reload({name: t for name, t in new.tensors.items() if name.startswith(PREFIX)})
     old.experts = new.experts
     old.assert_served_by(model)
+
+
+def without(tensors, pattern):
+    return {name: each for name, each in tensors.items() if not re.search(pattern, name)}
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+@pytest.mark.parametrize("start", ["auto", "dummy"])
+@pytest.mark.parametrize("lost", ["mlp.gate.weight", "lm_head.weight"])
+def test_a_folder_must_hold_the_unquantized_layers_too(tmp_path, monkeypatch, mode, start, lost):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    old, new = (Version(WRITERS["compressed-tensors"], seed) for seed in (0, 1))
+    old.config["quantization_config"]["ignore"].append("re:.*gate$")
+    model = Model(old.save(tmp_path / "0"), "asym_moe", start)
+    model.vllm_config.load_config.load_format = "auto"
+    with pytest.raises(AsymMoEError, match=rf"lacks \S*{lost}"):
+        model.reload_from(new.save(tmp_path / "1", without(new.tensors, lost)))
+    model.reload_from(new.save(tmp_path / "2"))
+    new.assert_served_by(model)
+
+
+def test_no_layer_of_a_refused_update_stays(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    old, new = (Version(WRITERS["AWQ"], seed) for seed in (0, 1))
+    model = Model(old.save(tmp_path / "0"), "asym_moe")
+    with pytest.raises(AsymMoEError, match="not finite"):
+        model.reload(damaged(new, random.Random(0)))
+    with pytest.raises(AsymMoEError, match=f"lacks {NORM}"):
+        model.reload(without(old.tensors, NORM))
+
+
+def test_a_folder_whose_config_adds_a_rotation(tmp_path):
+    old, new = (Version(WRITERS["compressed-tensors"], seed) for seed in (0, 1))
+    rotation = {"type": "hadamard", "apply": [{"targets": ["re:.*o_proj"], "location": "input"}]}
+    new.config["quantization_config"]["transform_config"] = {"config_groups": {"u": rotation}}
+    with pytest.raises(AsymMoEError, match="under transforms"):
+        Model(old.save(tmp_path / "0"), "asym_moe").reload_from(new.save(tmp_path / "1"))
+
+
+@pytest.mark.parametrize("flag", [None, "asym_moe"])
+def test_only_without_the_flag_may_a_layer_keep_its_bias(tmp_path, monkeypatch, flag):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    version = Version(WRITERS["compressed-tensors"], 0)
+    version.config["attention_bias"] = True
+    biases = {f"{ATTENTION}.{part}_proj.bias": torch.randn(HIDDEN) for part in "qkv"}
+    model = Model(version.save(tmp_path / "0", version.tensors | biases), flag)
+    if flag:
+        with pytest.raises(AsymMoEError, match=r"lacks \S+q_proj.bias"):
+            model.reload(version.tensors)
+    else:
+        model.reload(version.tensors)
+        held = model.module.get_submodule(f"{ATTENTION}.qkv_proj").bias
+        assert held.equal(torch.cat(list(biases.values())))
+
+
+@hands_over
+def test_experts_on_vllms_kernel_need_their_scales_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    version = Version(WRITERS["compressed-tensors"], 0, symmetric=True)
+    model = Model(version.save(tmp_path / "0"), "asym_moe", dtype="float16", **BY_NAME)
+    with pytest.raises(AsymMoEError, match=rf"lacks {PREFIX}\S+weight_scale"):
+        model.reload(without(version.tensors, "experts.*scale"))

@@ -84,6 +84,7 @@ class LayerLoad:
         self._rows = parts.rows_of_parts(layer, parent)
         watched = self.method.parameters_to_watch if self.method else parts.loaded_parameters
         self.parameters: dict[str, Any] = dict(watched(layer))
+        self.watched: set[str] = set()  # those whose arrival we would see
 
     @property
     def has_begun(self) -> bool:
@@ -96,6 +97,7 @@ class LayerLoad:
             if loader is not default_weight_loader:
                 parameter.weight_loader = watcher = self._watcher(name, loader)
                 undo.callback(_unwatch, parameter, watcher)
+                self.watched.add(name)
         if self.method:
             self.method.load = self
 
@@ -156,6 +158,7 @@ class Load:
     def __init__(self, model: torch.nn.Module, source: Source, is_draft: bool) -> None:
         self.source = source
         self.names: list[str] = []  # of the tensors that the model was given
+        self.reported: set[str] = set()  # the parameters that the model says it has loaded
         self.waiting: dict[str, dict[str, torch.Tensor]] = {}  # a dense module's, for the rest
         self.waiting_for: dict[str, str] = {}  # the suffix of one that each still lacks
         self.copied: set[int] = set()  # the ids of parameters that the stream filled itself
@@ -220,7 +223,7 @@ class Load:
         """Of our layers, and of any parameter that has arrived in part."""
         for layer in self.layers:
             may_get_nothing = layer.is_optional or self.may_be_partial
-            if layer.is_finished or (layer.method and may_get_nothing and not layer.has_begun):
+            if layer.method and may_get_nothing and not layer.has_begun:
                 continue
             begun = (name for name in layer.parameters if layer.arrived[name])
             needed = filter(_is_needed_to_repack, layer.parameters if layer.method else ())

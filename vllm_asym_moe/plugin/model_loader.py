@@ -19,7 +19,7 @@ from vllm_asym_moe.plugin.claims import claim_of
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import Load
 from vllm_asym_moe.plugin.stream import Weights, WeightStream
-from vllm_asym_moe.plugin.unloaded import Unloaded
+from vllm_asym_moe.plugin.unloaded import Expected, Unloaded
 
 # How vLLM's loaders meet a tensor that has no parameter, or one of another shape.
 _MISFITS = (AssertionError, AttributeError, KeyError, IndexError, RuntimeError, ValueError)
@@ -46,7 +46,6 @@ class ModelLoader:
         self._stream: WeightStream | None = None
         self._load: Load | None = None
         self._path: str | None = None  # of the checkpoint that was last taken
-        self._loaded_at_first: set[str] = set()
 
     def __call__(self, weights: Weights, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
@@ -64,14 +63,13 @@ class ModelLoader:
             is_whole = is_first and not is_update and source.loads_whole
             unloaded = Unloaded(model, load) if is_whole else None
             loaded = type(model).load_weights(model, stream(weights, load), *args, **kwargs)
+            load.reported.update(loaded or ())
             if unloaded:
+                self._expected.learn(load)
                 load.close(unloaded.names(loaded))
-                self._loaded_at_first = set(loaded or ())
             elif from_files:
                 load.may_be_partial = False
-                # LoRA renames the parameters.
-                left_out = () if source.lora else self._loaded_at_first - set(loaded or ())
-                load.close(sorted(left_out))
+                load.close(self._expected.lacking(load))
         return loaded
 
     def eval(self) -> torch.nn.Module:
@@ -88,7 +86,7 @@ class ModelLoader:
                 del inner.load_weights, inner.eval
         with reported():
             self._stream = stream = WeightStream(model)
-        self._path = stream.source.path
+        self._path, self._expected = stream.source.path, Expected(model)
         compat.mend_expert_mapping(model)
         if stream.source.lora:
             lora.install(model, stream.source)
@@ -114,7 +112,7 @@ class ModelLoader:
     def _end_update(self) -> None:
         if self._load is None or self._load.has_failed:
             raise AsymMoEError("this update of the weights has failed. Start a new one")
-        self._load.close()
+        self._load.close(self._expected.lacking(self._load))
 
     def _is_from_files(self, weights: Weights) -> bool:
         """Raises for files whose config gives their tensors another meaning."""

@@ -83,11 +83,13 @@ class Source:
         read = partial(read_json, config.model, config.revision)
         with reported(about=f"cannot reload from {config.model}"):
             section = find_section(read(CONFIG_FILE) or {}) or section_apart(read)
-            schemes = parse_section(section).schemes if section else []
+            new = parse_section(section) if section else self.quant_config
         running = set(map(_meaning, self.quant_config.schemes))
-        if other := next((each for each in schemes if _meaning(each) not in running), None):
+        others = [f"as {each}" for each in new.schemes if _meaning(each) not in running]
+        others += ["under transforms"] * (_rotated(new) != _rotated(self.quant_config))
+        if others:
             raise AsymMoEError(
-                f"the config of {config.model} stores weights as {other}, in a way that the "
+                f"the config of {config.model} stores weights {others[0]}, in a way that the "
                 "running model's does not. Start the server on the new checkpoint"
             )
 
@@ -145,6 +147,10 @@ def read_json(model: str, revision: str | None, file: str) -> Mapping[str, Any] 
 def _meaning(scheme: WeightScheme) -> object:
     """Symmetric weights read the same by every version of their format's zero points."""
     return (replace(scheme, format=None), type(scheme.format)) if scheme.symmetric else scheme
+
+
+def _rotated(config: QuantConfig) -> set[object]:
+    return {(names.entries, skipped.entries) for names, skipped in config.transforms}
 
 
 def _folder(origin: Origin, load_config: Any) -> Folder | None:

@@ -1,11 +1,11 @@
-"""No model starts with a parameter that nothing was loaded into."""
+"""No model starts, or goes on after an update, with a parameter that nothing was loaded into."""
 
 import re
 from collections.abc import Collection, Iterator
 
 import torch
 
-from vllm_asym_moe.plugin.load import Load
+from vllm_asym_moe.plugin.load import LayerLoad, Load
 
 
 class Unloaded:
@@ -44,6 +44,53 @@ class Unloaded:
         """Some models copy a tensor in, and do not report it."""
         before = self._before.get(id(parameter))
         return before is None or not torch.equal(before, _first_bytes(parameter))
+
+
+class Expected:
+    """What an update must bring for each layer that it changes: all that the first load did."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        # A layerwise update parts a tied parameter in two, and fills only one.
+        first: dict[int, str] = {}
+        named = model.named_parameters(remove_duplicate=False)
+        self._first_name = {name: first.setdefault(id(each), name) for name, each in named}
+        self._names: set[str] | None = None  # after dummy weights, it stays unknown
+        self._buffers = {name for name, _ in model.named_buffers()}
+
+    def learn(self, load: Load) -> None:
+        self._names = self._filled(load)
+
+    def lacking(self, load: Load) -> Iterator[str]:
+        filled = self._filled(load)
+        # As vLLM alone lets a partial update do with a bias. What it took away cannot be kept.
+        may_keep = load.may_be_partial and not load.source.is_asked_for
+        for layer in load.layers:
+            if layer.is_optional or (load.may_be_partial and not layer.has_begun):
+                continue
+            for parameter, tensor in layer.parameters.items():
+                if may_keep and not tensor.is_meta:
+                    continue
+                name = self._name(layer, parameter)
+                known = parameter in layer.watched if self._names is None else name in self._names
+                if known and name not in filled:
+                    yield from layer.lacking([parameter])
+        if not load.may_be_partial:
+            yield from sorted(self._buffers.intersection(self._names or ()) - filled)
+
+    def _filled(self, load: Load) -> set[str]:
+        return set(map(self._plain, load.reported)) | {
+            self._name(layer, name)
+            for layer in load.layers
+            for name, parameter in layer.parameters.items()
+            if layer.arrived[name] or id(parameter) in load.copied
+        }
+
+    def _name(self, layer: LayerLoad, parameter: str) -> str:
+        return self._plain(f"{layer.name}.{parameter}".lstrip("."))
+
+    def _plain(self, name: str) -> str:
+        name = name.replace(".base_layer.", ".")  # LoRA's wrappers come after the first load
+        return self._first_name.get(name, name)
 
 
 def _first_bytes(parameter: torch.Tensor) -> torch.Tensor:

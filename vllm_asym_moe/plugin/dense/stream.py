@@ -74,6 +74,9 @@ class DenseStream:
         if stored and not stored.scheme and suffix == self._source.quant_config.format.codes:
             raise AsymMoEError(f"{name} is quantized, and the running model's weight is not")
         if scheme is None or not self._reads(module, suffix):
+            is_scale = stored and stored.scheme and suffix in scaled_bytes.SCALES
+            if is_scale and not (tensor.is_meta or tensor.float().isfinite().all()):
+                raise AsymMoEError(f"{name} holds scales that are not finite numbers")
             yield name, tensor
         elif suffix == BIAS:  # AutoGPTQ gives every weight one
             if tensor.any():
