@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -27,6 +28,8 @@ from tests.plugin.test_families import ROUTERS, USUAL
 from tests.plugin.test_lora_merge import EXPERTS, ONE_LAYER, STACKS, qwen2, qwen3, serve
 from tests.plugin.tuning import Tuned
 from tests.plugin.twins import compress
+from tests.registry.architectures import BUILT
+from tests.registry.discovery import REGISTERED
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.moe import method
@@ -60,6 +63,12 @@ def served(tmp_path_factory):
 def square_llama4():
     sizes = {"intermediate_size": 128, "intermediate_size_mlp": 128, "num_local_experts": 4}
     return families.from_transformers("Llama4ForCausalLM", **ONE_LAYER | sizes)
+
+
+def sparse_attention():
+    if "DeepseekV32ForCausalLM" not in REGISTERED or compat.release() < (0, 36):
+        pytest.skip("this release gives its indexer no adapters")
+    return BUILT["DeepseekV32ForCausalLM"].build("DeepseekV32ForCausalLM")
 
 
 def assert_refused(server, adapter, cause):
@@ -114,9 +123,9 @@ def test_options_with_which_peft_does_more_than_vllm_can(served, options, cause)
         ({"lora_alpha": None}, "needs numbers for lora_alpha"),
         ({"lora_alpha": float("inf")}, "not finite"),
         ({"rank_pattern": ["q_proj"]}, "rank_pattern is no mapping"),
-        ({"rank_pattern": {"(": 4}}, "no regular expression"),
-        ({"rank_pattern": {r"(.|.|..?)*\1\1x": 4}}, "takes too long"),
-        ({"alpha_pattern": {f"q{n}": 4 for n in range(3000)}}, "more than 2048 entries"),
+        ({"rank_pattern": {"(": 4}}, "holds the bad pattern"),
+        ({"rank_pattern": {r"(.|.|..?)*\1\1[xy]": 4}}, "past the time limit"),
+        ({"modules_to_save": 7}, "no list of names"),
         ({"lora_B_layout": "another"}, "'another' is unknown"),
     ],
 )
@@ -204,6 +213,7 @@ def test_the_embedding_and_a_quantized_head(tmp_path, targets):
         *(
             pytest.param(*case, marks=release)
             for case in [
+                (sparse_attention, {}, {"target_modules": ["wk"]}, "reads that layer's weight"),
                 (qwen3, {"enable_moe_shared_loras": True}, EXPERTS, "do not share"),
                 (
                     qwen2,
@@ -315,6 +325,17 @@ def test_without_the_flag_an_operator_may_pick_an_adapters_modules(tmp_path, log
         if layer.endswith("o_proj"):
             assert_close(server._weight(layer), server.twins.plain[name] + change)
     assert re.search(r"leaves out this adapter's \S+\.q_proj", log()[-1])
+
+
+@pytest.mark.skipif(compat.release() < (0, 36), reason="it cannot reload experts with adapters")
+def test_a_reload_that_lacks_the_router(tmp_path):
+    server, _ = serve(qwen3, tmp_path)
+    tensors = {name: t for name, t in server.twins.packed.items() if ".gate." not in name}
+    folder = replace(server.twins, packed=tensors).save(tmp_path / "new")
+    with server.running():
+        with pytest.raises(AsymMoEError, match=r"lacks \S+mlp.gate\.(base_layer.)?weight"):
+            server.model.reload_from(folder)
+        server.model.reload_from(tmp_path / "model")
 
 
 def test_a_server_that_started_on_dummy_weights(tmp_path):

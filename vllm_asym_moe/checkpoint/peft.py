@@ -7,14 +7,13 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import regex
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from vllm_asym_moe.formats.base import CheckpointError
+from vllm_asym_moe.formats.patterns import Patterns
 
-MAX_PATTERNS = 2048  # in `rank_pattern` or `alpha_pattern`; each is tried on every module
 CLASSIFIERS = ("score", "classifier", "pre_classifier")  # PEFT lists them for any classifier
 _FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 _DAMAGED = (ValueError, TypeError, RuntimeError, EOFError, SafetensorError, pickle.PickleError)
@@ -44,8 +43,8 @@ class PeftAdapter:
     ) -> None:
         _check_options(config)
         self.config, self._dtype = config, dtype
-        self._ranks = _setting(config, "r", "rank_pattern")
-        self._alphas = _setting(config, "lora_alpha", "alpha_pattern")
+        self._ranks = _Setting(config, "r", "rank_pattern")
+        self._alphas = _Setting(config, "lora_alpha", "alpha_pattern")
         self.others: dict[str, torch.Tensor] = {}  # the tensors that are no factors
         sides: dict[str, dict[str, torch.Tensor]] = {}
         for name, tensor in tensors.items():
@@ -67,7 +66,7 @@ class PeftAdapter:
 
     def scaled(self, name: str, factors: Factors) -> Factors:
         """In the server's dtype, with the scale that PEFT gives this module or parameter in B."""
-        rank, alpha = _look_up(self._ranks, name), _look_up(self._alphas, name)
+        rank, alpha = self._ranks.of(name), self._alphas.of(name)
         if not factors.a.shape[-2] == factors.b.shape[-1] == rank > 0:
             raise CheckpointError(f"its config gives {name!r} the rank {rank}, but {factors}")
         scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
@@ -93,6 +92,11 @@ def read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]
 def _check_options(config: dict[str, Any]) -> None:
     if (kind := config.get("peft_type") or "LORA") != "LORA":
         raise CheckpointError(f"its peft_type is {kind!r}, and vLLM serves only LoRA")
+    for key in ("target_parameters", "modules_to_save"):
+        if not isinstance(names := config.get(key) or [], list | set | tuple) or not all(
+            isinstance(each, str) for each in names
+        ):
+            raise CheckpointError(f"its {key} is no list of names")
     if str(init := config.get("init_lora_weights")).lower() not in _PLAIN_INITS:
         raise CheckpointError(
             f"init_lora_weights={init!r} changed the base model's weights. Save the adapter with "
@@ -108,23 +112,17 @@ def _check_options(config: dict[str, Any]) -> None:
         )
 
 
-def _setting(config: dict[str, Any], default: str, patterns: str) -> list[tuple[Any, float]]:
-    """Patterns for a name's last parts, each with its value. The first that matches wins."""
-    if not isinstance(own := config.get(patterns) or {}, dict):
-        raise CheckpointError(f"its {patterns} is no mapping")
-    entries: list[tuple[str, Any]] = [*own.items(), (".*", config.get(default))]
-    if len(entries) > MAX_PATTERNS + 1:
-        raise CheckpointError(f"its {patterns} has more than {MAX_PATTERNS} entries")
-    if not all(isinstance(value, int | float) for _, value in entries):
-        raise CheckpointError(f"its config needs numbers for {default} and in {patterns}")
-    try:
-        return [(regex.compile(rf"(?s)(.*\.)?({key})$"), value) for key, value in entries]
-    except regex.error as error:
-        raise CheckpointError(f"its {patterns} has a key that is no regular expression") from error
+class _Setting:
+    """A number, and others for the names whose last parts match patterns. The first match wins."""
 
+    def __init__(self, config: dict[str, Any], default: str, patterns: str) -> None:
+        if not isinstance(own := config.get(patterns) or {}, dict):
+            raise CheckpointError(f"its {patterns} is no mapping")
+        self._values = {rf"re:(.*\.)?({key})$": value for key, value in own.items()}
+        self._default: Any = config.get(default)
+        if not all(isinstance(n, int | float) for n in (self._default, *self._values.values())):
+            raise CheckpointError(f"its config needs numbers for {default} and in {patterns}")
+        self._patterns = Patterns(self._values, f"its {patterns}", in_order=True)
 
-def _look_up(setting: list[tuple[Any, float]], name: str) -> float:
-    try:
-        return next(value for pattern, value in setting if pattern.match(name, timeout=1))
-    except TimeoutError as error:
-        raise CheckpointError(f"a pattern in its config takes too long on {name!r}") from error
+    def of(self, name: str) -> float:
+        return self._values.get(self._patterns.match(name) or "", self._default)

@@ -366,6 +366,11 @@ def adapts_absorbed_weight(kv_b_proj: Any) -> bool:
     return hasattr(kv_b_proj, "apply_mla_absorbed_kv_b_lora")
 
 
+def calls_a_copy(block: Any, layer: str) -> bool:
+    """Sparse attention's indexer has two layers only for LoRA, and calls one that fuses them."""
+    return layer in ("wk", "weights_proj") and hasattr(block, "wk_weights_proj")
+
+
 def rename_mapper(mapper: Any) -> Any:
     return (getattr(mapper, "get_rename_mapper", None) or mapper.get_unstacked_mapper)()
 

@@ -39,10 +39,11 @@ def ignores_adapters(manager: Any, name: str, model_type: str) -> str | None:
     if isinstance(wrapper, FusedMoEWithLoRA):
         return _experts_ignore_adapters(wrapper)
     if leaf == "kv_b_proj" and not compat.adapts_absorbed_weight(wrapper):
-        return "This release folds that weight into latent attention at start. Upgrade vLLM"
-    if compat.READ_DIRECTLY.fullmatch(f"{model_type}.{leaf}"):
+        return "It folds that weight into latent attention at start. Train without it"
+    block = manager.model.get_submodule(parent)
+    if compat.READ_DIRECTLY.fullmatch(f"{model_type}.{leaf}") or compat.calls_a_copy(block, leaf):
         return "This model reads that layer's weight itself. Train without it"
-    for runner in manager.model.get_submodule(parent).modules():
+    for runner in block.modules():
         is_holder = isinstance(runner, MoERunner) and wrapper in runner.children()
         if is_holder and compat.fuses_router(runner):
             return "It fuses the router with the shared expert's gate. Train without them"
