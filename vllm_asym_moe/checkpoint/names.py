@@ -42,6 +42,7 @@ class Place(NamedTuple):
 class Towers:
     layers: int | None = None  # of the language model; those after them are draft layers
     other_stems: frozenset[str] = frozenset()  # of stacks of layers that are not its own
+    is_encoder: bool = False  # as BERT is, with no other stack
 
     @classmethod
     def among(cls, experts: Iterable[str], dense: Iterable[str], layers: int | None) -> "Towers":
@@ -52,12 +53,14 @@ class Towers:
         )
         ranked = dict.fromkeys(stem for counts in stems for stem, _ in counts.most_common())
         unnamed = [stem for stem in ranked if _tower(stem) == LANGUAGE]
-        return cls(layers, frozenset(unnamed[1:]))
+        return cls(layers, frozenset(unnamed[1:]), [*map(_tower, ranked)] == [ENCODER])
 
     def place_of(self, name: str) -> Place:
         if not (found := _IN_LAYER.fullmatch(name)):
             return Place(_tower(name), None)
         tower, layer = ENCODER if found[1] in self.other_stems else _tower(found[1]), int(found[2])
+        if self.is_encoder:
+            return Place(LANGUAGE, layer)
         if tower in (LANGUAGE, DRAFT) and self.layers and layer >= self.layers:
             return Place(DRAFT, layer - self.layers)
         return Place(tower, layer)

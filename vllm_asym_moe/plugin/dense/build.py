@@ -80,9 +80,9 @@ def _modules(config: "AsymMoEConfig", layer: Any, prefix: str, site: DenseSite) 
     """The checkpoint's, that the layer will be loaded from."""
     if (matcher := config.matcher) is None:
         return []
-    if not prefix and site.kind == "linear":  # DeepSeek-V1's attention names no layer
-        is_input = isinstance(layer, QKVParallelLinear)
-        return matcher.in_every_layer(support.FUSED["qkv_proj"][0] if is_input else ["o_proj"])
+    if not prefix and site.kind == "linear":  # DeepSeek-V1 and MiniCPM3 leave some unnamed
+        parts = support.FUSED["qkv_proj"][0] if isinstance(layer, QKVParallelLinear) else ()
+        return matcher.in_every_layer(parts, layer.output_size, site.columns)
     parent, dot, leaf = prefix.rpartition(".")
     declared = config.packed_modules_mapping.get(leaf, [])
     for leaves in ([leaf], declared, *support.FUSED.get(leaf, [])):
@@ -114,6 +114,8 @@ def _vllm_unpack_reason(
     if scheme.unsupported:
         can_unpack = scheme.can_unpack and site.kind == "linear"
         return _vllm_refusal(config, layer, prefix, scheme, site) if can_unpack else None
+    if prefix.endswith(".in_proj") and parts != [rows] and len(parts) == 1:
+        return "Mamba's groups do not divide among the ranks, and vLLM then cuts a plain weight"
     if len(parts) > len(modules) and parts[-1] < 16 and sum(parts) % 16 == 0:
         return "vLLM pads their layer with rows of an unquantized weight"
     only_ours = not support.vllm_can_shard(scheme, site.columns, site.ranks, [rows, *parts])
