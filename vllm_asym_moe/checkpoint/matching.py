@@ -61,20 +61,11 @@ class Matcher:
         # Too few are not its parts: those are stored as a bare parameter, and so unquantized.
         return whole or (parts if 2 * sum(map(_rows, parts)) >= rows else [])
 
-    def in_every_layer(self, parts: Sequence[str], rows: int, columns: int) -> list[Module]:
-        """For a layer with no name, which stays packed only if all of these are alike.
-
-        `parts` are the modules that it fuses. Otherwise its shape must tell.
-        """
-        inside = (
-            pairs
-            for (tower, n), pairs in self._dense.items()
-            if tower == LANGUAGE and n is not None
-        )
-        wide = (m for pairs in inside for _, m in pairs if _has_columns(m, columns))
-        return [
-            m for m in wide if (m.leaf in parts if parts else _rows(m) == rows and not m.is_router)
-        ]
+    def in_every_layer(self, leaves: Sequence[str], columns: int) -> list[Module]:
+        """For a layer with no name, which stays packed only if all of these are alike."""
+        inside = (pairs for place, pairs in self._dense.items() if place.tower == LANGUAGE)
+        namesakes = (module for pairs in inside for _, module in pairs if module.leaf in leaves)
+        return [module for module in namesakes if _has_columns(module, columns)]
 
     def renames_alike(self, module: Module) -> bool:
         """Whether the model's mappers do for codes and scales what they do for a `weight`."""

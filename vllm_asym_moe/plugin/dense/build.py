@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import current_platform
 
@@ -26,6 +31,12 @@ if TYPE_CHECKING:
     from vllm_asym_moe.plugin.config import AsymMoEConfig
 
 KERNEL_NAME = "AsymLinearKernel"  # as VLLM_DISABLED_KERNELS calls ours
+# The modules of the layers that DeepSeek-V1's and MiniCPM3's attention builds without a name.
+_UNNAMED = {
+    QKVParallelLinear: support.FUSED["qkv_proj"][0],
+    RowParallelLinear: ["o_proj"],
+    ReplicatedLinear: ["q_a_proj"],
+}
 
 
 def dense_method(config: "AsymMoEConfig", layer: Any, prefix: str) -> Any:
@@ -80,9 +91,8 @@ def _modules(config: "AsymMoEConfig", layer: Any, prefix: str, site: DenseSite) 
     """The checkpoint's, that the layer will be loaded from."""
     if (matcher := config.matcher) is None:
         return []
-    if not prefix and site.kind == "linear":  # DeepSeek-V1 and MiniCPM3 leave some unnamed
-        parts = support.FUSED["qkv_proj"][0] if isinstance(layer, QKVParallelLinear) else ()
-        return matcher.in_every_layer(parts, layer.output_size, site.columns)
+    if not prefix and site.kind == "linear":
+        return matcher.in_every_layer(_UNNAMED.get(type(layer), ()), site.columns)
     parent, dot, leaf = prefix.rpartition(".")
     declared = config.packed_modules_mapping.get(leaf, [])
     for leaves in ([leaf], declared, *support.FUSED.get(leaf, [])):
