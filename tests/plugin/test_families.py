@@ -143,11 +143,12 @@ def test_a_damaged_draft_layer_stops_only_speculative_decoding(tmp_path):
 
 
 def test_a_model_that_shards_only_the_scales_in_its_own_way(tmp_path):
-    folder = compress(families.nemotron(n_groups=1), skip=USUAL).save(tmp_path)
-    # Older releases refuse this by themselves.
+    twins = compress(families.nemotron(n_groups=1), skip=USUAL)
+    twins.assert_served(tmp_path, families.ACTIVATIONS[families.nemotron], ranks=2)
+    # Without headers it cannot be unpacked. Older releases refuse this by themselves.
     error = AsymMoEError if compat.release() == compat.NEWEST_VLLM else Exception
     with pytest.raises(error, match=r"shard the scales|weight|n_groups|quantiz"):
-        Model(folder, size=2, parallel_config__tensor_parallel_size=2)
+        Model(tmp_path / "model", None, "dummy", size=2, parallel_config__tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -351,7 +351,8 @@ def adapter_in_request(request: Any) -> tuple[Any, Any] | None:
 
 
 def check_classifier(manager: Any, adapter: Any) -> None:
-    manager._validate_classification_head_lora(adapter)
+    older = getattr(manager, "_validate_modules_to_save", None)
+    (older or manager._validate_classification_head_lora)(adapter)
 
 
 def add_adapters(wrapper: Any, x: Any, output: Any) -> Any:
