@@ -53,6 +53,7 @@ def card_services():
         stack.enter_context(
             mock.patch.dict(os.environ, VLLM_WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY="1")
         )
+        stack.enter_context(mock.patch.object(torch, "get_device_module", return_value=torch.cpu))
         streams = dict.fromkeys(("Event", "Stream", "stream", "current_stream"), mock.MagicMock())
         yield stack.enter_context(
             mock.patch.multiple(torch.cuda, **streams, is_current_stream_capturing=lambda: False)
