@@ -1,6 +1,7 @@
 """Our dense kernel in the place of vLLM's generic ones, and where vLLM's choice stands."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import CompilationMode, KernelConfig
 from vllm.model_executor.kernels.linear.mixed_precision import conch
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.models import utils
 
 from tests.plugin.checkpoints import PREFIX, Experts, Weight, group, section
 from tests.plugin.dense import NAME, OURS, assert_serves_dense, dense_layer, kernel_of
@@ -158,6 +160,13 @@ def test_a_quantized_output_head(tmp_path):
     head = loaded_model(tmp_path, lm_head=weight).module.lm_head
     assert kernel_of(head) == OURS
     assert_close(head.quant_method.apply(head, x), x.double() @ weight.values().T)
+
+
+def test_vllm_does_not_warn_of_the_zero_points_dtype(tmp_path):
+    with mock.patch.object(utils, "logger") as logger:
+        loaded_model(tmp_path, **{NAME: Weight(128, 128)})
+    assert "zero_point" in str(logger.debug.call_args_list)
+    assert "zero_point" not in str(logger.warning.call_args_list)
 
 
 def test_a_graph_compiled_for_one_kernel_is_not_found_for_another(tmp_path):

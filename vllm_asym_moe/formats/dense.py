@@ -40,14 +40,17 @@ def unpacked(
     return weight
 
 
-def converted(stored: Mapping[str, torch.Tensor], specs: Sequence[WeightSpec]) -> Tensors:
+def converted(
+    stored: Mapping[str, torch.Tensor], specs: Sequence[WeightSpec], rows_stay: bool
+) -> Tensors:
     """`pack-quantized`, with unpacked zero points, which a model's loader can cut at any row.
 
-    `specs` are those that the tensors fit.
+    `specs` are those that the tensors fit. With `rows_stay`, whole words of them stay packed.
     """
     spec = specs[0]
     tensors, bits = _pack_quantized(stored, spec), spec.scheme.bits
-    if (zero := tensors.get(ZERO_POINT)) is not None and zero.dtype == torch.int32:
+    zero, stays = tensors.get(ZERO_POINT), rows_stay and not (32 % bits or spec.rows * bits % 32)
+    if zero is not None and zero.dtype == torch.int32 and not stays:
         padded = spec.format == PACK_QUANTIZED and has_padded_words(len(zero), bits, spec.rows)
         if padded is None:  # one release wrote both tensors, so the codes may tell
             told = {has_padded_words(tensors[PACKED].shape[1], bits, s.columns) for s in specs}

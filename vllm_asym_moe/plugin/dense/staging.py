@@ -71,7 +71,7 @@ class DenseMethod(StagedMethod, LinearMethodBase):
             return self._own_groups(tensor)
         if parameter not in (PACKED, SCALE, ZERO_POINT):
             return tensor
-        if parameter == ZERO_POINT:  # the stream unpacks only those whose scheme it can tell
+        if parameter == ZERO_POINT:  # the stream leaves some packed
             tensor = plain_zero_points(tensor, stored.bits, len(tensor) * 32 // stored.bits)
         rows = range(len(tensor))
         spec = WeightSpec(replace(stored, format=PACK_QUANTIZED), len(rows), columns)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 import torch
+from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import DRAFT, LANGUAGE, SPEECH, Place
@@ -28,6 +29,10 @@ class DenseStream:
         biased = (c for layer, c in claims.items() if getattr(layer, "bias", None) is not None)
         self._unbiased = {name for claim in claims.values() for name in claim.modules}
         self._unbiased -= {name for claim in biased for name in claim.modules}
+
+        # No loader cuts these ones' rows, and vLLM would warn of each unpacked zero point's dtype.
+        row_parallel = (c for layer, c in claims.items() if isinstance(layer, RowParallelLinear))
+        self._row_parallel = {name for claim in row_parallel for name in claim.modules}
 
         checkpoint = source.checkpoint
         self._modules = checkpoint.dense if checkpoint else {}
@@ -139,7 +144,7 @@ class DenseStream:
         if module in self._unpacked:
             return [(WEIGHT, unpacked(tensors, specs[0], dtype))]
         with reported(ValueError, about=f"cannot read the zero points of {module}"):
-            tensors = converted(tensors, specs)
+            tensors = converted(tensors, specs, module in self._row_parallel)
         if self._source.towers.place_of(module).tower != LANGUAGE:
             return tensors.items()
         columns = specs[0].columns
