@@ -7,12 +7,14 @@ from vllm_asym_moe.plugin import NAME
 from vllm_asym_moe.plugin.errors import AsymMoEError
 
 _KERNELS = ("auto", "portable", "torch")
+_DENSE = ("auto", "int8")
 
 
 @dataclass(frozen=True)
 class Settings:
     kernels: str = "auto"
     optional_weights: tuple[str, ...] = ()  # globs of those that the checkpoint may lack
+    dense: str = "auto"  # as they are stored
 
     @property
     def backend(self) -> str:
@@ -29,10 +31,12 @@ def read_settings(additional_config: Any) -> Settings:
     given = additional_config.get(NAME, {}) if isinstance(additional_config, dict) else {}
     where, known = f"--additional-config's {NAME}", [each.name for each in fields(Settings)]
     if not isinstance(given, dict) or set(given) - set(known):
-        raise AsymMoEError(f"{where} takes the keys {' and '.join(known)}, and it is {given!r}")
+        raise AsymMoEError(f"{where} takes the keys {', '.join(known)}, and it is {given!r}")
     kernels, optional = given.get("kernels", "auto"), given.get("optional_weights", [])
-    if kernels not in _KERNELS:
-        raise AsymMoEError(f"{where}.kernels must be one of {', '.join(_KERNELS)}, not {kernels!r}")
+    dense = given.get("dense", "auto")
+    for key, value, values in (("kernels", kernels, _KERNELS), ("dense", dense, _DENSE)):
+        if value not in values:
+            raise AsymMoEError(f"{where}.{key} must be one of {', '.join(values)}, not {value!r}")
     if not isinstance(optional, list) or not all(isinstance(each, str) for each in optional):
         raise AsymMoEError(f"{where}.optional_weights must be a list of names, not {optional!r}")
-    return Settings(kernels, tuple(optional))
+    return Settings(kernels, tuple(optional), dense)
