@@ -20,10 +20,11 @@ def settings(given):
 @pytest.mark.parametrize(
     ("given", "said"),
     [
-        ({"kernel": "torch"}, "takes the keys kernels and optional_weights"),
+        ({"kernel": "torch"}, "takes the keys kernels, optional_weights, dense"),
         ("torch", "takes the keys"),
         ({"kernels": "amd"}, "must be one of auto, portable, torch, not 'amd'"),
         ({"kernels": ["torch"]}, "must be one of"),
+        ({"dense": "int4"}, "dense must be one of auto, int8, not 'int4'"),
         ({"optional_weights": NORM}, "must be a list of names"),
     ],
 )

@@ -8,6 +8,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from tests.plugin.int8 import is_rounded, rounding_error
 from tests.plugin.ranks import process_groups, run_layer
 from tests.registry.loading import from_fp8, is_fp8
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
@@ -24,7 +25,10 @@ def differences(model, twin):
         if layer is None:
             found |= {f"{name}.{own}": "absent" for own in expected}
             continue
-        if is_quantized(layer):
+        if is_rounded(layer):
+            if not (gap := rounding_error(layer, expected.pop("weight"))) <= 1:
+                found[name] = f"off by {gap:.2g} of what rounding allows"
+        elif is_quantized(layer):
             error = _experts_error if isinstance(layer, RoutedExperts) else _linear_error
             if not (gap := error(layer, reference, model)) < TOLERANCE[model.config.dtype]:
                 found[name] = f"off by {gap:.2g}"

@@ -107,7 +107,9 @@ def own_config_class(folder):
         yield
 
 
-def load(folder, quantization=None, dtype="float32", draft=False, weights=True, tracked=None):
+def load(
+    folder, quantization=None, dtype="float32", draft=False, weights=True, tracked=None, **options
+):
     """With `draft`, it is the checkpoint's MTP model. Without `weights` it is only built."""
     utils._model_to_pp_missing_layer_names.clear()  # keyed by id()
     extra = {} if tracked is None else {"enable_weights_track": tracked}
@@ -116,7 +118,7 @@ def load(folder, quantization=None, dtype="float32", draft=False, weights=True, 
         config = model_config(folder, quantization, dtype)
         parts = dict(model_config=config, load_config=loading)
         # Without its config, an n-gram table stays out of pinned memory.
-        options = {"engram_config": None} if hasattr(VllmConfig, "engram_config") else {}
+        options |= {"engram_config": None} if hasattr(VllmConfig, "engram_config") else {}
         if config.hf_config.model_type == "deepseek_v4":  # 0.27 insists
             options["cache_config__cache_dtype"] = "fp8"
         with job(parts=parts, **options) as vllm_config, mock.patch("gc.collect"):

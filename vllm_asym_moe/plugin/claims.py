@@ -24,6 +24,7 @@ class DenseClaim(Claim):
     scheme: WeightScheme | None  # None: the layer is unquantized
     modules: tuple[str, ...] = ()  # the checkpoint's, which it is loaded from
     unpack_reason: str | None = None  # why it is unquantized, if they are not
+    keep_reason: str | None = None  # what it is, if "dense": "int8" leaves it unquantized
 
 
 @dataclass

@@ -3,8 +3,9 @@
 `check` reads this where vLLM may be absent, so each function imports what it needs.
 """
 
+import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -327,6 +328,50 @@ def missing_private_name() -> str | None:
     if find_spec(_DIRECT) and not import_module(_DIRECT).direct_reload_active(begun):
         return "_direct_reload_begun"
     return None
+
+
+def callers() -> Iterator[Any]:
+    """The objects whose methods are on the stack."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame.f_locals.get("self")
+
+
+def engine_arguments() -> Any:
+    """Those that are making a config. vLLM shows a method no options before it has chosen one."""
+    kinds = ("EngineArgs", "AsyncEngineArgs")
+    return next((each for each in callers() if type(each).__name__ in kinds), None)
+
+
+# Int8 dense layers.
+def reload_only(layer: Any, name: str, parameter: Any) -> None:
+    """Have a layerwise update load this parameter, in place of those that the layer was built with."""
+    from vllm.model_executor.model_loader.reload import layerwise, meta
+
+    own = meta.sanitize_layer_refs(meta.to_meta_tensor(parameter), layer)
+    record = layerwise.get_layerwise_info(layer)
+    record.restore_metadata = {name: own}, record.restore_metadata[1]
+
+
+def forget_weight(layer: Any) -> None:
+    """On Hopper, DeepSeek's fused projection has chosen a GEMM of its own by its `weight`."""
+    if vars(layer).get("_use_min_latency_gemm"):
+        layer._use_min_latency_gemm = False
+
+
+def reads_head(vllm_config: Any) -> bool:
+    """For logits in another dtype, or to make a classifier of its rows."""
+    model = vllm_config.model_config
+    return model is not None and (model.head_dtype != model.dtype or model.runner_type == "pooling")
+
+
+def draft_reads_weights(vllm_config: Any) -> bool:
+    """Its own or the target's head, as DFlash and DSpark do. A method that we do not know may."""
+    if (draft := vllm_config.speculative_config) is None:
+        return False
+    calls = ["mtp", "draft_model", "ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator"]
+    calls += ["eagle", "eagle3"] * (release() >= (0, 36))  # before, it may compare the two heads
+    return draft.method not in calls or bool(getattr(draft, "draft_lm_head_quantization", None))
 
 
 # LoRA.

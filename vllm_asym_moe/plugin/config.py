@@ -24,6 +24,7 @@ from vllm_asym_moe.formats.detect import parse_section, section_apart
 from vllm_asym_moe.plugin import BY_DEFAULT, NAME, compat, support
 from vllm_asym_moe.plugin.claims import DenseClaim, ExpertsClaim, claim_of
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.settings import read_settings
 from vllm_asym_moe.plugin.source import PRESHARDED, Origin, Source, open_source, read_json
 from vllm_asym_moe.plugin.summary import Summary
 
@@ -189,6 +190,10 @@ class AutoConfig(AsymMoEConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None
     ) -> str | None:
+        # Our last chance to speak: another method would ignore the settings.
+        if (arguments := compat.engine_arguments()) and arguments.quantization != NAME:
+            settings = read_settings(arguments.additional_config)
+            settings.refuse_without_the_flag(arguments.quantization)
         # A draft model's config is given its target's method.
         is_open = user_quant in (None, BY_DEFAULT) and current_platform.is_rocm()
         return BY_DEFAULT if is_open and compressed_tensors.has_zero_points(hf_quant_cfg) else None

@@ -12,6 +12,7 @@ from vllm_asym_moe.checkpoint.names import DRAFT, LANGUAGE, Place
 from vllm_asym_moe.core.rounding import int8_layout
 from vllm_asym_moe.plugin.support import DenseSite
 
+READ = "read by the model"
 _SMALL = 256  # rows or columns; half the hidden size where that is less
 # Their outputs choose among experts or tokens, or set how fast a recurrent state decays.
 _GATE = re.compile(
@@ -36,6 +37,8 @@ def keep_reason(
     """
     if place.tower not in (LANGUAGE, DRAFT):
         return "encoder"
+    if site.kind == "linear" and place == Place(LANGUAGE, None):  # a projector, or a classifier
+        return "outside the layers"
     if site.kind == "embedding":
         return "embedding"
     if site.kind == "head" and ties_embeddings(model_config):
@@ -43,7 +46,7 @@ def keep_reason(
     if site.kind == "linear" and _GATE.search(name):
         return "router or gate"
     if _READ_DIRECTLY.fullmatch(f"{model_type(model_config)}:{name}"):
-        return "read by the model"
+        return READ
     hidden = text_config(model_config).get("hidden_size")
     least = min(_SMALL, hidden // 2) if isinstance(hidden, int) else _SMALL
     share = rows // row_ranks, site.columns // site.ranks

@@ -7,7 +7,7 @@ behind. vLLM's own count of unloaded parameters is off for quantized models.
 import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from functools import wraps
 from typing import Any
@@ -41,6 +41,10 @@ class StagedMethod:
     def fit(self, parameter: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """A watched tensor, as vLLM's weight loader can copy it into that parameter."""
         return tensor
+
+    def loadable(self, layer: Any) -> AbstractContextManager[None]:
+        """Around each call of the model's `load_weights`."""
+        return nullcontext()
 
     def lacking(self, load: "LayerLoad") -> Iterable[str]:
         """The tensors that have not arrived for the parameters that are not watched."""
@@ -176,6 +180,14 @@ class Load:
         except BaseException:
             self.drop()
             raise
+
+    @contextmanager
+    def loadable(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for each in self.layers:
+                if each.method and not each.is_finished:
+                    stack.enter_context(each.method.loadable(each.layer))
+            yield
 
     def drop(self) -> None:
         self._undo.close()

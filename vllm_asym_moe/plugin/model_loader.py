@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from vllm_asym_moe.plugin import compat, lora
 from vllm_asym_moe.plugin.claims import claim_of
+from vllm_asym_moe.plugin.dense import int8
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import Load
 from vllm_asym_moe.plugin.stream import Weights, WeightStream
@@ -58,7 +59,7 @@ class ModelLoader:
             self._load = self._begin(model, stream, is_update)
         load = self._load
 
-        with load.dropped_on_failure(), self._misfits_reported(model, load):
+        with load.dropped_on_failure(), self._misfits_reported(model, load), load.loadable():
             from_files = is_update and self._is_from_files(weights)
             is_whole = is_first and not is_update and source.loads_whole
             unloaded = Unloaded(model, load) if is_whole else None
@@ -88,6 +89,8 @@ class ModelLoader:
             self._stream = stream = WeightStream(model)
         self._path, self._expected = stream.source.path, Expected(model)
         compat.mend_expert_mapping(model)
+        if stream.source.settings.dense == "int8":
+            int8.announce(model)
         if stream.source.lora:
             lora.install(model, stream.source)
         return stream

@@ -26,6 +26,10 @@ class Settings:
         """For the check at load."""
         return {"backend": self.backend, "portable": self.kernels == "portable"}
 
+    def refuse_without_the_flag(self, quantization: str | None) -> None:
+        if self.dense != "auto" and quantization != NAME:
+            raise AsymMoEError(f'"dense": "{self.dense}" needs --quantization {NAME}')
+
 
 def read_settings(additional_config: Any) -> Settings:
     given = additional_config.get(NAME, {}) if isinstance(additional_config, dict) else {}

@@ -44,7 +44,7 @@ class Source:
     checkpoint: Checkpoint | None  # None: there are no headers, so the config decides
     quant_config: QuantConfig  # in the files' names
     towers: Towers
-    model_type: str
+    config: Mapping[str, Any]  # config.json
     settings: Settings
     dtype: torch.dtype
     load_format: str
@@ -53,6 +53,10 @@ class Source:
     model: str | None  # as the server was started
     draft_model: str | None  # where speculative decoding takes its weights from
     model_config: Any  # vLLM's, for these files. A reload points it at the new ones
+
+    @property
+    def model_type(self) -> str:
+        return model_type(self.config)
 
     @property
     def path(self) -> str | None:
@@ -105,6 +109,8 @@ def open_source(
             "Load the original checkpoint instead"
         )
     settings = read_settings(vllm_config.additional_config)
+    if not is_asked_for:
+        settings.refuse_without_the_flag(getattr(served, "quantization", None))
     draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
     config, checkpoint, own = {}, None, None
     with reported():
@@ -124,7 +130,7 @@ def open_source(
         checkpoint,
         quant_config,
         towers,
-        model_type(config),
+        config,
         settings,
         dtype=served.dtype if served else torch.get_default_dtype(),
         load_format=load_format,

@@ -17,10 +17,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import current_platform
 
 from vllm_asym_moe.checkpoint.modules import Module
+from vllm_asym_moe.checkpoint.names import DRAFT
 from vllm_asym_moe.core.arguments import KERNEL_DTYPES
 from vllm_asym_moe.formats.base import WeightScheme
-from vllm_asym_moe.plugin import compat, support
+from vllm_asym_moe.plugin import compat, int8_choice, support
 from vllm_asym_moe.plugin.claims import DenseClaim
+from vllm_asym_moe.plugin.dense.int8 import Int8LinearMethod
 from vllm_asym_moe.plugin.dense.method import AsymLinearMethod
 from vllm_asym_moe.plugin.dense.staging import DenseMethod
 from vllm_asym_moe.plugin.dense.vllm_kernels import VllmKernelMethod, vllm_kernel
@@ -49,6 +51,9 @@ def dense_method(config: "AsymMoEConfig", layer: Any, prefix: str) -> Any:
         if compat.is_requantized():  # which vLLM cannot do to packed integers either
             raise AsymMoEError(f"--quantization-config would quantize {prefix} again. Leave it out")
         claim.method = _method(config, layer, prefix, scheme, site)
+    elif not scheme and config.source.settings.dense == "int8":
+        claim.keep_reason = _keep_reason(layer, claim, site)
+        claim.method = None if claim.keep_reason else Int8LinearMethod(config.source, prefix)
     with reported(ValueError, NotImplementedError, about=f"vLLM cannot serve {prefix}"):
         outer = config.vllm_method(layer, prefix)
     if claim.method and hasattr(outer, "quant_method"):  # it rotates the activations around ours
@@ -131,6 +136,35 @@ def _vllm_unpack_reason(
     only_ours = not support.vllm_can_shard(scheme, site.columns, site.ranks, [rows, *parts])
     if envs.VLLM_BATCH_INVARIANT and only_ours and site.kind != "embedding":
         return "the sums of the only kernel for them depend on the batch size"
+    return None
+
+
+def _keep_reason(layer: Any, claim: DenseClaim, site: DenseSite) -> str | None:
+    """Those of `int8_choice`, and the ones that show only in vLLM's model and options."""
+    source, vllm_config, (_, parts) = claim.source, get_current_vllm_config(), _rows(layer)
+    if KERNEL_NAME in envs.VLLM_DISABLED_KERNELS:
+        raise AsymMoEError(
+            f'"dense": "int8" needs {KERNEL_NAME}, which is in VLLM_DISABLED_KERNELS'
+        )
+    name, ranks = claim.prefix or next(iter(claim.modules), ""), getattr(layer, "tp_size", 1)
+    ranks = 1 if isinstance(layer, RowParallelLinear | ReplicatedLinear) else ranks
+    # Only the files' names tell some encoders from the language model.
+    places = [source.towers.place_of(each) for each in (name, *claim.modules[:1])]
+    for place in places:
+        sizes = site, sum(parts) * ranks, source.config, ranks
+        if reason := int8_choice.keep_reason(name, place, *sizes):
+            return reason
+    if compat.is_requantized():
+        return "given to --quantization-config"
+    if envs.VLLM_BATCH_INVARIANT:  # our kernel's sums depend on the batch size
+        return "under VLLM_BATCH_INVARIANT"
+    if getattr(layer, "params_dtype", source.dtype) != source.dtype:
+        return "in a dtype of their own"
+    is_draft = places[0].tower == DRAFT or source.model_config is not vllm_config.model_config
+    if (is_draft or site.kind == "head") and compat.draft_reads_weights(vllm_config):
+        return "read by the draft"
+    if site.kind == "head" and compat.reads_head(vllm_config):
+        return int8_choice.READ
     return None
 
 

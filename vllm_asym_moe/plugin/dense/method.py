@@ -23,6 +23,9 @@ from vllm_asym_moe.plugin import compat, support
 from vllm_asym_moe.plugin.dense.staging import DenseMethod
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.parts import SUFFIXES
+from vllm_asym_moe.plugin.source import Source
+
+FIELDS = ("codes", "scale", "zero", "exponent")  # of a PackedMatrix, whose bias we do not use
 
 
 @torch.library.custom_op("asym_moe::linear", mutates_args=())
@@ -50,8 +53,47 @@ def _(
     return x.new_empty(x.shape[0], rows)
 
 
+class OnOurKernel:
+    """What the methods that call our kernel share."""
+
+    source: Source
+    prefix: str
+
+    def set_layout(
+        self, layer: Any, layout: MatrixLayout, inputs: int, parts: list[int], dtype: torch.dtype
+    ) -> None:
+        """In `create_weights`."""
+        self.layout, self.dtype, self.backend = layout, dtype, self.source.settings.backend
+        # vLLM's LoRA layers read these.
+        layer.input_size_per_partition, layer.params_dtype = inputs, dtype
+        layer.output_partition_sizes, layer.output_size_per_partition = parts, sum(parts)
+        # vLLM finds a compiled graph by its config alone, and the files decide our layers' forms.
+        self._graph_keys = compat.compiled_graph_keys(get_current_vllm_config())
+        self._graph_keys[self.prefix] = str(layout)
+
+    def matrix(self, layer: Any) -> PackedMatrix:
+        return PackedMatrix(self.layout, *(getattr(layer, SUFFIXES[each]).data for each in FIELDS))
+
+    def check(self, matrix: PackedMatrix) -> None:
+        check_linear(matrix, dtype=self.dtype, **self.source.settings.check_options)
+
+    def multiply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        out = torch.ops.asym_moe.linear(
+            x.reshape(-1, x.shape[-1]),
+            layer.weight_packed,
+            layer.weight_scale,
+            layer.weight_zero_point,
+            layer.weight_exponent,
+            self.layout.rows,
+            self.layout.bits,
+            self.layout.group_size,
+            self.backend,
+        ).reshape(*x.shape[:-1], self.layout.rows)
+        return out if bias is None else out + bias
+
+
 @register_weight_loader_v2_supported_method
-class AsymLinearMethod(DenseMethod):
+class AsymLinearMethod(DenseMethod, OnOurKernel):
     is_unpacked = False  # where the kernel refused the first weights
 
     def create_weights(
@@ -65,15 +107,10 @@ class AsymLinearMethod(DenseMethod):
         **attributes: Any,
     ) -> None:
         rows, bits = sum(output_partition_sizes), held_bits(self.stored.bits)
-        # vLLM's LoRA layers read these.
-        layer.input_size_per_partition, layer.params_dtype = input_size_per_partition, params_dtype
-        layer.output_partition_sizes, layer.output_size_per_partition = output_partition_sizes, rows
         self.prepare(layer, output_partition_sizes, bits, params_dtype)
         self.window = support.dense_window(self.stored, input_size, self.site.ranks)
-        self.layout, self.backend = self.window.layout(rows), self.source.settings.backend
-        # vLLM finds a compiled graph by its config alone, and the files decide our layers' forms.
-        self._graph_keys = compat.compiled_graph_keys(get_current_vllm_config())
-        self._graph_keys[self.prefix] = str(self.layout)
+        sizes = input_size_per_partition, output_partition_sizes
+        self.set_layout(layer, self.window.layout(rows), *sizes, params_dtype)
 
         groups, loader = (
             len(self.group_share.groups(self.stored.group_size)),
@@ -110,19 +147,7 @@ class AsymLinearMethod(DenseMethod):
         if self.is_unpacked:
             return F.linear(x, layer.unpacked_weight, bias)
         # Outside our op, so that torch.compile can merge the padding into what computes `x`.
-        x, layout = self.window.padded(x, self.rank), self.layout
-        out = torch.ops.asym_moe.linear(
-            x.reshape(-1, x.shape[-1]),
-            layer.weight_packed,
-            layer.weight_scale,
-            layer.weight_zero_point,
-            layer.weight_exponent,
-            layout.rows,
-            layout.bits,
-            layout.group_size,
-            self.backend,
-        ).reshape(*x.shape[:-1], layout.rows)
-        return out if bias is None else out + bias
+        return self.multiply(layer, self.window.padded(x, self.rank), bias)
 
     def _staged(self, layer: Any) -> QuantizedWeight:
         """This rank's share, with its columns sorted by group."""
@@ -147,8 +172,7 @@ class AsymLinearMethod(DenseMethod):
 
     def _pack(self, layer: Any, weight: QuantizedWeight) -> None:
         matrix = pack_linear(weight, self.layout)
-        options = self.source.settings.check_options
-        check_linear(matrix, dtype=self.dtype, **options)
+        self.check(matrix)
         for field, tensor in matrix.tensors():
             replace_parameter(layer, SUFFIXES[field], tensor)
             compat.offload_again(getattr(layer, SUFFIXES[field]))

@@ -57,12 +57,14 @@ class DenseStream:
             n: checkpoint.exact_spec(m) for n, m in wanted.items() if checkpoint and m.spec
         }
         reasons = {name: c.unpack_reason for c in claims.values() for name in c.modules}
-        self._beside_unpacked = {name for name in reasons if reasons[name]}
+        rounded = (c for c in claims.values() if c.method and not c.scheme)
+        self._counted = {name for name in reasons if reasons[name]}
+        self._counted |= {name for claim in rounded for name in claim.modules}
         self._announce({name: reasons.get(name) for name in sorted(self._unpacked)})
 
     def must_see(self, module: str, suffix: str) -> bool:
-        """The other parts of an unpacked weight's layer too, so that all of them are counted."""
-        return self._reads(module, suffix) or (suffix == WEIGHT and module in self._beside_unpacked)
+        """Also what we round, and the other parts of an unpacked weight's layer, to count them."""
+        return self._reads(module, suffix) or (suffix == WEIGHT and module in self._counted)
 
     def _reads(self, module: str, suffix: str) -> bool:
         """Whether the tensor is a quantized weight's that we check. Others pass untouched."""

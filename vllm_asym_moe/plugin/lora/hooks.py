@@ -3,8 +3,7 @@
 If vLLM stops calling one of these hooks, the model's first call or the adapter's load fails.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -77,11 +76,11 @@ def when_wrapped(model: Any, then: Callable[[Any], None]) -> None:
 
 def load_adapters_with(load: Callable[[Any], CheckedLoRAModel], manager: Any) -> None:
     """For the worker that is making this manager. Nothing refers to it but the stack."""
-    worker = next((each for each in _callers() if isinstance(each, WorkerLoRAManager)), None)
+    worker = next((each for each in compat.callers() if isinstance(each, WorkerLoRAManager)), None)
     if worker is None or not compat.set_adapter_reader(worker, load):
         raise AsymMoEError(_UNHOOKED)
     _admit_only_checked(manager)
-    runner = next((e for e in _callers() if getattr(e, "lora_manager", None) is worker), None)
+    runner = next((e for e in compat.callers() if getattr(e, "lora_manager", None) is worker), None)
     if runner and compat.keeps_unread_answers(runner.vllm_config):
         runner.add_lora = partial(_add_on_all_ranks, worker)
 
@@ -104,12 +103,6 @@ def _admit_only_checked(manager: Any) -> None:
         raise AsymMoEError(_UNHOOKED)
 
     manager.add_adapter = add_adapter
-
-
-def _callers() -> Iterator[Any]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame.f_locals.get("self")
 
 
 def _add_on_all_ranks(worker: Any, request: Any) -> bool:
