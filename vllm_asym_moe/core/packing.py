@@ -1,6 +1,6 @@
 """Repack checkpoint weights into the kernels' layout, a bounded piece at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -101,6 +101,19 @@ def pack_linear(weight: QuantizedWeight, layout: MatrixLayout | None = None) -> 
     return matrix
 
 
+def fill_panels(matrix: PackedMatrix, rows_of: Callable[[range], Rows], weights: int) -> None:
+    """Write `matrix`, asking for whole panels' rows, and for about so many `weights` at a time."""
+    layout = matrix.layout
+    for _, tensor in matrix.tensors():
+        tensor.zero_()  # so that equal weights give equal tensors, gaps included
+    at_once = max(1, weights // (matrix.num_experts * PANEL_ROWS * layout.padded_columns))
+    for start in range(0, layout.panels, at_once):
+        stop = min(start + at_once, layout.panels)
+        rows = rows_of(range(start * PANEL_ROWS, stop * PANEL_ROWS))
+        for name, tensor in to_panels(rows, layout.bits).items():
+            matrix.panels(name)[:, start:stop] = tensor
+
+
 def _as_stacks(name: str, projection: Weights) -> _Stacks:
     stacks = list(projection) if isinstance(projection, Sequence) else [projection]
     if not stacks or not all(isinstance(stack, QuantizedWeight) for stack in stacks):
@@ -177,19 +190,16 @@ def _select(stacks: _Stacks, experts: slice) -> Iterator[QuantizedWeight]:
 
 def _fill(matrix: PackedMatrix, projections: list[_Stacks], lead: int) -> None:
     """Write the projections into `matrix`, their rows interleaved, after `lead` rows of zeros."""
-    layout = matrix.layout
-    for _, tensor in matrix.tensors():
-        tensor.zero_()  # so that equal weights give equal tensors, gaps included
-    share = PANEL_ROWS // len(projections)  # of a panel's rows
-    at_once = max(1, WEIGHTS_AT_ONCE // (matrix.num_experts * PANEL_ROWS * layout.padded_columns))
-    for start in range(0, layout.panels, at_once):
-        stop = min(start + at_once, layout.panels)
-        rows = range(start * share - lead, stop * share - lead)
-        parts = [_join([_normalise(stack, rows, layout) for stack in each]) for each in projections]
-        weight = Rows(*(torch.stack(each, 2).flatten(1, 2) for each in zip(*parts, strict=True)))
-        for name, tensor in to_panels(weight, layout.bits).items():
-            matrix.panels(name)[:, start:stop] = tensor
 
+    def interleaved(held: range) -> Rows:
+        rows = range(held.start // len(projections) - lead, held.stop // len(projections) - lead)
+        parts = [
+            _join([_normalise(stack, rows, matrix.layout) for stack in each])
+            for each in projections
+        ]
+        return Rows(*(torch.stack(each, 2).flatten(1, 2) for each in zip(*parts, strict=True)))
+
+    fill_panels(matrix, interleaved, WEIGHTS_AT_ONCE)
     if matrix.bias is not None:
         biases = matrix.bias.unflatten(1, (-1, len(projections))).unbind(2)
         for target, stacks in zip(biases, projections, strict=True):
