@@ -1,12 +1,16 @@
 """Time and memory to load a model in each format, beside compressed-tensors in the same scheme.
 
-    python -m benchmarks.load_formats [--experts 32 128 320]
+    python -m benchmarks.load_formats [--experts 32 128 320 | --int8 [FOLDER ...]]
 
 vLLM's loader reads two layers of Qwen3-30B-A3B's shape from a safetensors file in the page cache,
 on one CPU thread. Experts and attention are quantized in groups of 32, and the vocabulary is tiny.
 Fails if a format takes over 1.5 times the time or the memory. The last row is the price of
 reordering itself, within compressed-tensors. With --experts, it loads compressed-tensors alone, at
 each of those counts.
+
+With --int8, it compares loads with and without `"dense": "int8"`, and fails above 1.3 times the
+time. Attention is then in 16 bits, with the two layers' share of the real head. Each FOLDER is
+another checkpoint to load so.
 """
 
 import argparse
@@ -39,6 +43,7 @@ SIZES = {
 }
 ATTENTION = {"q": (4096, HIDDEN), "k": (512, HIDDEN), "v": (512, HIDDEN), "o": (HIDDEN, 4096)}
 PLAIN, RUNS, MOST_RATIO = "compressed-tensors", 3, 1.5
+MOST_INT8_RATIO, INT8_VOCABULARY = 1.3, 151936 * LAYERS // 48
 M_MMAP_THRESHOLD = -3
 REORDERED = {"order": 1}
 # The writer, and Weight's keywords.
@@ -49,9 +54,9 @@ FORMATS = [
 ]
 
 
-def write(folder, name, form, experts=EXPERTS):
+def write(folder, name, form, experts=EXPERTS, attention=ATTENTION, vocabulary=64):
     writer, scheme = WRITERS[name], {key: form[key] for key in form.keys() - REORDERED.keys()}
-    weights = {f"self_attn.{n}_proj": Weight(*shape, **form) for n, shape in ATTENTION.items()}
+    weights = {f"self_attn.{n}_proj": Weight(*shape, **form) for n, shape in attention.items()}
     expert = Experts(1, HIDDEN, INTERMEDIATE, **form).weights
     fit(writer, *weights.values(), *expert.values())
     stored = {module: writer.tensors(weight) for module, weight in weights.items()}
@@ -65,24 +70,25 @@ def write(folder, name, form, experts=EXPERTS):
             tensors |= under(f"model.layers.{layer}.{module}", copies)
     section = writer.section(**scheme, reordered=scheme != form)
     counts = dict.fromkeys(("num_experts", "num_local_experts"), experts)
-    save(folder, tensors, quantization_config=section, **SIZES, **counts)
+    save(folder, tensors, quantization_config=section, **SIZES, **counts, vocab_size=vocabulary)
 
 
-def load(folder):
-    return Model(folder, "asym_moe", dtype="float16").module
+def load(folder, dense="auto"):
+    settings = {"asym_moe": {"dense": dense}}
+    return Model(folder, "asym_moe", dtype="float16", additional_config=settings).module
 
 
-def held_mib(folder):
-    return sum(each.nbytes for each in load(folder).parameters()) / 2**20
+def held_mib(*arguments):
+    return sum(each.nbytes for each in load(*arguments).parameters()) / 2**20
 
 
-def seconds(folder):
+def seconds(*arguments):
     start = time.process_time()
-    load(folder)
+    load(*arguments)
     return time.process_time() - start
 
 
-def peak_mib(folder):
+def peak_mib(*arguments):
     """Sampled, because the kernel's own peak also counts the pages of the file."""
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)  # or glibc keeps freed blocks
     process, loaded, samples = psutil.Process(), threading.Event(), []
@@ -93,7 +99,7 @@ def peak_mib(folder):
             samples.append(memory.rss - memory.shared)
 
     (sampler := threading.Thread(target=sample)).start()
-    load(folder)
+    load(*arguments)
     loaded.set()
     sampler.join()
     return (max(samples) - samples[0]) / 2**20
@@ -138,18 +144,38 @@ def by_count(scratch, counts):
         print(f"| {count} | {best:.1f} | {held:.0f} | {peak:.0f} | {peak - held:.0f} |", flush=True)
 
 
+def with_int8(scratch, others):
+    print("| Model | CPU s | With int8 | Ratio | Held MiB | With int8 | Peak MiB | With int8 |")
+    print("|---" * 8 + "|")
+    apart(write, scratch, PLAIN, {}, EXPERTS, {}, INT8_VOCABULARY)
+    folders = {"Two layers of Qwen3-30B-A3B": scratch} | {each.name: each for each in others}
+    failures, values = [], ("auto", "int8")
+    for label, folder in folders.items():
+        runs = [[apart(seconds, folder, dense) for dense in values] for _ in range(RUNS)]
+        plain, rounded = map(min, zip(*runs, strict=True))
+        sizes = [f"{apart(f, folder, dense):.0f}" for f in (held_mib, peak_mib) for dense in values]
+        times = f"{plain:.2f} | {rounded:.2f} | {rounded / plain:.2f}"
+        print(f"| {label} | {times} | {' | '.join(sizes)} |", flush=True)
+        if rounded > MOST_INT8_RATIO * plain:
+            failures.append(f"{label} takes over {MOST_INT8_RATIO} times as long with int8.")
+    sys.exit("\n".join(failures) or None)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--experts", nargs="+", type=int, metavar="COUNT")
-    counts = parser.parse_args().experts
+    parser.add_argument("--int8", nargs="*", type=Path, metavar="FOLDER")
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     print(f"vLLM {vllm.__version__}, torch {torch.__version__}, one thread\n")
     with tempfile.TemporaryDirectory() as name, pretend("rocm"):
         scratch = Path(name)
         load(save(scratch, under("model.layers.0.mlp.experts", Experts().tensors())))  # imports
-        if counts:
-            by_count(scratch, counts)
+        if arguments.experts:
+            by_count(scratch, arguments.experts)
+        elif arguments.int8 is not None:
+            with_int8(scratch, arguments.int8)
         else:
             by_format(scratch)
 

@@ -34,7 +34,7 @@ def save_and_merge(folder, model, pattern, rank, alpha):
                 f"base_model.model.{module}.lora_{side}.weight": factor
                 for side, factor in zip("AB", (a, b), strict=True)
             }
-            targets.add(module.rsplit(".", 1)[1])
+            targets.add(module.rpartition(".")[2])
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": [*targets]}

@@ -1,6 +1,7 @@
 """What the tests of vLLM's options share: a model, prompts, and the comparison."""
 
 import random
+import re
 
 from safetensors.torch import load_file
 
@@ -13,6 +14,30 @@ from tests.engine.tiny_models import EXPERTS, VOCABULARY_SIZE, quantize_in_place
 REORDERED = FIXTURE.parent / "tiny-gptq-desc-act"  # experts and attention
 KERNELS = {"TRITON_INTERPRET": "1"}  # in float16; float32 takes the torch path
 PROMPTS = [random.Random(size).choices(range(2, VOCABULARY_SIZE), k=size) for size in (40, 7, 2)]
+INT8 = ["--additional-config", '{"asym_moe": {"dense": "int8"}}']
+
+
+def on_int8_grid(tensors):
+    """Dense weights that int8 holds exactly, so that transformers needs no rounding of ours.
+
+    Each run of 64 has steps of its own, a power of two, and reaches 127 of them either way.
+    """
+
+    def on_grid(weight):
+        runs = weight.float().unflatten(1, (-1, 64))
+        step = 2 ** (runs.abs().amax(-1, keepdim=True).clamp(min=2**-10) / 127).log2().round()
+        codes = (runs / step).round().clamp(-127, 127)
+        ends = runs.argsort(stable=True)
+        codes.scatter_(-1, ends[..., :1], -127).scatter_(-1, ends[..., -1:], 127)
+        return (codes * step).flatten(1).to(weight.dtype)
+
+    dense = re.compile(r"(self_attn\..*_proj|shared_expert.*_proj|head)\.weight$")
+    return {name: on_grid(each) if dense.search(name) else each for name, each in tensors.items()}
+
+
+def rounded_layers(log):
+    """Of each model on each rank."""
+    return [int(count) for count in re.findall(r"asym_moe rounds (\d+) dense layers", log)]
 
 
 def save_mixed_model(folder):

@@ -12,10 +12,10 @@ pytest.importorskip("vllm_cpu_host")
 pytestmark = [pytest.mark.release, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")]
 
 
-def assert_serves_compiled(model, cache, dtype, dense_layers):
+def assert_serves_compiled(model, cache, dtype, dense_layers, *options):
     """Returns the log."""
     environment = KERNELS | {"TORCHDYNAMO_DISABLE": "0", "VLLM_CACHE_ROOT": str(cache)}
-    flags = ["--dtype", dtype, "--max-num-batched-tokens", "64", "--max-num-seqs", "4"]
+    flags = ["--dtype", dtype, "--max-num-batched-tokens", "64", "--max-num-seqs", "4", *options]
     # Alone and together, so that one graph meets many batch sizes, and both of our kernels.
     rounds = [[completion(PROMPTS[-1])], [completion(prompt) for prompt in PROMPTS]]
     (alone, together), log = converse(model, flags, rounds, environment)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from tests.engine.engine import Completion, call, completion, converse
-from tests.engine.options import PROMPTS, assert_right
+from tests.engine.options import INT8, PROMPTS, assert_right, on_int8_grid, rounded_layers
 from tests.engine.reference import load_reference, with_one_wrong_zero_point
 from tests.engine.test_engines import TOLERANCE
 from tests.engine.tiny_models import EXPERTS, quantize_in_place, save_model, scheme
@@ -26,7 +26,7 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
-def save_glm(folder, quantized):
+def save_glm(folder, quantized, edit=dict):
     """GLM-4.5 with one layer and a draft layer, of which those that match are quantized."""
     experts = dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
     save_model(
@@ -45,7 +45,7 @@ def save_glm(folder, quantized):
         "shared_head.head.weight": tensors["lm_head.weight"].clone(),
     }
     tensors |= {DRAFT + name: tensor.bfloat16() for name, tensor in own.items()}
-    save_file(tensors, folder / "model.safetensors")
+    save_file(edit(tensors), folder / "model.safetensors")
     return quantize_in_place(folder, scheme(quantized + EXPERTS, bits=4, group_size=32))
 
 
@@ -85,13 +85,18 @@ def count(metrics, name):
 
 
 @pytest.mark.parametrize(
-    ("quantized", "method"),
-    [("", "AsymMoEMethod"), (r".*\.layers\.0", "UnquantizedFusedMoEMethod")],
-    ids=["quantized", "unquantized"],
+    ("quantized", "method", "int8"),
+    [
+        ("", "AsymMoEMethod", False),
+        (r".*\.layers\.0", "UnquantizedFusedMoEMethod", False),
+        ("", "AsymMoEMethod", True),
+    ],
+    ids=["quantized", "unquantized", "int8"],
 )
-def test_an_mtp_draft(tmp_path, quantized, method):
-    model, prompt = save_glm(tmp_path / "model", quantized), PROMPTS[1]
-    flags = ["--enforce-eager", "--dtype", "float16", "--max-num-seqs", "4"]
+def test_an_mtp_draft(tmp_path, quantized, method, int8):
+    model = save_glm(tmp_path / "model", quantized, on_int8_grid if int8 else dict)
+    prompt = PROMPTS[1]
+    flags = ["--enforce-eager", "--dtype", "float16", "--max-num-seqs", "4", *INT8 * int8]
     flags += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 1})]
     flags += ["--worker-cls", "tests.engine.workers.DraftWorker"]
     rounds = [
@@ -105,6 +110,7 @@ def test_an_mtp_draft(tmp_path, quantized, method):
     print(log)
     assert watched["results"] == [{"methods": [method]}]
     assert re.search("asym_moe is on: .*Triton", log)
+    assert rounded_layers(log) == [5, 5] * int8  # the draft's head gives way to the target's
     target, block, joint = split(model, tmp_path)
     assert_right(target, [answer, *together], "float16")
 

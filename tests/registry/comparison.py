@@ -26,7 +26,8 @@ def differences(model, twin):
             found |= {f"{name}.{own}": "absent" for own in expected}
             continue
         if is_rounded(layer):
-            if not (gap := rounding_error(layer, expected.pop("weight"))) <= 1:
+            weight = expected.pop("weight")  # all NaN in a head that a draft takes from its target
+            if not (weight.isnan().all() or (gap := rounding_error(layer, weight)) <= 1):
                 found[name] = f"off by {gap:.2g} of what rounding allows"
         elif is_quantized(layer):
             error = _experts_error if isinstance(layer, RoutedExperts) else _linear_error

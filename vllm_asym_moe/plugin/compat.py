@@ -343,37 +343,6 @@ def engine_arguments() -> Any:
     return next((each for each in callers() if type(each).__name__ in kinds), None)
 
 
-# Int8 dense layers.
-def reload_only(layer: Any, name: str, parameter: Any) -> None:
-    """Have a layerwise update load this parameter, in place of those that the layer was built with."""
-    from vllm.model_executor.model_loader.reload import layerwise, meta
-
-    own = meta.sanitize_layer_refs(meta.to_meta_tensor(parameter), layer)
-    record = layerwise.get_layerwise_info(layer)
-    record.restore_metadata = {name: own}, record.restore_metadata[1]
-
-
-def forget_weight(layer: Any) -> None:
-    """On Hopper, DeepSeek's fused projection has chosen a GEMM of its own by its `weight`."""
-    if vars(layer).get("_use_min_latency_gemm"):
-        layer._use_min_latency_gemm = False
-
-
-def reads_head(vllm_config: Any) -> bool:
-    """For logits in another dtype, or to make a classifier of its rows."""
-    model = vllm_config.model_config
-    return model is not None and (model.head_dtype != model.dtype or model.runner_type == "pooling")
-
-
-def draft_reads_weights(vllm_config: Any) -> bool:
-    """Its own or the target's head, as DFlash and DSpark do. A method that we do not know may."""
-    if (draft := vllm_config.speculative_config) is None:
-        return False
-    calls = ["mtp", "draft_model", "ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator"]
-    calls += ["eagle", "eagle3"] * (release() >= (0, 36))  # before, it may compare the two heads
-    return draft.method not in calls or bool(getattr(draft, "draft_lm_head_quantization", None))
-
-
 # LoRA.
 INTERLEAVES_ADAPTERS = (0, 36)  # vLLM's own experts do, for gpt-oss, from a stack of gate and of up
 # Layers that get a LoRA wrapper, and whose weight their model on ROCm reads itself: TYPE.LAYER.

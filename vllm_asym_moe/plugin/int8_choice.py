@@ -17,9 +17,14 @@ _SMALL = 256  # rows or columns; half the hidden size where that is less
 # Their outputs choose among experts or tokens, or set how fast a recurrent state decays.
 _GATE = re.compile(
     r"(^|\.)(\w*router\w*|indexer)(\.|$)"
-    r"|(^|\.)(gate|\w+_expert_gate|wg|in_proj_(ba|b|a)|(b|dt|x|[fg]_[ab])_proj)$"
+    r"|(^|\.)(gate|\w+_experts?_gate|wg|in_proj_(ba|b|a)|(b|dt|x|[fg]_[ab])_proj)$"
 )
-_READ_DIRECTLY = re.compile(r".*\.(kv_b_proj|wo_a|res_proj)")  # TYPE:NAME
+# TYPE:NAME of those whose `weight` vLLM's model reads, on some card, without asking for its form.
+_READ_DIRECTLY = re.compile(
+    r".*\.(kv_b_proj|wo_a|res_proj|conv1d|v_experts\.\d+)"
+    r"|deepseek_v41\w*:.*head"
+    r"|(flint|inkling|muse_spark|zaya)\w*:.*"
+)
 
 
 def keep_reason(
@@ -45,6 +50,8 @@ def keep_reason(
         return "tied to the embedding"
     if site.kind == "linear" and _GATE.search(name):
         return "router or gate"
+    if site.kind == "head" and text_config(model_config).get("use_ordered_embeddings"):
+        return READ  # Nemotron's draft picks rows of it
     if _READ_DIRECTLY.fullmatch(f"{model_type(model_config)}:{name}"):
         return READ
     hidden = text_config(model_config).get("hidden_size")

@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_asym_moe.plugin import compat, lora
 from vllm_asym_moe.plugin.claims import claim_of
 from vllm_asym_moe.plugin.dense import int8
+from vllm_asym_moe.plugin.dense.build import claim_head
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import Load
 from vllm_asym_moe.plugin.stream import Weights, WeightStream
@@ -29,7 +31,11 @@ _MISFITS = (AssertionError, AttributeError, KeyError, IndexError, RuntimeError, 
 @cache
 def watch_models(config_class: type) -> None:
     def on_registration(parent: Any, name: str, child: torch.nn.Module | None) -> None:
-        if child is None or not compat.is_model(parent) or "load_weights" in vars(parent):
+        if child is None or not compat.is_model(parent):
+            return
+        if "load_weights" in vars(parent):
+            if isinstance(child, ParallelLMHead) and not claim_of(child):
+                claim_head(parent, name, child)
             return
         # The Transformers back end puts vLLM's layers into a child that it has registered already.
         if isinstance(vars(parent).get("quant_config"), config_class) or _has_claims(child):
@@ -90,7 +96,7 @@ class ModelLoader:
         self._path, self._expected = stream.source.path, Expected(model)
         compat.mend_expert_mapping(model)
         if stream.source.settings.dense == "int8":
-            int8.announce(model)
+            int8.settle(model)
         if stream.source.lora:
             lora.install(model, stream.source)
         return stream

@@ -13,7 +13,10 @@ from vllm.model_executor.layers.linear import (
     ReplicatedLinear,
     RowParallelLinear,
 )
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+)
 from vllm.platforms import current_platform
 
 from vllm_asym_moe.checkpoint.modules import Module
@@ -21,7 +24,8 @@ from vllm_asym_moe.checkpoint.names import DRAFT
 from vllm_asym_moe.core.arguments import KERNEL_DTYPES
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.plugin import compat, int8_choice, support
-from vllm_asym_moe.plugin.claims import DenseClaim
+from vllm_asym_moe.plugin.claims import DenseClaim, claim_of
+from vllm_asym_moe.plugin.dense import int8_compat
 from vllm_asym_moe.plugin.dense.int8 import Int8LinearMethod
 from vllm_asym_moe.plugin.dense.method import AsymLinearMethod
 from vllm_asym_moe.plugin.dense.staging import DenseMethod
@@ -52,14 +56,33 @@ def dense_method(config: "AsymMoEConfig", layer: Any, prefix: str) -> Any:
             raise AsymMoEError(f"--quantization-config would quantize {prefix} again. Leave it out")
         claim.method = _method(config, layer, prefix, scheme, site)
     elif not scheme and config.source.settings.dense == "int8":
-        claim.keep_reason = _keep_reason(layer, claim, site)
-        claim.method = None if claim.keep_reason else Int8LinearMethod(config.source, prefix)
+        _round_if_fit(layer, claim)
     with reported(ValueError, NotImplementedError, about=f"vLLM cannot serve {prefix}"):
         outer = config.vllm_method(layer, prefix)
     if claim.method and hasattr(outer, "quant_method"):  # it rotates the activations around ours
         outer.quant_method = claim.method
         return outer
     return claim.method or outer
+
+
+def claim_head(model: torch.nn.Module, name: str, head: Any) -> None:
+    """For int8: gpt-oss, Qwen3-Next and others build their head without asking the config."""
+    source = next((claim.source for claim in map(claim_of, model.modules()) if claim), None)
+    is_plain = type(head.quant_method) is UnquantizedEmbeddingMethod
+    if not (source and source.settings.dense == "int8" and is_plain):
+        return
+    if source.model_config is not get_current_vllm_config().model_config:
+        return  # a draft of its own, which may be taking its target's loaded head
+    stored = source.checkpoint.dense if source.checkpoint else ()
+    modules = tuple(each for each in stored if each.rpartition(".")[2] == name)
+    claim = head.asym_moe_claim = DenseClaim(source, name, None, None, modules)
+    _round_if_fit(head, claim)
+    if isinstance(claim.method, Int8LinearMethod):
+        (rows, columns), loader = head.weight.shape, head.weight.weight_loader
+        sizes = columns, [rows], columns, head.num_embeddings_padded, head.weight.dtype
+        del head.weight
+        head.quant_method = claim.method
+        claim.method.create_weights(head, *sizes, weight_loader=loader)
 
 
 def _site(layer: Any) -> DenseSite:
@@ -139,13 +162,18 @@ def _vllm_unpack_reason(
     return None
 
 
+def _round_if_fit(layer: Any, claim: DenseClaim) -> None:
+    if KERNEL_NAME in envs.VLLM_DISABLED_KERNELS:
+        raise AsymMoEError(f'"dense": "int8" needs {KERNEL_NAME}, which VLLM_DISABLED_KERNELS has')
+    if int8_compat.asks_for_monokernel(get_current_vllm_config()):
+        raise AsymMoEError('--monokernel needs the 16-bit weights that "dense": "int8" replaces')
+    claim.keep_reason = _keep_reason(layer, claim, _site(layer))
+    claim.method = None if claim.keep_reason else Int8LinearMethod(claim.source, claim.prefix)
+
+
 def _keep_reason(layer: Any, claim: DenseClaim, site: DenseSite) -> str | None:
     """Those of `int8_choice`, and the ones that show only in vLLM's model and options."""
     source, vllm_config, (_, parts) = claim.source, get_current_vllm_config(), _rows(layer)
-    if KERNEL_NAME in envs.VLLM_DISABLED_KERNELS:
-        raise AsymMoEError(
-            f'"dense": "int8" needs {KERNEL_NAME}, which is in VLLM_DISABLED_KERNELS'
-        )
     name, ranks = claim.prefix or next(iter(claim.modules), ""), getattr(layer, "tp_size", 1)
     ranks = 1 if isinstance(layer, RowParallelLinear | ReplicatedLinear) else ranks
     # Only the files' names tell some encoders from the language model.
@@ -161,9 +189,9 @@ def _keep_reason(layer: Any, claim: DenseClaim, site: DenseSite) -> str | None:
     if getattr(layer, "params_dtype", source.dtype) != source.dtype:
         return "in a dtype of their own"
     is_draft = places[0].tower == DRAFT or source.model_config is not vllm_config.model_config
-    if (is_draft or site.kind == "head") and compat.draft_reads_weights(vllm_config):
+    if (is_draft or site.kind == "head") and int8_compat.draft_reads_weights(vllm_config):
         return "read by the draft"
-    if site.kind == "head" and compat.reads_head(vllm_config):
+    if site.kind == "head" and int8_compat.reads_head(vllm_config):
         return int8_choice.READ
     return None
 

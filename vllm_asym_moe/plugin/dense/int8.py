@@ -30,8 +30,8 @@ from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.rounding import int8_layout, pack_rounded
 from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.formats.base import REDOWNLOAD, WEIGHT
-from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.claims import claim_of
+from vllm_asym_moe.plugin.dense import int8_compat
 from vllm_asym_moe.plugin.dense.method import FIELDS, OnOurKernel
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import LayerLoad, StagedMethod, not_streamed
@@ -83,13 +83,20 @@ class Int8LinearMethod(StagedMethod, OnOurKernel, LinearMethodBase):
 
     @contextmanager
     def loadable(self, layer: Any) -> Iterator[None]:
-        self._stand_in.data[0, 0] = torch.nan  # for whoever reads it
-        layer._parameters.setdefault(WEIGHT, self._stand_in)
+        """The model's loader finds the parameters of an unquantized layer, and no others."""
+        if WEIGHT in layer._parameters:  # a layerwise update has seen to that
+            yield
+            return
+        self._stand_in.data[0, 0].fill_(torch.nan)  # for whoever reads it
+        packed = {SUFFIXES[field]: layer._parameters.pop(SUFFIXES[field]) for field in FIELDS}
+        vars(layer).update(packed)
+        layer.weight = self._stand_in
         try:
             yield
         finally:
-            if layer._parameters.get(WEIGHT) is self._stand_in:
-                del layer.weight
+            del layer.weight
+            for name, parameter in packed.items():
+                setattr(layer, name, parameter)
 
     def repack(self, layer: Any, load: LayerLoad | None) -> None:
         self._take_loader(layer)
@@ -100,6 +107,8 @@ class Int8LinearMethod(StagedMethod, OnOurKernel, LinearMethodBase):
             written = self._store(layer, dummy)
         else:
             written = load.scratch.get(WEIGHT, self._no_rows())
+            if load.arrived[WEIGHT] and not written.any():
+                raise AsymMoEError(f"vLLM's model puts {self.prefix} elsewhere. {_REMEDY}")
         matrix = self.matrix(layer)
         if not written.all():  # rows that the model does without, which a sleep may have spoilt
             for field in FIELDS:
@@ -116,13 +125,12 @@ class Int8LinearMethod(StagedMethod, OnOurKernel, LinearMethodBase):
         if self._loader is not None:
             return
         is_intact = vars(layer).pop(WEIGHT, None) is self._stand_in
-        if not is_intact or any(self._stand_in.stride()):
+        if not is_intact or self._stand_in.stride() != (0, 0):
             raise AsymMoEError(f"vLLM's model replaces the weight of {self.prefix}. {_REMEDY}")
         self._loader = self._stand_in.weight_loader
         # Bound to the layer, because vLLM's record for reloads knows how to let go of only those.
         self._stand_in.weight_loader = MethodType(_load_weight, layer)
-        compat.reload_only(layer, WEIGHT, self._stand_in)
-        compat.forget_weight(layer)
+        int8_compat.reload_only(layer, WEIGHT, self._stand_in)
 
     def receive(self, layer: Any, param: Any, *args: Any, **kwargs: Any) -> Any:
         if param.is_meta:  # a layerwise update counts what would be copied
@@ -179,10 +187,10 @@ class Int8LinearMethod(StagedMethod, OnOurKernel, LinearMethodBase):
 
     def _allocate(self, layer: Any) -> None:
         """Again in a layerwise update, which takes them away and then copies the new ones over."""
-        if SUFFIXES["codes"] not in layer._parameters:
+        if not hasattr(layer, SUFFIXES["codes"]):
             matrix = PackedMatrix.empty(self.layout, 1, self.dtype, self._device)
             for field, tensor in matrix.tensors():
-                layer.register_parameter(SUFFIXES[field], torch.nn.Parameter(tensor, False))
+                setattr(layer, SUFFIXES[field], torch.nn.Parameter(tensor.zero_(), False))
 
 
 def _load_weight(
@@ -191,17 +199,29 @@ def _load_weight(
     return layer.asym_moe_claim.method.receive(layer, param, loaded_weight, *args, **kwargs)
 
 
-def announce(model: torch.nn.Module) -> None:
-    """What the option does to one model, on this rank."""
+def _method_of(layer: Any) -> Int8LinearMethod | None:
+    method = getattr(claim_of(layer), "method", None)
+    return method if isinstance(method, Int8LinearMethod) else None
+
+
+def settle(model: torch.nn.Module) -> None:
+    """Once the model is built."""
+    for module in model.modules():
+        if any(map(_method_of, [module, *module.children()])):
+            int8_compat.leave_fast_paths(module)
+    _announce(model)
+
+
+def _announce(model: torch.nn.Module) -> None:
     rounded, before, after = 0, 0, 0
     kept: Counter[str] = Counter()
     for layer in model.modules():
-        claim = claim_of(layer)
-        if isinstance(method := getattr(claim, "method", None), Int8LinearMethod):
+        if method := _method_of(layer):
             rounded += 1
             before += method.layout.rows * method.layout.columns * method.dtype.itemsize
             after += method.layout.nbytes(method.dtype)
         elif isinstance(layer, LinearBase | ParallelLMHead):
+            claim = claim_of(layer)
             reason = getattr(claim, "keep_reason", None) if claim else "never quantized by vLLM"
             if reason:
                 kept[reason] += 1

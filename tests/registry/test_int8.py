@@ -1,0 +1,87 @@
+"""`"dense": "int8"` on each architecture of vLLM's registry, against vLLM on the same values."""
+
+import re
+
+import pytest
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from tests.plugin.int8 import int8, is_rounded, rounded
+from tests.registry.checkpoints import checkpoints_of
+from tests.registry.comparison import differences, is_quantized
+from tests.registry.recipes import RECIPES, save
+from tests.registry.test_architectures import REFUSALS, built
+from vllm_asym_moe.core.layout import MatrixLayout
+from vllm_asym_moe.plugin import int8_choice
+from vllm_asym_moe.plugin.dense import int8 as method
+
+# After the first, rounded layers stand beside quantized ones, and some hold unpacked weights.
+CASES = ["experts-asymmetric", "half-awq", "dense-fp8", "dense-hybrid"]
+SAMPLE = {
+    "GptOssForCausalLM",  # builds its head without the config
+    "HYV4MTPModel",  # its loader wants a tensor for each parameter that it sees
+    "KimiLinearForCausalLM",  # padding, and latent attention
+    "NemotronHForCausalLM",  # Mamba's own weight loader
+    "Qwen3_5MoeForConditionalGeneration",
+}
+MUST_STAY = re.compile(
+    r"vis(ion|ual)|vpm|audio|projector|aligner|resampler|router|indexer|conv(1d)?$"
+    r"|\.(gate|wg|\w+experts?_gate|kv_b_proj|wo_a|in_proj_ba)$"
+)
+MUST_GO = re.compile(
+    r"\.((qkv|q|q_b|o|out|in|gate_up|up|down)_proj|fused_qkv_a_proj|in_proj_qkv\w+|query_key_value"
+    r"|dense|wq_b|wo_b)$|(^|\.)lm_head$"
+)
+# Their code reads these weights.
+READ = {"ZayaForCausalLM": ".", "DeepseekV41ForCausalLM": "lm_head"}
+
+
+def cases():
+    for architecture in built():
+        for case in CASES:
+            if not re.search(REFUSALS.get(architecture, ["^$"])[0], case):
+                is_slow = architecture not in SAMPLE or case != CASES[0]
+                yield pytest.param(architecture, case, marks=[pytest.mark.release] * is_slow)
+
+
+@pytest.fixture(autouse=True)
+def any_padding(monkeypatch):
+    """Rows beyond a whole panel take the saving from a tiny layer, though not from a real one."""
+    for module in (int8_choice, method):
+        monkeypatch.setattr(module, "int8_layout", lambda *shape: MatrixLayout(*shape, 8, 64))
+
+
+def left_in_16_bits(model, architecture):
+    """Of the layers that should not be."""
+    named = dict(model.module.named_modules())
+    weights = [id(getattr(layer, "weight", None)) for layer in named.values()]
+    return [
+        name
+        for name, layer in named.items()
+        if isinstance(layer, LinearBase | ParallelLMHead) and not is_quantized(layer)
+        if MUST_GO.search(name) and not MUST_STAY.search(name)
+        if weights.count(id(layer.weight)) == 1  # or it is tied
+        if layer.quant_config or isinstance(layer, ParallelLMHead)
+        if not re.search(READ.get(architecture, "^$"), name)
+    ]
+
+
+@pytest.mark.parametrize(("architecture", "case"), list(cases()))
+def test_the_load(tmp_path, architecture, case):
+    checkpoints, (recipe, format) = checkpoints_of(architecture), case.split("-")
+    save(tmp_path, *checkpoints.weights.quantized(RECIPES[recipe], format))
+    model = checkpoints.load(tmp_path, "asym_moe", **int8())
+    assert differences(model, checkpoints.twin) == {}
+    assert left_in_16_bits(model, architecture) == []
+    assert list(filter(MUST_STAY.search, rounded(model))) == []
+    assert not any(hasattr(each, "weight") for each in model.module.modules() if is_rounded(each))
+    assert rounded(model) or recipe != "experts" or architecture in READ
+
+
+def test_the_comparison_finds_one_wrong_weight(tmp_path):
+    checkpoints, name = checkpoints_of("Qwen3MoeForCausalLM"), "model.layers.1.self_attn.o_proj"
+    save(tmp_path, *checkpoints.weights.quantized(RECIPES["experts"], "asymmetric"))
+    wrong = checkpoints.weights.values[f"{name}.weight"].clone()
+    wrong[3, 5] += wrong[3].abs().max() / 50
+    twin = checkpoints.load_twin(checkpoints.weights.values | {f"{name}.weight": wrong})
+    assert list(differences(checkpoints.load(tmp_path, "asym_moe", **int8()), twin)) == [name]
