@@ -24,9 +24,9 @@ pytestmark = pytest.mark.usefixtures("any_family", "poisoned_memory")
 def biased():
     """A vocabulary that is padded, and keys that end inside a panel on two ranks."""
     sizes = dict(vocab_size=250, num_attention_heads=8, num_key_value_heads=2, head_dim=96)
-    sizes |= dict(shared_expert_intermediate_size=256)
+    sizes |= dict(attention_bias=True)
     return families.from_transformers(
-        "Qwen2MoeForCausalLM", **families.SIZES | families.QWEN_EXPERTS | sizes
+        "Qwen3MoeForCausalLM", **families.SIZES | families.QWEN_EXPERTS | sizes
     )
 
 
