@@ -31,6 +31,11 @@ class Launch:
     def name(self) -> str:
         return self.kernel.name
 
+    @property
+    def variant(self) -> str | None:
+        """None for a kernel that is the same in all."""
+        return self.arguments["TARGET"].variant if "TARGET" in self.arguments else None
+
 
 def gpu_target(arch: str) -> GPUTarget:
     if arch.startswith("sm_"):

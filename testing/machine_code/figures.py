@@ -80,11 +80,13 @@ def measure(launch: Launch) -> Figures:
     arguments, metadata = launch.arguments, launch.kernel.metadata
     threads = metadata.num_warps * metadata.target.warp_size
     if launch.name == "decode_kernel":
-        tokens, step = arguments["TOKENS"], threads * 4 * arguments["DEPTH"]
-        whole = arguments["ROWS"] * arguments["COLUMNS"] * arguments["SLOTS_PER_OUTPUT"]
+        tile = arguments["TILE"]
+        tokens, step = tile.BLOCK_M, threads * 4 * tile.K_PER_THREAD
+        whole = tile.BLOCK_N * arguments["MATRIX"].K * arguments["OUT"].slots_per_row
     elif launch.name == "grouped_kernel":
-        tokens, rows = arguments["TOKENS"], arguments["ROWS"]
-        step, whole = rows * arguments["LANES"] * arguments["DEPTH"], rows * arguments["COLUMNS"]
+        tile = arguments["TILE"]
+        tokens, step = tile.BLOCK_M, tile.BLOCK_N * tile.BLOCK_K
+        whole = tile.BLOCK_N * arguments["MATRIX"].K
     else:
         tokens, rows = arguments["BLOCK_SIZE_M"], arguments["BLOCK_SIZE_N"]
         step, whole = rows * arguments["BLOCK_SIZE_K"], rows * arguments["K"]

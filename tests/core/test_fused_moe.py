@@ -9,10 +9,10 @@ from testing.oracle import GATED, UNGATED, assert_right, clamped_swiglu, situ
 from tests.core.compressed import Layer, quantized
 from vllm_asym_moe import Activation, fused_moe, pack_experts
 from vllm_asym_moe.core import reference
-from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.panels import from_panels
+from vllm_asym_moe.core.pipeline import chunks
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Step
 from vllm_asym_moe.tools.bench.cases import PRESETS
 
@@ -173,7 +173,7 @@ def test_more_slots_than_the_sort_reads_at_once_mostly_on_one_expert():
 
 @pytest.mark.interpreter
 def test_chunks_of_a_strided_input_into_out(monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_SCRATCH_BYTES", 1)
+    monkeypatch.setattr(chunks, "MAX_SCRATCH_BYTES", 1)
     layer = Layer(2, 64, 32)
     x, weights, ids = layer.inputs(17)
     out = torch.empty_like(x)

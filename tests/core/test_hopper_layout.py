@@ -10,10 +10,11 @@ from testing.oracle import assert_right
 from tests.kernels.layer import RAGGED, Layer, make_hard
 from tests.kernels.lora import LoraLayer
 from vllm_asym_moe import fused_moe
-from vllm_asym_moe.core.kernels import hopper, pipeline
+from vllm_asym_moe.core.kernels import hopper
 from vllm_asym_moe.core.kernels.unpack import high_half, low_half
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.tiling import tuning_file
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step
 
@@ -33,7 +34,7 @@ def dequantize2(word, MASK: tl.constexpr, BIAS: tl.constexpr, zero, scale):
 def hopper_without_ptx(monkeypatch):
     monkeypatch.setattr(hopper, "dequantize2", dequantize2)
     monkeypatch.setattr(hopper, "finished", lambda total: total)
-    monkeypatch.setattr(pipeline, "current_gpu", lambda: Gpu("sm_90", 32))
+    monkeypatch.setattr(tuning_file, "current_gpu", lambda: Gpu("sm_90", 32))
 
 
 @each_width

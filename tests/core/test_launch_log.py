@@ -99,7 +99,7 @@ def test_a_fault_that_the_gpu_reports_late(lines, monkeypatch, faulty):
 
 def test_the_fallback_from_a_launch_that_raises_has_its_own_lines(lines):
     def refuse_amd(launch):
-        if launch.arguments.get("VARIANT") == "amd":
+        if launch.variant == "amd":
             raise RuntimeError("out of resources")
         execute(launch)
 

@@ -8,7 +8,7 @@ from tests.core.test_fused_moe import options, paths
 from tests.kernels.layer import RAGGED, make_hard
 from tests.kernels.lora import LoraLayer
 from vllm_asym_moe import fused_moe
-from vllm_asym_moe.core.kernels import pipeline
+from vllm_asym_moe.core.pipeline import chunks
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step
 
 pytestmark = [
@@ -33,6 +33,6 @@ def test_reordered_inputs(path, orders):
 
 @pytest.mark.interpreter
 def test_chunks_with_tiles_that_would_split_k(monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_SCRATCH_BYTES", 1)
+    monkeypatch.setattr(chunks, "MAX_SCRATCH_BYTES", 1)
     plan = Plan("portable", (Step(1, (GroupedTiles(16, 4, 16), GroupedTiles(16, 4, 16, fill=4))),))
     assert_serves(LoraLayer(SHAPE), tokens=11, plan=plan)

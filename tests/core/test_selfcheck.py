@@ -101,7 +101,7 @@ def test_portable_launches_no_other_variant(monkeypatch, tmp_path):
         )
     choose_plan.cache_clear()
     assert {plan.variant for plan in plans} == {"portable"}
-    assert {launch.arguments.get("VARIANT") for launch in launches} == {"portable", None}
+    assert {launch.variant for launch in launches} == {"portable", None}
 
 
 def execute_then_zero_a_row(launch):
@@ -124,7 +124,8 @@ def test_a_fault_in_both_variants_refuses():
 def test_a_kernel_that_loses_an_adapters_terms_refuses(kernel, gated):
     def execute_without_them(launch):
         arguments = launch.arguments
-        if launch.name == f"{kernel}_kernel" and arguments["DELTA"] and arguments["GATED"] == gated:
+        is_meant = launch.name == f"{kernel}_kernel" and bool(arguments["ACTIVATION"]) == gated
+        if is_meant and arguments["DELTA"]:
             arguments["delta_ptr"].zero_()
         execute(launch)
 
@@ -147,7 +148,7 @@ def test_a_dense_layer_is_checked_too():
 @pytest.mark.parametrize("factor", [1, 0], ids=["live", "dead"])
 def test_a_dense_layer_finds_its_fallback_again(factor):
     def refuse_amd(launch):
-        assert launch.arguments.get("VARIANT") != "amd"
+        assert launch.variant != "amd"
         execute(launch)
 
     weight = quantized(1, 64, 64, bits=8)[0]

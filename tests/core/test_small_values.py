@@ -20,9 +20,9 @@ from tests.kernels.layer import FP16, Layer
 from tests.kernels.lora import LoraLayer
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
-from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.tiling import tuning_file
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step
 from vllm_asym_moe.tools.bench.cases import LayerShape
@@ -45,7 +45,7 @@ def flushing_interpreter(monkeypatch):
         return exact(*(TensorHandle(flushed(each.data), each.dtype) for each in (a, b)), *rest)
 
     monkeypatch.setattr(interpreter_builder, "create_dot", dot)
-    monkeypatch.setattr(pipeline, "current_gpu", lambda: Gpu("gfx90a", 64))
+    monkeypatch.setattr(tuning_file, "current_gpu", lambda: Gpu("gfx90a", 64))
     yield
 
 
@@ -53,7 +53,9 @@ def flushing_interpreter(monkeypatch):
 def flushing_emulator(monkeypatch, known=True):
     """Of its instructions, only the matrix and the dot products widen their operands."""
     monkeypatch.setattr(alu, "widen", lambda *bits, exact=alu.widen: flushed(exact(*bits)))
-    monkeypatch.setattr(Gpu, "flushes_fp16", known)
+    if known:
+        traits = replace(Gpu("gfx1201", 32).traits, flushes_fp16=True, dot2=())
+        monkeypatch.setattr(Gpu, "traits", property(lambda _: traits))
     with absent_gpu("gfx1201", execute):
         yield
 

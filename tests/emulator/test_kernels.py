@@ -9,7 +9,7 @@ from tests.kernels.cards import Card, each_kernel, sparse_zeros
 from tests.kernels.layer import FORMS, RAGGED, Layer, make_hard
 from tests.kernels.qwen3 import QWEN3, SparseQwen3
 from tests.machine_code.cases import combinations
-from vllm_asym_moe.core.kernels import pipeline
+from vllm_asym_moe.core.pipeline import chunks
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import Plan, Problem, Step
 from vllm_asym_moe.tools.bench.cases import PRESETS
@@ -34,7 +34,7 @@ def test_offsets_past_2_to_the_31(arch, kernel, form):
 
 @each_kernel
 def test_chunks_of_tokens_from_past_2_gib(arch, kernel, monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_CHUNK_TOKENS", 16)
+    monkeypatch.setattr(chunks, "MAX_CHUNK_TOKENS", 16)
     layer = Layer(RAGGED["int8-g64-bf16"], bias=True)
     x, weights, ids = layer.inputs(27)
     x = sparse_zeros(x, 2**31 + x.numel())[2**31 :].view_as(x).copy_(x)

@@ -9,7 +9,7 @@ from testing.oracle import assert_right
 from tests.kernels.cards import GPU, each_kernel
 from tests.kernels.layer import Layer, among_empty_experts
 from tests.kernels.qwen3 import QWEN3
-from vllm_asym_moe.core.kernels import pipeline
+from vllm_asym_moe.core.pipeline import chunks
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +40,6 @@ def test_65536_tokens_in_bounded_memory():
     torch.cuda.reset_peak_memory_stats()
     y = GPU.run(layer, None, x, weights, ids)
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    assert scratch < 1.05 * pipeline.MAX_SCRATCH_BYTES
+    assert scratch < 1.05 * chunks.MAX_SCRATCH_BYTES
 
     layer.assert_right(y, x, weights, ids)

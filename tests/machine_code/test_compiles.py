@@ -19,10 +19,10 @@ from tests.kernels.lora import LoraLayer
 from tests.machine_code.cases import combinations
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
-from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.kernels.amd import EXTERN_LIBS
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.pipeline import chunks
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Problem, Step
@@ -44,7 +44,7 @@ def test_other_cards(arch, amd, tokens):
     if arch == "gfx1030" and Version(triton.__version__).release >= (3, 9):
         pytest.skip("this Triton compiles nothing for RDNA2")
     launches = gemms(compile_layer(arch, QWEN, tokens))
-    assert [launch.arguments["VARIANT"] == "amd" for launch in launches] == [amd, amd]
+    assert [launch.variant == "amd" for launch in launches] == [amd, amd]
     assert not amd or spills(launches) == 0
 
 
@@ -63,7 +63,7 @@ def test_published_shapes(name, tokens):
 def test_weights_over_2_gib_keep_wide_loads(tokens):
     """Triton compiles these without buffer instructions."""
     for launch in gemms(compile_layer("gfx942", PRESETS["kimi-k2"], tokens)):
-        assert launch.arguments["codes_ptr"].nbytes >= 2**31
+        assert launch.arguments["weights"].codes.nbytes >= 2**31
         listing = hot_loop.read(launch.kernel)
         assert hot_loop.count(listing.loop, "global_load_dwordx4") >= 4
         assert listing.spills == 0
@@ -99,7 +99,7 @@ def test_a_split_of_k_keeps_to_the_bound_on_scratch_memory(tokens):
     for down in launches[1::2]:
         assert (down.grid[1] > 1) == (tokens == 64)
         scratch = sum(down.arguments[name].nbytes for name in ("x_ptr", "out_ptr"))
-        assert scratch <= pipeline.MAX_SCRATCH_BYTES
+        assert scratch <= chunks.MAX_SCRATCH_BYTES
 
 
 @pytest.fixture

@@ -26,6 +26,6 @@ def test_every_batch_size_fills_the_card(arch, layer, bits):
         assert math.prod(gemm.grid) >= 0.8 * COMPUTE_UNITS[arch], tokens
         assert hot_loop.read(gemm.kernel).spills == 0
         assert not any("tt.atomic" in launch.kernel.asm["ttir"] for launch in launches)
-        if tokens <= 16:  # one program for each stripe and part of K, so each weight is read once
-            assert gemm.grid[0] * gemm.arguments["ROWS"] == rows
+        if tokens <= 16:  # one program for each stripe and split of K, so each weight is read once
+            assert gemm.grid[0] * gemm.arguments["TILE"].BLOCK_N == rows
             assert len(launches) == (1 if tokens <= 4 else 2)

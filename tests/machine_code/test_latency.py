@@ -72,16 +72,17 @@ def test_no_stride_is_a_multiple_of_2_kib(model, form):
     for index, launch in enumerate(gemms(launches)):
         given = launch.arguments
         for name, quad_bytes in {"codes": 16, "scale": 8, "zero": shape.bits // 2}.items():
-            expert, panel = given["CODE_STRIDES" if name == "codes" else "GROUP_STRIDES"]
+            kind, matrix = "code" if name == "codes" else "group", given["MATRIX"]._asdict()
+            expert, panel = matrix[f"{kind}_expert_stride"], matrix[f"{kind}_panel_stride"]
             strides[index, name, "panel"] = panel * quad_bytes
             strides[index, name, "expert"] = expert * quad_bytes
-            assert given[f"{name}_ptr"][0].nbytes == expert * quad_bytes
+            assert getattr(given["weights"], name)[0].nbytes == expert * quad_bytes
     decode_first, _, prepare, first, second, _ = (launch.arguments for launch in launches)
     strides |= {
-        "decode's intermediate": 2 * decode_first["OUT_STRIDE"],
-        "the input's copy": 2 * prepare["COPY_STRIDE"] or None,
-        "the intermediate": 2 * first["OUT_STRIDE"],
-        "the slots' results": 2 * second["OUT_STRIDE"],
+        "decode's intermediate": 2 * decode_first["OUT"].stride,
+        "the input's copy": prepare["COPY"] and 2 * prepare["COPY"].stride,
+        "the intermediate": 2 * first["OUT"].stride,
+        "the slots' results": 2 * second["OUT"].stride,
     }
     assert [name for name, stride in strides.items() if stride and stride % 2048 == 0] == []
 

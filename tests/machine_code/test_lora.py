@@ -10,8 +10,9 @@ from testing.absent_gpu import absent_gpu
 from testing.machine_code.figures import compile_layer, gemms, measure, meta_inputs
 from tests.machine_code.test_reordering import QWEN, each_card, spills
 from vllm_asym_moe import PackedExperts, fused_moe
-from vllm_asym_moe.core.kernels import pipeline
 from vllm_asym_moe.core.layout import PackedMatrix
+from vllm_asym_moe.core.pipeline import chunks
+from vllm_asym_moe.core.pipeline.experts import BY_KERNEL
 from vllm_asym_moe.core.share import ExpertsShape
 from vllm_asym_moe.core.weight import Grouping
 
@@ -31,8 +32,8 @@ def test_the_terms_cost_no_launch_and_no_spill_and_stay_out_of_the_loop(arch, to
 
 def test_ranks_with_unlike_padding_call_an_adapter_on_the_same_tokens(monkeypatch):
     """With --fully-sharded-loras, each call is a collective."""
-    monkeypatch.setitem(pipeline.KERNELS, "grouped", mock.Mock())
-    monkeypatch.setattr(pipeline, "MAX_SCRATCH_BYTES", 2**24)
+    monkeypatch.setitem(BY_KERNEL, "grouped", mock.Mock())
+    monkeypatch.setattr(chunks, "MAX_SCRATCH_BYTES", 2**24)
     whole = ExpertsShape(2048, 1368 * 4, True, [Grouping(4, 128)], [Grouping(4, 128)])
     layouts, calls = [whole.layout(rank, 4) for rank in range(4)], []
     assert len({layout.down.padded_columns for layout in layouts}) > 1

@@ -52,5 +52,5 @@ def test_a_layer_in_order_has_no_trace_of_the_gather():
         compile_layer("gfx1201", QWEN, 512)[0],
         compile_reordered("gfx1201", 512, 1)[0],
     )
-    assert "%columns_ptr" in reordered.kernel.asm["ttir"]
-    assert "%columns_ptr" not in plain.kernel.asm["ttir"]
+    assert "%order_ptr" in reordered.kernel.asm["ttir"]
+    assert "%order_ptr" not in plain.kernel.asm["ttir"]

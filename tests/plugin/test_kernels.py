@@ -8,7 +8,8 @@ from tests.plugin.checkpoints import Experts, Weight, group, section
 from tests.plugin.dense import assert_serves_dense, dense_layer
 from tests.plugin.ranks import Rank, assert_close, assert_serves
 from vllm_asym_moe.core import reference, selfcheck
-from vllm_asym_moe.core.kernels import pipeline as launch
+from vllm_asym_moe.core.pipeline import experts as moe_pipeline
+from vllm_asym_moe.core.pipeline import linear as linear_pipeline
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.plugin import summary
 from vllm_asym_moe.plugin.errors import AsymMoEError
@@ -26,14 +27,14 @@ def nothing_checked_yet(monkeypatch):
 @pytest.fixture
 def kernels(monkeypatch):
     """The kernel of each call that reaches Triton."""
-    used, real = [], launch.moe
+    used, real = [], moe_pipeline.moe
 
     def recording(x, *arguments):
         *_, plan, _ = arguments
         used.append(plan.step_for(len(x)).kernel)
         real(x, *arguments)
 
-    monkeypatch.setattr(launch, "moe", recording)
+    monkeypatch.setattr(moe_pipeline, "moe", recording)
     return used
 
 
@@ -81,7 +82,7 @@ def faulty(monkeypatch):
         *inputs, out, plan, adapter = arguments
         out.copy_(reference.moe(*inputs, adapter) * (1.1 if plan.variant in variants else 1))
 
-    monkeypatch.setattr(launch, "moe", launch_or_fail)
+    monkeypatch.setattr(moe_pipeline, "moe", launch_or_fail)
     for module in (selfcheck, summary):
         monkeypatch.setattr(module, "current_gpu", lambda: Gpu("gfx1201", 32))
     return variants
@@ -103,7 +104,7 @@ def test_two_faulty_variants_stop_the_start(faulty):
 
 
 def test_a_faulty_dense_kernel_is_not_used(monkeypatch, log):
-    monkeypatch.setattr(launch, "linear", lambda x, matrix, out, plan: out.fill_(1))
+    monkeypatch.setattr(linear_pipeline, "linear", lambda x, matrix, out, plan: out.fill_(1))
     assert_serves_dense(section(group(8)), dtype=torch.float16, bits=8)
     assert any("unpacks dense layers" in line and "No kernel works" in line for line in log())
 
@@ -126,7 +127,7 @@ def test_a_dense_layer_keeps_to_the_portable_variant_on_request(monkeypatch):
         variants.add(plan.variant)
         out.copy_(reference.linear(x, matrix))
 
-    monkeypatch.setattr(launch, "linear", linear)
+    monkeypatch.setattr(linear_pipeline, "linear", linear)
     monkeypatch.setattr(selfcheck, "current_gpu", lambda: Gpu("gfx1201", 32))
     weight, x = Weight(64, 128), torch.randn(3, 128).half()
     layer = dense_layer(section(), weight.tensors(), dtype=x.dtype, **with_kernels("portable"))
@@ -135,8 +136,8 @@ def test_a_dense_layer_keeps_to_the_portable_variant_on_request(monkeypatch):
 
 
 def test_torch_on_request_launches_nothing(monkeypatch, log):
-    for name in ("moe", "linear"):
-        monkeypatch.delattr(launch, name)
+    monkeypatch.delattr(moe_pipeline, "moe")
+    monkeypatch.delattr(linear_pipeline, "linear")
     assert_serves(Experts(2, 64, 32), options=with_kernels("torch"), **FP16)
     assert log()[-1].endswith("kernels: torch path")
     weight, x = Weight(64, 128), torch.randn(3, 128).half()

@@ -13,7 +13,8 @@ from tests.plugin.adapters import Adapter, LoraRank, answer, stand_in_for_a_gpu
 from tests.plugin.checkpoints import PREFIX, Experts, group, section
 from tests.plugin.ranks import Rank, assert_close, quant_config
 from vllm_asym_moe.core.accuracy import relative_error
-from vllm_asym_moe.core.kernels import pipeline
+from vllm_asym_moe.core.pipeline import chunks
+from vllm_asym_moe.core.pipeline.experts import BY_KERNEL
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.moe import experts as modular
@@ -62,10 +63,10 @@ def assert_adapts(experts, config=None, size=1, tokens=3, formula=(), on_input=F
 )
 def test_shards_that_split_a_group(dtype, tokens, kernels):
     experts, config = small(intermediate=80, size=64, bias=True), section(group(size=64))
-    spies = {name: mock.Mock(wraps=getattr(pipeline, name)) for name in ("decode", "grouped")}
+    spies = {name: mock.Mock(wraps=run) for name, run in BY_KERNEL.items()}
     rank = assert_adapts(experts, config, 2, tokens, params_dtype=dtype)
     assert rank.method.layout.lead
-    with mock.patch.multiple(pipeline, **spies):
+    with mock.patch.dict(BY_KERNEL, spies):
         rank(*experts.inputs(tokens, dtype=dtype))
     assert [name for name, spy in spies.items() if spy.called] == kernels
 
@@ -119,7 +120,7 @@ def test_a_batch_for_which_vllm_has_another_lora_kernel():
 
 @interpreter
 def test_each_chunk_has_its_own_tokens_adapters(monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_CHUNK_TOKENS", 8)
+    monkeypatch.setattr(chunks, "MAX_CHUNK_TOKENS", 8)
     assert_adapts(small(), tokens=11)
 
 

@@ -27,18 +27,18 @@ class Adapter(Protocol):
 class Delta:
     """What each slot adds to a GEMM's result. The matrix has `lead` channels of padding first."""
 
-    values: torch.Tensor  # [slots, places * channels]
-    places: int = 1  # 2 where the matrix interleaves gate and up
+    values: torch.Tensor  # [slots, projections * channels]
+    projections: int = 1  # 2 where the matrix interleaves gate and up
     lead: int = 0
 
     @property
     def channels(self) -> int:
-        return self.values.shape[1] // self.places
+        return self.values.shape[1] // self.projections
 
     def in_rows(self, rows: int) -> torch.Tensor:
         """float32 [slots, rows], as the matrix orders them."""
-        values = self.values.unflatten(1, (self.places, -1)).mT.flatten(1).float()
-        before = self.lead * self.places
+        values = self.values.unflatten(1, (self.projections, -1)).mT.flatten(1).float()
+        before = self.lead * self.projections
         return F.pad(values, (before, rows - before - values.shape[1]))
 
 
@@ -51,10 +51,10 @@ class Adapted:
     tokens: slice
 
     def gate_up(self, like: torch.Tensor, slots: int) -> Delta:
-        places = 1 + self.layout.gated
-        values = like.new_zeros(slots, places * self.layout.channels)
+        projections = 1 + self.layout.gated
+        values = like.new_zeros(slots, projections * self.layout.channels)
         self.adapter.add_gate_up(values, self.tokens)
-        return Delta(values, places, self.layout.lead)
+        return Delta(values, projections, self.layout.lead)
 
     def add_down(self, y: torch.Tensor, h: torch.Tensor) -> None:
         self.adapter.add_down(y, h.narrow(1, self.layout.lead, self.layout.channels), self.tokens)

@@ -32,7 +32,7 @@ class LaunchLog:
 
         def log(kernel: str, arguments: dict[str, Any]) -> None:
             if kernel == f"{step.kernel}_kernel":
-                index = int(arguments["weights_ptr"] is not None)  # only down takes routing weights
+                index = int(arguments["topk_weights_ptr"] is not None)  # only down has them
                 details = [matrices[index], _changed_fields(step.tiles[index])]
             else:
                 details = [f"blocks of {step.block}"] if step.block else []

@@ -24,7 +24,7 @@ def linear(
     if not on_triton:
         return out.copy_(reference.project(x, matrix, 0))
 
-    from vllm_asym_moe.core.kernels import pipeline  # imports Triton
+    from vllm_asym_moe.core.pipeline import linear as pipeline  # imports Triton
 
     with torch.cuda.device_of(x):  # Triton launches on the current device
         pipeline.linear(x, matrix, out, plan)

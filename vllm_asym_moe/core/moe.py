@@ -75,7 +75,7 @@ def fused_moe(
     if not on_triton:
         return out.copy_(reference.moe(*layer, adapter))
 
-    from vllm_asym_moe.core.kernels import pipeline  # imports Triton
+    from vllm_asym_moe.core.pipeline import experts as pipeline  # imports Triton
 
     with torch.cuda.device_of(x):  # Triton launches on the current device
         pipeline.moe(*layer, out, plan, adapter)

@@ -1,7 +1,21 @@
-"""The Triton twin of core/activation.py. ACTIVATION holds the fields of its dataclass, in order."""
+"""The Triton twin of core/activation.py."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+
+class ActivationConstants(NamedTuple):
+    """An `Activation`'s fields, and whether the matrix interleaves gate and up."""
+
+    name: str
+    limit: float | None
+    alpha: float | None
+    beta: float | None
+    gate_cap: float | None
+    up_cap: float | None
+    gated: bool
 
 
 @triton.jit
@@ -25,35 +39,28 @@ def _at_most(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
 @triton.jit
 def nonlinear(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """Applied to the gate, or to the only projection of an ungated expert."""
-    NAME: tl.constexpr = ACTIVATION[0]
-    LIMIT: tl.constexpr = ACTIVATION[1]
-    ALPHA: tl.constexpr = ACTIVATION[2]
-    GATE_CAP: tl.constexpr = ACTIVATION[4]
-    if NAME == "relu2":
+    if ACTIVATION.name == "relu2":
         return tl.where(x < 0, 0.0, x * x)
-    elif NAME == "gelu":
+    elif ACTIVATION.name == "gelu":
         return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif NAME == "gelu_tanh":
+    elif ACTIVATION.name == "gelu_tanh":
         return x * _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif NAME == "swiglustep":
-        return _at_most(x * _sigmoid(x), LIMIT)
-    elif NAME == "situ":
-        return GATE_CAP * _tanh(x * (1 / GATE_CAP)) * _sigmoid(x)
+    elif ACTIVATION.name == "swiglustep":
+        return _at_most(x * _sigmoid(x), ACTIVATION.limit)
+    elif ACTIVATION.name == "situ":
+        return ACTIVATION.gate_cap * _tanh(x * (1 / ACTIVATION.gate_cap)) * _sigmoid(x)
     else:
-        if LIMIT is not None:
-            x = _at_most(x, LIMIT)
-        return x * _sigmoid(ALPHA * x)
+        if ACTIVATION.limit is not None:
+            x = _at_most(x, ACTIVATION.limit)
+        return x * _sigmoid(ACTIVATION.alpha * x)
 
 
 @triton.jit
 def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    LIMIT: tl.constexpr = ACTIVATION[1]
-    BETA: tl.constexpr = ACTIVATION[3]
-    UP_CAP: tl.constexpr = ACTIVATION[5]
-    if UP_CAP is not None:
-        up = UP_CAP * _tanh(up * (1 / UP_CAP))
-    if LIMIT is not None:
-        up = -_at_most(-_at_most(up, LIMIT), LIMIT)
-    if BETA is not None:
-        up += BETA
+    if ACTIVATION.up_cap is not None:
+        up = ACTIVATION.up_cap * _tanh(up * (1 / ACTIVATION.up_cap))
+    if ACTIVATION.limit is not None:
+        up = -_at_most(-_at_most(up, ACTIVATION.limit), ACTIVATION.limit)
+    if ACTIVATION.beta is not None:
+        up += ACTIVATION.beta
     return nonlinear(gate, ACTIVATION) * up

@@ -1,194 +1,222 @@
 """A few tokens: each slot reads its expert's weights by itself, so nothing is sorted.
 
-At each step a thread takes four rows and a run of DEPTH columns. A run lies within one group, so
+At each step a thread takes a quad of rows and a run of columns. A run lies within one group, so
 the scale multiplies its sum and no weight is ever dequantized.
+
+A team of BLOCK_N / 4 threads covers the program's rows. The teams divide among themselves the slots
+that add up to one output, and then each slot's runs.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels import activation, amd, launch
-from vllm_asym_moe.core.kernels.delta import load_delta
+from vllm_asym_moe.core.kernels import amd, epilogue
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.routing import Routing, local_expert
 from vllm_asym_moe.core.kernels.runs import load_run, run_by_dot2, run_in_float32
-from vllm_asym_moe.core.kernels.unpack import PANEL_ROWS, QUADS, load4, panel_start, zero_points
-from vllm_asym_moe.core.tiling.cut import run_depth
+from vllm_asym_moe.core.kernels.states import States
+from vllm_asym_moe.core.kernels.target import cache_hint, launch_options
+from vllm_asym_moe.core.kernels.unpack import (
+    PANEL_ROWS,
+    QUADS,
+    Weights,
+    code_offset,
+    group_offset,
+    load4,
+    weights_of,
+    zero_points,
+)
+from vllm_asym_moe.core.tiling.geometry import run_length
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.plan import DecodeTiles, Variant
+from vllm_asym_moe.core.tiling.plan import DecodeTiles
+
+
+class DecodeConstants(NamedTuple):
+    BLOCK_M: int  # 1 for experts
+    BLOCK_N: int
+    K_PER_THREAD: int  # the length of a run
+    threads: int
+    teams_per_slot: int
+    cache: str
+    dot2: bool
+
+
+@triton.jit
+def _sum_runs(
+    x_ptr: tl.tensor,
+    x_starts: tl.tuple,  # BLOCK_M of them: where each token's row starts, in eights
+    weights: Weights,
+    first_word: tl.tensor,  # [threads]: where each thread's quad starts in the codes
+    first_group: tl.tensor,  # [threads]: and in the scales and zero points
+    first_run: tl.tensor,  # [threads]
+    code_mask: tl.tensor,
+    dtype: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TILE: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> tl.tuple:
+    """The loop over K. Returns BLOCK_M of float32 [threads, 4]."""
+    BLOCK_M: tl.constexpr = TILE.BLOCK_M
+    THREADS: tl.constexpr = TILE.threads
+    K_PER_THREAD: tl.constexpr = TILE.K_PER_THREAD
+    RUNS: tl.constexpr = MATRIX.K // K_PER_THREAD
+    RAGGED: tl.constexpr = RUNS % TILE.teams_per_slot != 0
+    WORDS: tl.constexpr = K_PER_THREAD * MATRIX.bits // 32  # in a run
+    EIGHTS: tl.constexpr = K_PER_THREAD // 8
+    CACHE: tl.constexpr = TILE.cache
+
+    totals = [tl.zeros([THREADS, 4], tl.float32) for _ in x_starts]
+    for step in tl.range(0, RUNS, TILE.teams_per_slot, num_stages=1):
+        run = first_run + step
+        if RAGGED:
+            run = tl.minimum(run, RUNS - 1)
+        group = first_group + run // (MATRIX.group_size // K_PER_THREAD) * QUADS
+        words = ()  # of int32 [threads, 4]
+        for i in tl.static_range(WORDS):
+            words += (load4(weights.codes, first_word + (run * WORDS + i) * QUADS, CACHE),)  # type: ignore
+        xs = [load_run(x_ptr, start + run * EIGHTS, K_PER_THREAD) for start in x_starts]
+        scale, zero = load4(weights.scale, group), tl.load(weights.zero + group)
+        if TARGET.schedules:  # else LLVM saves registers by waiting between the loads
+            amd.fence(tl.program_id(0))
+        scale, zero = scale.to(tl.float32), zero_points(zero, MATRIX.bits)
+
+        sums = ()
+        for m in tl.static_range(BLOCK_M):
+            if TILE.dot2:
+                term = scale * run_by_dot2(words, xs[m], zero, dtype)
+            else:
+                term = scale * run_in_float32(words, xs[m], zero, code_mask, dtype, TARGET)
+            if RAGGED:
+                term = tl.where((first_run + step < RUNS)[:, None], term, 0.0)
+            sums += (totals[m] + term,)  # type: ignore
+        totals = sums
+    return totals
 
 
 @triton.jit(
-    do_not_specialize=["outputs"],
-    do_not_specialize_on_alignment=["ids_ptr", "map_ptr", "weights_ptr"],
+    do_not_specialize=["M"],
+    do_not_specialize_on_alignment=["ids_ptr", "map_ptr", "topk_weights_ptr"],
 )
 def decode_kernel(
-    x_ptr: tl.tensor,  # int32 [inputs, COLUMNS / 2], X_STRIDE apart: pairs of 16-bit floats
-    out_ptr: tl.tensor,  # [outputs, OUT_WIDTH], OUT_STRIDE apart
-    codes_ptr: tl.tensor,  # [EXPERTS, PANELS, COLUMNS * BITS / 32, 64], CODE_STRIDES apart
-    scale_ptr: tl.tensor,  # [EXPERTS, PANELS, groups, 64], GROUP_STRIDES apart
-    zero_ptr: tl.tensor,  # [EXPERTS, PANELS, groups, 16], likewise
-    bias_ptr: tl.tensor,  # [EXPERTS, PANELS * 64], or None
+    x_ptr: tl.tensor,  # int32 [tokens or slots, K / 2]: pairs of 16-bit floats
+    out_ptr: tl.tensor,  # [M, OUT.width]
+    weights: Weights,
     ids_ptr: tl.tensor,  # [slots], or None for a dense layer
-    map_ptr: tl.tensor,  # [GLOBAL_EXPERTS], or None
-    weights_ptr: tl.tensor,  # [slots] routing weights, or None
+    map_ptr: tl.tensor,  # [EXPERTS.total], or None
+    topk_weights_ptr: tl.tensor,  # [slots], for down; else None
     delta_ptr: tl.tensor,  # [slots, any] from an adapter, or None
-    outputs: tl.int32,
+    M: tl.int32,
     code_mask: tl.int32,  # 0x0F0F0F0F; LLVM would merge a constant into each code's own mask
+    X: tl.constexpr,  # StateConstants
+    OUT: tl.constexpr,
+    MATRIX: tl.constexpr,
     EXPERTS: tl.constexpr,
-    GLOBAL_EXPERTS: tl.constexpr,
-    PANELS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    CODE_STRIDES: tl.constexpr,
-    GROUP_STRIDES: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    OUT_WIDTH: tl.constexpr,
-    OUT_STRIDE: tl.constexpr,
-    SLOTS_PER_INPUT: tl.constexpr,  # top_k for gate and up, else 1
-    SLOTS_PER_OUTPUT: tl.constexpr,  # top_k for down, else 1
     ACTIVATION: tl.constexpr,  # or None
-    GATED: tl.constexpr,
-    DELTA: tl.constexpr,
-    TOKENS: tl.constexpr,  # 1 for experts
-    ROWS: tl.constexpr,
-    THREADS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    CACHE: tl.constexpr,
-    DOT2: tl.constexpr,
-    VARIANT: tl.constexpr,
+    DELTA: tl.constexpr,  # or None
+    IS_GATE_UP: tl.constexpr,
+    TILE: tl.constexpr,  # DecodeConstants
+    TARGET: tl.constexpr,
 ) -> None:
-    """A program for each ROWS rows of each TOKENS outputs."""
+    """A program for each BLOCK_M x BLOCK_N of the output."""
     dtype: tl.constexpr = out_ptr.dtype.element_ty
-    RUNS: tl.constexpr = COLUMNS // DEPTH
-    WORDS: tl.constexpr = DEPTH * BITS // 32  # in a run of DEPTH columns
-    # A team of threads covers the program's rows. Teams divide the slots, then the runs.
-    TEAM_SIZE: tl.constexpr = ROWS // 4
-    TEAMS: tl.constexpr = THREADS // TEAM_SIZE
-    TEAMS_PER_SLOT: tl.constexpr = TEAMS // SLOTS_PER_OUTPUT
+    BLOCK_M: tl.constexpr = TILE.BLOCK_M
+    BLOCK_N: tl.constexpr = TILE.BLOCK_N
+    THREADS: tl.constexpr = TILE.threads
+    TEAM_SIZE: tl.constexpr = BLOCK_N // 4
+    SUMMED: tl.constexpr = OUT.slots_per_row
 
-    # Programs of one panel share cache lines. Their ids lie PANELS apart, which as a rule puts
-    # them on the same chiplet of an Instinct card, behind one L2 cache.
-    panel = tl.program_id(0) % PANELS
-    first_quad = tl.program_id(0) // PANELS * TEAM_SIZE % QUADS
-    output = tl.program_id(0) // (PANELS * PANEL_ROWS // ROWS) * TOKENS
+    # Find each thread's rows. Programs of one panel share cache lines. Their ids lie `panels`
+    # apart, which as a rule puts them on one chiplet of an Instinct card, behind one L2 cache.
+    panel = tl.program_id(0) % MATRIX.panels
+    first_quad = tl.program_id(0) // MATRIX.panels * TEAM_SIZE % QUADS
+    first_m = tl.program_id(0) // (MATRIX.N // BLOCK_N) * BLOCK_M
     team = tl.arange(0, THREADS) // TEAM_SIZE
     quad = first_quad + tl.arange(0, THREADS) % TEAM_SIZE
-    first_run = team % TEAMS_PER_SLOT
+    first_run = team % TILE.teams_per_slot
 
-    slot = output
-    if SLOTS_PER_OUTPUT > 1:
-        choice = team // TEAMS_PER_SLOT
-        slot = output * SLOTS_PER_OUTPUT + tl.minimum(choice, SLOTS_PER_OUTPUT - 1)
-    if weights_ptr is not None:
-        weight = tl.load(weights_ptr + slot)  # now, or it would be one more trip to memory
+    # Find its slot and expert. The epilogue's loads start now, to share this trip to memory.
+    slot = first_m
+    if SUMMED > 1:
+        choice = team // TILE.teams_per_slot
+        slot = first_m * SUMMED + tl.minimum(choice, SUMMED - 1)
+    if topk_weights_ptr is not None:
+        topk_weight = tl.load(topk_weights_ptr + slot)
     if delta_ptr is not None:
         once = tl.where(first_run == 0, slot, -1)
-        delta = load_delta(delta_ptr, once, (panel * PANEL_ROWS + quad * 4)[:, None], 4, DELTA)
+        first_row = (panel * PANEL_ROWS + quad * 4)[:, None]
+        delta = epilogue.load_delta(delta_ptr, once, first_row, 4, DELTA)
     expert = 0
     if ids_ptr is not None:
-        expert = local_expert(ids_ptr, map_ptr, slot, EXPERTS, GLOBAL_EXPERTS)
-    if SLOTS_PER_OUTPUT > 1:
-        expert = tl.where(choice < SLOTS_PER_OUTPUT, expert, -1)
-    if ACTIVATION is not None:  # noqa: SIM102  (the outer test is made at compile time)
-        if expert < 0:
-            return
-    # Idle threads read the first panel, which stays cached, and their sums are dropped below.
+        expert = local_expert(ids_ptr, map_ptr, slot, EXPERTS)
+    if SUMMED > 1:
+        expert = tl.where(choice < SUMMED, expert, -1)
+    if IS_GATE_UP and expert < 0:
+        return
+
+    # Multiply. Idle threads read the first panel, which stays cached, and their sums are dropped.
     live = expert >= 0
     expert, read_panel = tl.where(live, expert, 0), tl.where(live, panel, 0)
-    first_word = panel_start(expert, read_panel, CODE_STRIDES) + quad
-    first_group = panel_start(expert, read_panel, GROUP_STRIDES) + quad
+    first_word = code_offset(expert, read_panel, MATRIX) + quad
+    first_group = group_offset(expert, read_panel, MATRIX) + quad
+    x_starts = ()
+    for m in tl.static_range(BLOCK_M):
+        x_row = tl.minimum(slot + m, M - 1) if m else slot // X.slots_per_row
+        x_starts += (x_row * (X.stride // 8),)  # type: ignore
+    where = first_word, first_group, first_run
+    totals = _sum_runs(x_ptr, x_starts, weights, *where, code_mask, dtype, MATRIX, TILE, TARGET)
 
-    starts, totals = (), ()  # for each token
-    for token in tl.static_range(TOKENS):
-        source = tl.minimum(slot + token, outputs - 1) if token else slot // SLOTS_PER_INPUT
-        starts += (source * (X_STRIDE // 4),)  # type: ignore
-        totals += (tl.zeros([THREADS, 4], tl.float32),)  # type: ignore
-    for step in tl.range(0, RUNS, TEAMS_PER_SLOT, num_stages=1):
-        run = first_run + step
-        if RUNS % TEAMS_PER_SLOT:
-            run = tl.minimum(run, RUNS - 1)
-        group = first_group + run // (GROUP_SIZE // DEPTH) * QUADS
-        words = ()  # of int32 [THREADS, 4]
-        for i in tl.static_range(WORDS):
-            words += (load4(codes_ptr, first_word + (run * WORDS + i) * QUADS, CACHE),)  # type: ignore
-        inputs = [load_run(x_ptr, start + run * (DEPTH // 8), DEPTH) for start in starts]  # type: ignore
-        scale, zero = load4(scale_ptr, group), tl.load(zero_ptr + group)
-        if VARIANT == "amd":  # else LLVM saves registers by loading in several trips
-            amd.fence(tl.program_id(0))
-        scale, zero = scale.to(tl.float32), zero_points(zero, BITS)
-
-        sums = ()
-        for token in tl.static_range(TOKENS):
-            if DOT2:
-                part = scale * run_by_dot2(words, inputs[token], zero, dtype)
-            else:
-                part = scale * run_in_float32(words, inputs[token], zero, code_mask, dtype, VARIANT)
-            if RUNS % TEAMS_PER_SLOT:
-                part = tl.where((first_run + step < RUNS)[:, None], part, 0.0)
-            sums += (totals[token] + part,)  # type: ignore
-        totals = sums
-
-    for token in tl.static_range(TOKENS):
-        total = totals[token]  # type: ignore
-        if bias_ptr is not None:
-            bias = load4(bias_ptr, (expert * PANELS + read_panel) * QUADS + quad)
+    # Finish each thread's sum, add up the teams', and store.
+    for m in tl.static_range(BLOCK_M):
+        total = totals[m]
+        if weights.bias is not None:
+            bias = load4(weights.bias, (expert * MATRIX.panels + read_panel) * QUADS + quad)
             total += tl.where((first_run == 0)[:, None], bias, 0.0)
-        if weights_ptr is not None:
-            total *= tl.broadcast_to(weight.to(tl.float32), [THREADS])[:, None]
+        if topk_weights_ptr is not None:
+            total *= tl.broadcast_to(topk_weight.to(tl.float32), [THREADS])[:, None]
         if delta_ptr is not None:
             total += delta
-        if weights_ptr is not None:
+        if topk_weights_ptr is not None:
             # Selected, not multiplied by zero: a skipped slot's input may be NaN.
             total = tl.where(tl.broadcast_to(live, [THREADS])[:, None], total, 0.0)
-        y = tl.reshape(tl.sum(tl.reshape(total, [TEAMS, TEAM_SIZE, 4]), 0), [ROWS])
-
-        first_column = panel * PANEL_ROWS + first_quad * 4
-        if GATED:
-            gate, up = tl.split(tl.reshape(y, [ROWS // 2, 2]))
-            y = activation.gated(gate, up, ACTIVATION)
-            first_column //= 2
-        elif ACTIVATION is not None:
-            y = activation.nonlinear(y, ACTIVATION)
-        column = first_column + tl.arange(0, y.shape[0])
-        inside = (column < OUT_WIDTH) & (output + token < outputs if token else True)
-        tl.store(out_ptr + (output + token) * OUT_STRIDE + column, y.to(dtype), inside)
+        y = tl.sum(tl.reshape(total, [THREADS // TEAM_SIZE, TEAM_SIZE, 4]), 0)
+        first_n = panel * PANEL_ROWS + first_quad * 4
+        y = epilogue.activated(tl.reshape(y, [BLOCK_N]), ACTIVATION)
+        n = first_n // (BLOCK_N // y.shape[0]) + tl.arange(0, y.shape[0])
+        inside = (n < OUT.width) & (first_m + m < M if m else True)
+        tl.store(out_ptr + (first_m + m) * OUT.stride + n, y.to(dtype), inside)
 
 
 def decode(
-    x: torch.Tensor,
-    out: torch.Tensor,
-    gemm: Gemm,
-    routing: Routing,
-    tiles: DecodeTiles,
-    gpu: Gpu,
-    variant: Variant,
+    x: torch.Tensor, out: torch.Tensor, gemm: Gemm, routing: Routing, tiles: DecodeTiles, gpu: Gpu
 ) -> None:
     """`x` and `out` each have a row for every token or for every slot."""
-    layout = gemm.matrix.layout
-    slots = max(len(x), len(out))
+    layout, slots = gemm.matrix.layout, max(len(x), len(out))
+    threads, summed = tiles.warps * gpu.warp_size, slots // len(out)
     stripes = layout.panels * PANEL_ROWS.value // tiles.rows
     decode_kernel[(stripes * ceil_div(len(out), tiles.tokens),)](
         x.view(torch.int32),
         out,
+        weights_of(gemm.matrix),
         **gemm.arguments,
         **routing.arguments,
-        outputs=len(out),
+        M=len(out),
         code_mask=0x0F0F0F0F,
-        X_STRIDE=x.stride(0) // 2,
-        OUT_WIDTH=out.shape[1],
-        OUT_STRIDE=out.stride(0),
-        SLOTS_PER_INPUT=slots // len(x),
-        SLOTS_PER_OUTPUT=slots // len(out),
-        TOKENS=tiles.tokens,
-        ROWS=tiles.rows,
-        THREADS=tiles.warps * gpu.warp_size,
-        DEPTH=run_depth(layout, tiles.depth),
-        CACHE=launch.cache_hint(tiles.stream, variant),
-        DOT2=variant == "amd" and layout.bits == 4 and gpu.has_dot2(x.dtype),
+        X=States(x).constants(slots // len(x)),
+        OUT=States(out).constants(summed),
+        IS_GATE_UP=gemm.activation is not None,
+        TILE=DecodeConstants(
+            BLOCK_M=tiles.tokens,
+            BLOCK_N=tiles.rows,
+            K_PER_THREAD=run_length(layout, tiles.depth),
+            threads=threads,
+            teams_per_slot=threads // (tiles.rows // 4) // summed,
+            cache=cache_hint(tiles.stream, gpu),
+            dot2=layout.bits == 4 and gpu.has_dot2(x.dtype),
+        ),
         num_warps=tiles.warps,
-        **launch.options(variant),
+        **launch_options(gpu),
     )

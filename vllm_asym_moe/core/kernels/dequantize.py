@@ -14,7 +14,7 @@ def _dequantize_pair(
     scale: tl.tensor,
     PAIR: tl.constexpr,
     BITS: tl.constexpr,
-    VARIANT: tl.constexpr,
+    TARGET: tl.constexpr,
 ) -> tl.tensor:
     """[...] -> [..., 2] in the scale's dtype: columns 2 * PAIR and 2 * PAIR + 1 of each word.
 
@@ -23,26 +23,26 @@ def _dequantize_pair(
     bf16 has room for 128 + code, and only for four bits.
     """
     dtype: tl.constexpr = scale.dtype
-    PLACE: tl.constexpr = PAIR * BITS % 8 if dtype == tl.float16 else 0
+    OFFSET: tl.constexpr = PAIR * BITS % 8 if dtype == tl.float16 else 0
     UNIT: tl.constexpr = 0x6400 if dtype == tl.float16 else 0x4300
-    BIAS: tl.constexpr = (0x5400 if PLACE else UNIT) * 0x10001
-    MASK: tl.constexpr = ((2**BITS - 1) << PLACE) * 0x10001
-    word >>= PAIR * BITS - PLACE
+    BIAS: tl.constexpr = (0x5400 if OFFSET else UNIT) * 0x10001
+    MASK: tl.constexpr = ((2**BITS - 1) << OFFSET) * 0x10001
+    word >>= PAIR * BITS - OFFSET
     if dtype == tl.bfloat16 and BITS == 8:
-        steps = difference(tl.join(word, word >> 16) & 0xFF, tl.join(zero, zero), VARIANT)
+        steps = difference(tl.join(word, word >> 16) & 0xFF, tl.join(zero, zero), TARGET)
         return (steps * tl.join(scale, scale).to(tl.float32)).to(dtype)
     else:
         zero = low_half(zero | UNIT, dtype)
-        if PLACE:
+        if OFFSET:
             zero -= 1024 - 64
-        if VARIANT == "amd":
+        if TARGET.variant == "amd":
             pair = amd.dequantize2(word & MASK | BIAS, zero, scale)
-        elif VARIANT == "hopper":
+        elif TARGET.variant == "hopper":
             pair = hopper.dequantize2(word, MASK, BIAS, zero, scale)
         else:
             pair = word & MASK | BIAS
         pair = tl.join(low_half(pair, dtype), high_half(pair, dtype))
-        if VARIANT == "portable":
+        if TARGET.variant == "portable":
             pair = (pair - tl.join(zero, zero)) * tl.join(scale, scale)
         return pair
 
@@ -53,20 +53,20 @@ def dequantize(
     zero: tl.tensor,  # int32 [T, 4]
     scale: tl.tensor,  # fp16 or bf16 [T, 4]
     BITS: tl.constexpr,
-    VARIANT: tl.constexpr,
+    TARGET: tl.constexpr,
 ) -> tl.tensor:
     """-> [WORDS * T, 4, 32 / BITS], in the scale's dtype"""
     WORDS: tl.constexpr = word.shape[0] // zero.shape[0]
     zero = tl.reshape(tl.broadcast_to(zero[None], [WORDS, zero.shape[0], 4]), word.shape)
     scale = tl.reshape(tl.broadcast_to(scale[None], [WORDS, scale.shape[0], 4]), word.shape)
     weights = tl.join(
-        _dequantize_pair(word, zero, scale, 0, BITS, VARIANT),
-        _dequantize_pair(word, zero, scale, 1, BITS, VARIANT),
+        _dequantize_pair(word, zero, scale, 0, BITS, TARGET),
+        _dequantize_pair(word, zero, scale, 1, BITS, TARGET),
     )
     if BITS == 4:
         rest = tl.join(
-            _dequantize_pair(word, zero, scale, 2, BITS, VARIANT),
-            _dequantize_pair(word, zero, scale, 3, BITS, VARIANT),
+            _dequantize_pair(word, zero, scale, 2, BITS, TARGET),
+            _dequantize_pair(word, zero, scale, 3, BITS, TARGET),
         )
         weights = tl.permute(tl.join(weights, rest), [0, 1, 4, 3, 2])
     else:

@@ -8,7 +8,10 @@ import torch
 
 from vllm_asym_moe.core.activation import Activation
 from vllm_asym_moe.core.adapter import Adapted, Delta
-from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix
+from vllm_asym_moe.core.kernels.activation import ActivationConstants
+from vllm_asym_moe.core.kernels.epilogue import DeltaConstants
+from vllm_asym_moe.core.kernels.unpack import constants_of
+from vllm_asym_moe.core.layout import PackedMatrix
 
 
 @dataclass(frozen=True)
@@ -18,35 +21,23 @@ class Gemm:
     matrix: PackedMatrix
     activation: Activation | None = None
     gated: bool = False
-    weights: torch.Tensor | None = None  # [tokens, top_k]
+    topk_weights: torch.Tensor | None = None  # [tokens, top_k]
     order: torch.Tensor | None = None  # PackedExperts', by which each slot's input is gathered
     delta: Delta | None = None  # added before the activation, or after the routing weights
     adapted: Adapted | None = None  # for down, whose delta waits for its input
 
     @property
     def arguments(self) -> dict[str, Any]:
-        matrix, layout, delta = self.matrix, self.matrix.layout, self.delta
+        delta = self.delta
         return {
-            "codes_ptr": matrix.codes,
-            "scale_ptr": matrix.scale,
-            "zero_ptr": matrix.zero.view(torch.int16 if layout.bits == 4 else torch.int32),
-            "bias_ptr": matrix.bias,
-            "weights_ptr": self.weights,
+            "topk_weights_ptr": self.topk_weights,
             "delta_ptr": delta and delta.values,
-            "DELTA": delta and (delta.places, delta.lead, delta.channels),
-            "ACTIVATION": self.activation and tuple(vars(self.activation).values()),
-            "GATED": self.gated,
-            **_sizes(layout),
+            "MATRIX": constants_of(self.matrix.layout),
+            "ACTIVATION": self.activation and _constants(self.activation, self.gated),
+            "DELTA": delta and DeltaConstants(delta.projections, delta.lead, delta.channels),
         }
 
 
 @cache
-def _sizes(layout: MatrixLayout) -> dict[str, Any]:
-    return {
-        "PANELS": layout.panels,
-        "COLUMNS": layout.padded_columns,
-        "BITS": layout.bits,
-        "GROUP_SIZE": layout.group_size,
-        "CODE_STRIDES": tuple(layout.code_strides),
-        "GROUP_STRIDES": tuple(layout.group_strides),
-    }
+def _constants(activation: Activation, gated: bool) -> ActivationConstants:
+    return ActivationConstants(**vars(activation), gated=gated)

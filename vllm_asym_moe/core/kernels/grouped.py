@@ -7,222 +7,247 @@ Hopper multiplies bf16 as it is. Elsewhere the GEMM is in fp16, into whose range
 is scaled by a power of two, and each row of inputs that `needs_rescaling`.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels import epilogue, launch
-from vllm_asym_moe.core.kernels.delta import load_delta
+from vllm_asym_moe.core.kernels import epilogue, operand
 from vllm_asym_moe.core.kernels.gemm import Gemm
-from vllm_asym_moe.core.kernels.inputs import Inputs, needs_rescaling, peak, row_exponents
-from vllm_asym_moe.core.kernels.mainloop import multiply
-from vllm_asym_moe.core.kernels.operand import dealt_place
+from vllm_asym_moe.core.kernels.mainloop import Stripe, multiply
 from vllm_asym_moe.core.kernels.sort import Blocks
-from vllm_asym_moe.core.kernels.unpack import PANEL_ROWS, panel_start, power_of_two
-from vllm_asym_moe.core.tiling.cut import Cut, takes_wgmma
+from vllm_asym_moe.core.kernels.states import States, amax_of, needs_rescaling, row_exponents
+from vllm_asym_moe.core.kernels.target import cache_hint, launch_options
+from vllm_asym_moe.core.kernels.unpack import (
+    PANEL_ROWS,
+    Weights,
+    code_offset,
+    group_offset,
+    power_of_two,
+    weights_of,
+)
+from vllm_asym_moe.core.tiling.geometry import TileGeometry, takes_wgmma
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.plan import Variant
+
+
+class GroupedConstants(NamedTuple):
+    BLOCK_M: int
+    TAIL_M: int  # a block with no more slots is multiplied at this width; or 0
+    BLOCK_N: int
+    BLOCK_K: int
+    K_PER_THREAD: int  # the length of a run
+    k_lanes: int  # BLOCK_K / K_PER_THREAD
+    stripes: int
+    warps: int
+    wgmma: bool
+    cache: str
 
 
 @triton.jit
-def _slots_at(
-    place: tl.tensor, order_ptr: tl.tensor, slots: tl.tensor, CACHE: tl.constexpr
+def _slots(
+    sorted_ids_ptr: tl.tensor, index: tl.tensor, M: tl.tensor, AGAIN: tl.constexpr
 ) -> tl.tensor:
-    """-1 in spare places."""
-    if order_ptr is None:
-        return tl.where(place < slots, place, -1)
+    """The slots at `index` of the sorted list, and -1 where a block has none.
+
+    Slots that are kept through the main loop spill, so the epilogue loads them AGAIN. The other
+    cache modifier stops the compiler from merging the loads.
+    """
+    if sorted_ids_ptr is None:
+        return tl.where(index < M, index, -1)
     else:
-        return tl.load(order_ptr + place, cache_modifier=CACHE)
+        return tl.load(sorted_ids_ptr + index, cache_modifier=".ca" if AGAIN else "")
+
+
+@triton.jit
+def _per_row(value: tl.tensor) -> tl.tensor:
+    """[M] -> float32 [M, 1], computed once and sent to the threads that need it.
+
+    The reduction changes no value. Without it, the compiler has each thread gather for all of its
+    rows, and their addresses spill.
+    """
+    return tl.max(tl.broadcast_to(value.to(tl.float32)[None, :], [2, value.shape[0]]), 0)[:, None]
+
+
+@triton.jit
+def _input_exponents(
+    x_ptr: tl.tensor,
+    x_amax_ptr: tl.tensor,
+    x_row: tl.tensor,  # [M]
+    stripe: Stripe,
+    X: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """[M]: from the amax that an earlier launch noted, or else from this split's own inputs."""
+    if x_amax_ptr is not None:
+        AT_ONCE: tl.constexpr = min(32, triton.next_power_of_2(X.amax_width))
+        return row_exponents(x_amax_ptr, x_row * X.amax_width, 0, X.amax_width, AT_ONCE)
+    else:
+        start = x_row * X.stride
+        first, last = stripe.first_run * TILE.K_PER_THREAD, stripe.last_run * TILE.K_PER_THREAD
+        return row_exponents(x_ptr, start, first, last, TILE.BLOCK_K)
 
 
 @triton.jit(
-    do_not_specialize=["slots", "steps_each"], do_not_specialize_on_alignment=["weights_ptr"]
+    do_not_specialize=["M", "steps_per_split"], do_not_specialize_on_alignment=["topk_weights_ptr"]
 )
 def grouped_kernel(
-    x_ptr: tl.tensor,  # [inputs, COLUMNS], X_STRIDE apart
-    x_peaks_ptr: tl.tensor,  # [inputs, X_PEAKS], or None
-    out_ptr: tl.tensor,  # [slots * parts of K, OUT_WIDTH], OUT_STRIDE apart
-    out_peaks_ptr: tl.tensor,  # [slots, STRIPES], or None
-    codes_ptr: tl.tensor,  # [experts, PANELS, COLUMNS * BITS / 32, 64], CODE_STRIDES apart
-    scale_ptr: tl.tensor,  # [experts, PANELS, groups, 64], GROUP_STRIDES apart
-    zero_ptr: tl.tensor,  # [experts, PANELS, groups, 16], likewise
-    bias_ptr: tl.tensor,  # [experts, PANELS * 64], or None
-    exponent_ptr: tl.tensor,  # [experts, PANELS * 64]; None where the GEMM is in bf16
-    order_ptr: tl.tensor,  # [blocks, TOKENS] from sort_slots, or None for a dense layer
-    blocks_ptr: tl.tensor,  # [blocks] from sort_slots, or None
-    weights_ptr: tl.tensor,  # [slots] routing weights, or None
-    delta_ptr: tl.tensor,  # [slots, any] from an adapter, or None
-    slots: tl.int32,
-    steps_each: tl.int32,  # in a part of K
-    PANELS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    CODE_STRIDES: tl.constexpr,
-    GROUP_STRIDES: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    X_PEAKS: tl.constexpr,
+    x_ptr: tl.tensor,  # [tokens or slots, K]
+    x_amax_ptr: tl.tensor,  # [tokens or slots, X.amax_width], or None
+    out_ptr: tl.tensor,  # [M * splits of K, OUT.width]
+    out_amax_ptr: tl.tensor,  # [M, stripes], or None
+    weights: Weights,
+    sorted_ids_ptr: tl.tensor,  # [blocks, BLOCK_M] from sort_slots, or None for a dense layer
+    block_experts_ptr: tl.tensor,  # [blocks] from sort_slots, or None
+    topk_weights_ptr: tl.tensor,  # [M], for down; else None
+    delta_ptr: tl.tensor,  # [M, any] from an adapter, or None
+    M: tl.int32,  # slots
+    steps_per_split: tl.int32,
+    X: tl.constexpr,  # StateConstants
+    OUT: tl.constexpr,
     RESCALE: tl.constexpr,  # x has yet to be scaled into fp16's range
-    OUT_WIDTH: tl.constexpr,
-    OUT_STRIDE: tl.constexpr,
-    OUT_DEALT: tl.constexpr,
-    SLOTS_PER_INPUT: tl.constexpr,  # top_k for gate and up, else 1
+    MATRIX: tl.constexpr,
     ACTIVATION: tl.constexpr,  # or None
-    GATED: tl.constexpr,
-    DELTA: tl.constexpr,
-    TOKENS: tl.constexpr,
-    TAIL: tl.constexpr,
-    ROWS: tl.constexpr,
-    WARPS: tl.constexpr,
-    LANES: tl.constexpr,  # threads of a warp that share a quad, each with its own columns
-    DEPTH: tl.constexpr,
-    WGMMA: tl.constexpr,
-    CACHE: tl.constexpr,
-    VARIANT: tl.constexpr,
+    DELTA: tl.constexpr,  # or None
+    TILE: tl.constexpr,  # GroupedConstants
+    OPERAND: tl.constexpr,
+    TARGET: tl.constexpr,
 ) -> None:
-    """Grid (blocks * STRIPES, parts of K). A stripe is ROWS rows."""
-    dtype: tl.constexpr = out_ptr.dtype.element_ty
-    PEAKS_AT_ONCE: tl.constexpr = min(32, triton.next_power_of_2(max(X_PEAKS, 1)))
-    STRIPES: tl.constexpr = (PANELS * PANEL_ROWS + ROWS - 1) // ROWS
-    RAGGED: tl.constexpr = PANELS * PANEL_ROWS % ROWS != 0
-    block, stripe = tl.program_id(0) // STRIPES, tl.program_id(0) % STRIPES
+    """Grid (blocks * stripes, splits of K)."""
+    BLOCK_N: tl.constexpr = TILE.BLOCK_N
+    RAGGED: tl.constexpr = MATRIX.N % BLOCK_N != 0
+    X_SCALED: tl.constexpr = x_amax_ptr is not None or RESCALE
+
+    # Find the block's expert, and the program's share of its matrix.
+    block, n_block = tl.program_id(0) // TILE.stripes, tl.program_id(0) % TILE.stripes
     expert = 0
-    if blocks_ptr is not None:
-        expert = tl.load(blocks_ptr + block)
+    if block_experts_ptr is not None:
+        expert = tl.load(block_experts_ptr + block)
         if expert < 0:
             return
-    part, parts = 0, 1  # peaks are of whole sums, and the constants save registers
-    if out_peaks_ptr is None:
-        part, parts = tl.program_id(1), tl.num_programs(1)
-    first_run = part * steps_each * LANES
-    last_run = tl.minimum(first_run + steps_each * LANES, COLUMNS // DEPTH)
-
-    first_row = stripe * ROWS
+    split, split_k = 0, 1  # an amax is of whole sums, and the constants save registers
+    if out_amax_ptr is None:
+        split, split_k = tl.program_id(1), tl.num_programs(1)
+    first_run = split * steps_per_split * TILE.k_lanes
+    last_run = tl.minimum(first_run + steps_per_split * TILE.k_lanes, MATRIX.K // TILE.K_PER_THREAD)
+    first_row = n_block * BLOCK_N
     panel = first_row // PANEL_ROWS
-    codes_ptr += panel_start(expert, panel, CODE_STRIDES) * 4
-    scale_ptr += panel_start(expert, panel, GROUP_STRIDES) * 4
-    zero_ptr += panel_start(expert, panel, GROUP_STRIDES)
-    expert_rows = tl.cast(expert, tl.int64) * (PANELS * PANEL_ROWS)
+    stripe = Stripe(
+        first_row,
+        weights.codes + code_offset(expert, panel, MATRIX) * 4,
+        weights.scale + group_offset(expert, panel, MATRIX) * 4,
+        weights.zero + group_offset(expert, panel, MATRIX),
+        tl.cast(expert, tl.int64) * MATRIX.N,
+        first_run,
+        last_run,
+    )
 
-    # An expert's last block is often mostly spare.
-    short = _slots_at(block * TOKENS + TAIL, order_ptr, slots, "") < 0 if TAIL else False
-    for SHORT in tl.static_range(2 if TAIL else 1):
-        if short == (SHORT == 1):
-            place = block * TOKENS + tl.arange(0, TAIL if SHORT else TOKENS)
-            slot = _slots_at(place, order_ptr, slots, "")
-            source = tl.maximum(slot, 0) // SLOTS_PER_INPUT
-            if x_peaks_ptr is not None:
-                x_exponent = row_exponents(x_peaks_ptr, source * X_PEAKS, 0, X_PEAKS, PEAKS_AT_ONCE)
-            elif RESCALE:
-                x_exponent = row_exponents(
-                    x_ptr, source * X_STRIDE, first_run * DEPTH, last_run * DEPTH, LANES * DEPTH
-                )
+    # An expert's last block is often nearly empty, so the rest is compiled at two widths.
+    is_tail = False
+    if TILE.TAIL_M:
+        is_tail = _slots(sorted_ids_ptr, block * TILE.BLOCK_M + TILE.TAIL_M, M, False) < 0
+    for TAIL in tl.static_range(2 if TILE.TAIL_M else 1):
+        if is_tail == (TAIL == 1):
+            # Multiply.
+            index = block * TILE.BLOCK_M + tl.arange(0, TILE.TAIL_M if TAIL else TILE.BLOCK_M)
+            slot = _slots(sorted_ids_ptr, index, M, False)
+            x_row = tl.maximum(slot, 0) // X.slots_per_row
+            if X_SCALED:
+                x_exponent = _input_exponents(x_ptr, x_amax_ptr, x_row, stripe, X, TILE)
             y = multiply(
                 x_ptr,
-                tl.where(slot < 0, -1, source) * X_STRIDE,
+                tl.where(slot < 0, -1, x_row) * X.stride,
                 x_exponent if RESCALE else None,
-                codes_ptr,
-                scale_ptr,
-                zero_ptr,
-                None if exponent_ptr is None else exponent_ptr + expert_rows + panel * PANEL_ROWS,
-                first_row % PANEL_ROWS // 4 if ROWS < PANEL_ROWS else 0,
-                PANELS - 1 - panel if RAGGED else None,
-                first_run,
-                last_run,
-                COLUMNS,
-                BITS,
-                GROUP_SIZE,
-                CODE_STRIDES[1],
-                GROUP_STRIDES[1],
-                ROWS,
-                WARPS,
-                LANES,
-                DEPTH,
-                WGMMA,
-                CACHE,
-                VARIANT,
+                weights.exponent,
+                stripe,
+                MATRIX,
+                TILE,
+                OPERAND,
+                TARGET,
             )
 
-            row = first_row + tl.arange(0, ROWS)
-            inside = row < PANELS * PANEL_ROWS if RAGGED else None
-            if exponent_ptr is not None:
-                y *= power_of_two(tl.load(exponent_ptr + expert_rows + row, inside))[None, :]
-            if x_peaks_ptr is not None or RESCALE:
-                y *= epilogue.per_token(power_of_two(x_exponent))
-            if bias_ptr is not None:
-                bias = tl.load(bias_ptr + expert_rows + row, inside)
-                y += tl.where(part == 0, bias, 0.0)[None, :]
-            if weights_ptr is not None:
-                if RESCALE and BITS == 4:  # as below; on RDNA4, int8 spills only if it does this
-                    slot = _slots_at(place, order_ptr, slots, ".ca")
-                y *= epilogue.per_token(tl.load(weights_ptr + tl.maximum(slot, 0)))
+            # Undo the scaling into fp16, and apply what follows the matrix.
+            row = first_row + tl.arange(0, BLOCK_N)
+            inside = row < MATRIX.N if RAGGED else None
+            if weights.exponent is not None:
+                exponent = tl.load(weights.exponent + stripe.expert_start + row, inside)
+                y *= power_of_two(exponent)[None, :]
+            if X_SCALED:
+                y *= _per_row(power_of_two(x_exponent))
+            if weights.bias is not None:
+                bias = tl.load(weights.bias + stripe.expert_start + row, inside)
+                y += tl.where(split == 0, bias, 0.0)[None, :]
+            if topk_weights_ptr is not None:
+                # On RDNA4 this reload avoids a spill for int4, and would cause one for int8.
+                if RESCALE and MATRIX.bits == 4:
+                    slot = _slots(sorted_ids_ptr, index, M, True)
+                y *= _per_row(tl.load(topk_weights_ptr + tl.maximum(slot, 0)))
             if delta_ptr is not None:
-                slot = _slots_at(place, order_ptr, slots, ".ca")  # as below
-                y += load_delta(delta_ptr, slot, first_row, ROWS, DELTA)
-            y = epilogue.rounded(epilogue.activated(y, ACTIVATION, GATED), dtype, VARIANT)
+                slot = _slots(sorted_ids_ptr, index, M, True)
+                y += epilogue.load_delta(delta_ptr, slot, first_row, BLOCK_N, DELTA)
+            y = epilogue.activated(y, ACTIVATION)
+            y = epilogue.rounded(y, out_ptr.dtype.element_ty, TARGET)
 
-            # Read again, so that the compiler cannot merge: kept through the loop, they spill.
-            slot = _slots_at(place, order_ptr, slots, ".ca")
-            column = stripe * y.shape[1] + tl.arange(0, y.shape[1])
-            inside = (column < OUT_WIDTH)[None, :]
-            if out_peaks_ptr is not None:
-                largest = peak(tl.where(inside, y, 0.0) if RAGGED else y)
-                tl.store(out_peaks_ptr + slot * STRIPES + stripe, largest, slot >= 0)
-            target = slot * parts + part
-            offset = (target * OUT_STRIDE)[:, None] + dealt_place(column, OUT_DEALT)[None, :]
+            # Store.
+            slot = _slots(sorted_ids_ptr, index, M, True)
+            n = n_block * y.shape[1] + tl.arange(0, y.shape[1])
+            inside = (n < OUT.width)[None, :]
+            if out_amax_ptr is not None:
+                amax = amax_of(tl.where(inside, y, 0.0) if RAGGED else y)
+                tl.store(out_amax_ptr + slot * TILE.stripes + n_block, amax, slot >= 0)
+            out_start = (slot * split_k + split) * OUT.stride
+            offset = out_start[:, None] + operand.swizzled(n, OUT.swizzle)[None, :]
             tl.store(out_ptr + offset, y, (slot >= 0)[:, None] & inside)
 
 
 def grouped(
-    inputs: Inputs,
-    out: Inputs,
+    x: States,
+    out: States,
     gemm: Gemm,
     blocks: Blocks,
-    cut: Cut,
+    geometry: TileGeometry,
     gpu: Gpu,
-    variant: Variant,
-    parts: int = 1,
+    split_k: int = 1,
 ) -> None:
-    """`inputs` has a row for every token or for every slot. `out` has `parts` for every slot."""
-    x, tiles = inputs.x, cut.tiles
-    slots = len(out.x) // parts
-    in_bf16 = variant == "hopper" and x.dtype == torch.bfloat16
-    rescale = needs_rescaling(x.dtype, gpu, variant) and not inputs.rescaled
-    options = launch.options(variant)
+    """`x` has a row for every token or for every slot. `out` has `split_k` for every slot."""
+    tiles, dtype, slots = geometry.tiles, x.values.dtype, len(out.values) // split_k
+    in_bf16 = gpu.variant == "hopper" and dtype == torch.bfloat16
+    rescale = needs_rescaling(dtype, gpu) and not x.rescaled
+    options = dict(launch_options(gpu))
     if tiles.registers:
         options["maxnreg"] = tiles.registers
-    if gpu.family == "cdna":
-        # The 16x16 instruction with eight columns to a lane is the operand that the kernel loads.
-        options |= {"matrix_instr_nonkdim": 16, "kpack": 1 if gpu.arch == "gfx950" else 2}
-    grouped_kernel[(blocks.count * cut.stripes, parts)](
-        x,
-        inputs.peaks,
-        out.x,
-        out.peaks,
+    if gpu.traits.kpack:  # the 16x16 MFMA with eight columns a thread is the operand that we load
+        options |= {"matrix_instr_nonkdim": 16, "kpack": gpu.traits.kpack}
+    grouped_kernel[(blocks.count * geometry.stripes, split_k)](
+        x.values,
+        x.amax,
+        out.values,
+        out.amax,
+        weights_of(gemm.matrix, with_exponent=not in_bf16),
+        blocks.sorted_ids,
+        blocks.experts,
         **gemm.arguments,
-        exponent_ptr=None if in_bf16 else gemm.matrix.exponent,
-        order_ptr=blocks.order,
-        blocks_ptr=blocks.table,
-        slots=slots,
-        steps_each=ceil_div(cut.steps, parts),
-        X_STRIDE=x.stride(0),
-        X_PEAKS=0 if inputs.peaks is None else inputs.peaks.shape[1],
+        M=slots,
+        steps_per_split=ceil_div(geometry.k_steps, split_k),
+        X=x.constants(slots // len(x.values)),
+        OUT=out.constants(),
         RESCALE=rescale,
-        OUT_WIDTH=out.x.shape[1],
-        OUT_STRIDE=out.x.stride(0),
-        OUT_DEALT=out.dealt,
-        SLOTS_PER_INPUT=slots // len(x),
-        TOKENS=tiles.tokens,
-        TAIL=tiles.tail,
-        ROWS=cut.rows,
-        WARPS=tiles.warps,
-        LANES=cut.lanes,
-        DEPTH=cut.depth,
-        WGMMA=takes_wgmma(tiles, gpu),
-        CACHE=launch.cache_hint(tiles.stream, variant),
+        TILE=GroupedConstants(
+            BLOCK_M=tiles.tokens,
+            TAIL_M=tiles.tail,
+            BLOCK_N=geometry.block_n,
+            BLOCK_K=geometry.k_lanes * geometry.k_per_thread,
+            K_PER_THREAD=geometry.k_per_thread,
+            k_lanes=geometry.k_lanes,
+            stripes=geometry.stripes,
+            warps=tiles.warps,
+            wgmma=takes_wgmma(tiles, gpu),
+            cache=cache_hint(tiles.stream, gpu),
+        ),
+        OPERAND=geometry.operand,
         num_warps=tiles.warps,
         # Triton cannot pipeline a loop that calls `amd.pin`.
-        num_stages=1 if rescale and variant == "amd" else tiles.stages,
+        num_stages=1 if rescale and gpu.variant == "amd" else tiles.stages,
         **options,
     )

@@ -29,7 +29,7 @@ def dequantize2(
 def finished(total: tl.tensor) -> tl.tensor:
     """The same values, at the price of a wait for the products that make them.
 
-    Triton lets wgmma run on into a loop's next step, and ptxas then reuses registers that still
-    hold its operand A. On an H100 that gave wrong results with blocks of 128 tokens.
+    A step must end with this. Triton lets wgmma run on into the next one, where ptxas may reuse
+    registers that still hold operand A.
     """
     return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, False, 1)

@@ -1,88 +1,132 @@
-"""How a matrix instruction spreads operand A over threads, on AMD and on Hopper.
+"""Loaded weights as a matrix instruction's operand A, without moving them between threads.
 
-LANES threads share a quad of rows, and at each step each takes a run of DEPTH columns. The
-instruction wants other rows and columns in that thread's registers. But a GEMM does not care in
-which order it sums columns or produces rows, so the registers are only relabelled: the inputs are
-read in the matching order, and the result is relabelled back. A wrong guess here costs only time.
+`k_lanes` threads share a quad of rows, and at each step each takes a run of K_PER_THREAD columns.
+The instruction expects other rows and columns in that thread's registers. But a GEMM does not care
+in which order it sums columns or produces rows, so the registers are only relabelled: the inputs
+are read in the matching order, and the result is relabelled back. A wrong guess costs only time.
+
+OPERAND is a `tiling.geometry.Operand`, and TILE a `grouped.GroupedConstants`.
 """
 
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.core.kernels.unpack import QUADS
+from vllm_asym_moe.core.kernels import hopper
+from vllm_asym_moe.core.kernels.unpack import load4, zero_points
 
 
 @triton.jit
 def quad_and_lane(
-    thread: tl.tensor, LANES: tl.constexpr, ADJACENT: tl.constexpr
+    thread: tl.tensor, TILE: tl.constexpr, OPERAND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """As threads load them: ADJACENT threads in a row take quads that are adjacent in memory."""
-    quad = thread // (LANES * ADJACENT) * ADJACENT + thread % ADJACENT
-    return quad, thread // ADJACENT % LANES
+    """Which of the stripe's quads a thread loads, and which of a step's runs."""
+    ADJACENT: tl.constexpr = OPERAND.adjacent
+    quad = thread // (TILE.k_lanes * ADJACENT) * ADJACENT + thread % ADJACENT
+    return quad, thread // ADJACENT % TILE.k_lanes
 
 
 @triton.jit
-def as_operand(
-    weights: tl.tensor,  # [(word, thread), row of quad, column of word]
-    WARPS: tl.constexpr,
-    LANES: tl.constexpr,
-    ADJACENT: tl.constexpr,
-    HAND: tl.constexpr,  # consecutive columns that the instruction deals to a lane
-    VARIANT: tl.constexpr,
+def load_zero_points(
+    pointer: tl.tensor, group: tl.tensor, BITS: tl.constexpr, OPERAND: tl.constexpr
 ) -> tl.tensor:
-    """-> [rows, (hand, lane, column of hand)]"""
-    WORD: tl.constexpr = weights.shape[2]
-    THREADS: tl.constexpr = WARPS * LANES * (8 if VARIANT == "hopper" else QUADS)
-    WORDS: tl.constexpr = weights.shape[0] // THREADS
-    if VARIANT == "hopper":  # rows: (pair of quad, warp, row of pair, quad)
-        weights = tl.reshape(weights, [WORDS, WARPS, 8 // ADJACENT, LANES, ADJACENT, 2, 2, WORD])
-        weights = tl.permute(weights, [5, 1, 6, 2, 4, 3, 0, 7])
-    else:  # rows: (row of quad, warp, quad)
-        weights = tl.reshape(weights, [WORDS, WARPS, LANES, QUADS, 4, WORD])
-        weights = tl.permute(weights, [4, 1, 3, 2, 0, 5])
-    weights = tl.reshape(weights, [THREADS // LANES * 4, LANES, WORDS * WORD // HAND, HAND])
-    weights = tl.permute(weights, [0, 2, 1, 3])
-    return tl.reshape(weights, [THREADS // LANES * 4, LANES * WORDS * WORD])
-
-
-@triton.jit
-def dot_by_warp(weights: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`tl.dot` as a batch with each warp's rows, for which no release of Triton takes wgmma."""
-    WARPS: tl.constexpr = total.shape[0]
-    weights = tl.permute(tl.reshape(weights, [2, WARPS, 16, x.shape[0]]), [1, 0, 2, 3])
-    x = tl.broadcast_to(x[None], [WARPS, x.shape[0], x.shape[1]])
-    return tl.dot(tl.reshape(weights, [WARPS, 32, x.shape[1]]), x, total)
-
-
-@triton.jit
-def in_row_order(total: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
-    """[the operand's rows, tokens] -> [tokens, rows]"""
-    TOKENS: tl.constexpr = total.shape[len(total.shape) - 1]
-    ROWS: tl.constexpr = total.numel // TOKENS
-    if len(total.shape) == 3:  # from dot_by_warp
-        total = tl.permute(tl.reshape(total, [ROWS // 32, 4, 8, TOKENS]), [3, 0, 2, 1])
-    elif VARIANT == "hopper":
-        total = tl.permute(tl.reshape(total, [2, ROWS // 32, 2, 8, TOKENS]), [4, 1, 3, 0, 2])
+    """[threads] -> int32 [threads, 4]"""
+    if OPERAND.name == "wmma":
+        return zero_points(tl.load(pointer + group), BITS)
     else:
-        total = tl.permute(tl.reshape(total, [4, ROWS // 4, TOKENS]), [2, 1, 0])
-    return tl.reshape(total, [TOKENS, ROWS])
+        # For mma, Triton derives `kWidth` from the narrowest load; bytes give 8.
+        pointer = pointer.to(tl.pointer_type(tl.uint8))
+        if OPERAND.name == "wgmma" and BITS == 4:
+            # Triton prefetches only loads of 4 bytes or more, so load two quads' and keep one.
+            twice = tl.reshape(load4(pointer, group >> 1), [group.shape[0] // 2, 2, 4])
+            zero, _ = tl.split(tl.permute(twice.to(tl.int32), [0, 2, 1]))
+        else:
+            octet = (group * (BITS // 2))[:, None] + tl.arange(0, BITS // 2)[None, :]
+            zero = tl.load(pointer + octet).to(tl.int32)
+        return tl.reshape(tl.join(zero & 15, zero >> 4) if BITS == 4 else zero, [group.shape[0], 4])
 
 
 @triton.jit
-def dealt_columns(LANES: tl.constexpr, DEPTH: tl.constexpr, HAND: tl.constexpr) -> tl.tensor:
-    """[LANES * DEPTH]: the input's column for each of the operand's, in one step."""
-    k = tl.arange(0, LANES * DEPTH)
-    return k // HAND % LANES * DEPTH + k // (HAND * LANES) * HAND + k % HAND
+def input_columns(TILE: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
+    """[BLOCK_K]: where a row of inputs holds what each column of the operand multiplies."""
+    K_WIDTH: tl.constexpr = OPERAND.k_width
+    k = tl.arange(0, TILE.BLOCK_K)
+    if OPERAND.name == "wgmma":  # the row is `swizzled`
+        return k
+    else:
+        run_start = k // K_WIDTH % TILE.k_lanes * TILE.K_PER_THREAD
+        return run_start + k // (K_WIDTH * TILE.k_lanes) * K_WIDTH + k % K_WIDTH
 
 
 @triton.jit
-def dealt_place(column: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """Where a row that is stored in the operand's order holds `column`. DEPTH 0: in its place.
+def swizzled(column: tl.tensor, K_PER_THREAD: tl.constexpr) -> tl.tensor:
+    """Where a row that is stored in wgmma's order holds `column`. With 0, it is not swizzled.
 
-    wgmma deals two columns at a time, and gathering pairs inside the GEMM would be slow.
+    wgmma's `k_width` is 2, and gathering pairs inside the GEMM would be slow.
     """
-    if DEPTH:
-        step = column // (4 * DEPTH) * (4 * DEPTH)
-        column = step + column % DEPTH // 2 * 8 + column // DEPTH % 4 * 2 + column % 2
+    if K_PER_THREAD:
+        step = column // (4 * K_PER_THREAD) * (4 * K_PER_THREAD)
+        column = step + column % K_PER_THREAD // 2 * 8 + column // K_PER_THREAD % 4 * 2 + column % 2
         column = tl.max_contiguous(tl.multiple_of(column, 2), 2)
     return column
+
+
+@triton.jit
+def _relabelled(weights: tl.tensor, TILE: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
+    """[(word, thread), row of quad, column of word] -> [BLOCK_N, BLOCK_K], the operand."""
+    WORD: tl.constexpr = weights.shape[2]
+    WORDS: tl.constexpr = TILE.K_PER_THREAD // WORD
+    LANES: tl.constexpr = TILE.k_lanes
+    ADJACENT: tl.constexpr = OPERAND.adjacent
+    K_WIDTH: tl.constexpr = OPERAND.k_width
+    if OPERAND.name == "wmma":  # rows: (row of quad, warp, quad)
+        weights = tl.reshape(weights, [WORDS, TILE.warps, LANES, ADJACENT, 4, WORD])
+        weights = tl.permute(weights, [4, 1, 3, 2, 0, 5])
+    else:  # rows: (pair of quad, warp, row of pair, quad)
+        weights = tl.reshape(
+            weights, [WORDS, TILE.warps, 8 // ADJACENT, LANES, ADJACENT, 2, 2, WORD]
+        )
+        weights = tl.permute(weights, [5, 1, 6, 2, 4, 3, 0, 7])
+    # Columns: the lanes take turns, K_WIDTH at a time.
+    weights = tl.reshape(weights, [TILE.BLOCK_N, LANES, TILE.K_PER_THREAD // K_WIDTH, K_WIDTH])
+    return tl.reshape(tl.permute(weights, [0, 2, 1, 3]), [TILE.BLOCK_N, TILE.BLOCK_K])
+
+
+@triton.jit
+def accumulator(M: tl.constexpr, TILE: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
+    if OPERAND.name == "mma":
+        return tl.full([TILE.warps, 32, M], 0, tl.float32)
+    else:
+        return tl.full([TILE.BLOCK_N, M], 0, tl.float32)
+
+
+@triton.jit
+def dot(
+    weights: tl.tensor,  # as loaded: [(word, thread), row of quad, column of word]
+    x: tl.tensor,  # [BLOCK_K, M], from `input_columns`
+    total: tl.tensor,  # from `accumulator`
+    TILE: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> tl.tensor:
+    weights = _relabelled(weights, TILE, OPERAND)
+    if OPERAND.name == "mma":
+        # A batch with each warp's rows, for which no release of Triton takes wgmma.
+        weights = tl.permute(tl.reshape(weights, [2, TILE.warps, 16, TILE.BLOCK_K]), [1, 0, 2, 3])
+        x = tl.broadcast_to(x[None], [TILE.warps, TILE.BLOCK_K, x.shape[1]])
+        weights = tl.reshape(weights, [TILE.warps, 32, TILE.BLOCK_K])
+    total = tl.dot(weights, x, total)
+    if TILE.wgmma:
+        total = hopper.finished(total)
+    return total
+
+
+@triton.jit
+def in_row_order(total: tl.tensor, TILE: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
+    """The accumulator -> [M, BLOCK_N]"""
+    M: tl.constexpr = total.shape[-1]
+    if OPERAND.name == "mma":
+        total = tl.permute(tl.reshape(total, [TILE.warps, 4, 8, M]), [3, 0, 2, 1])
+    elif OPERAND.name == "wgmma":
+        total = tl.permute(tl.reshape(total, [2, TILE.warps, 2, 8, M]), [4, 1, 3, 0, 2])
+    else:
+        total = tl.permute(tl.reshape(total, [4, TILE.BLOCK_N // 4, M]), [2, 1, 0])
+    return tl.reshape(total, [M, TILE.BLOCK_N])

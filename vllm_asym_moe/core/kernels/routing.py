@@ -1,34 +1,36 @@
 """From a slot, which is one token's one choice, to the expert that serves it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 
+class ExpertCounts(NamedTuple):
+    local: int
+    total: int  # on all ranks
+
+
 @triton.jit
 def local_expert(
     ids_ptr: tl.tensor,  # [slots] global expert ids
-    map_ptr: tl.tensor,  # [GLOBAL_EXPERTS] local ids, or None
+    map_ptr: tl.tensor,  # [EXPERTS.total] local ids, or None
     slot: tl.tensor,
     EXPERTS: tl.constexpr,
-    GLOBAL_EXPERTS: tl.constexpr,
 ) -> tl.tensor:
     """int32, -1 where the slot is to be skipped."""
     expert = tl.load(ids_ptr + slot)
-    known = (expert >= 0) & (expert < GLOBAL_EXPERTS)
+    known = (expert >= 0) & (expert < EXPERTS.total)
     if map_ptr is not None:
         expert = tl.load(map_ptr + tl.where(known, expert, 0))
-        known &= (expert >= 0) & (expert < EXPERTS)
+        known &= (expert >= 0) & (expert < EXPERTS.local)
     return tl.where(known, expert.to(tl.int32), -1)
 
 
 @dataclass(frozen=True)
 class Routing:
-    """A slot is one of a token's `top_k` choices."""
-
     ids: torch.Tensor | None = None  # [tokens, top_k]; None for a dense layer
     expert_map: torch.Tensor | None = None
     experts: int = 1
@@ -37,6 +39,10 @@ class Routing:
     def global_experts(self) -> int:
         return self.experts if self.expert_map is None else len(self.expert_map)
 
+    @property
+    def slots(self) -> int:
+        return 0 if self.ids is None else self.ids.numel()
+
     def doubled(self) -> "Routing":
         """Two slots in the place of each."""
         assert self.ids is not None
@@ -44,5 +50,5 @@ class Routing:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        pointers = {"ids_ptr": self.ids, "map_ptr": self.expert_map}
-        return pointers | {"EXPERTS": self.experts, "GLOBAL_EXPERTS": self.global_experts}
+        counts = ExpertCounts(self.experts, self.global_experts)
+        return {"ids_ptr": self.ids, "map_ptr": self.expert_map, "EXPERTS": counts}

@@ -17,10 +17,10 @@ def _split4(t: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def load_run(x_ptr: tl.tensor, first: tl.tensor, DEPTH: tl.constexpr) -> tl.tuple:
-    """DEPTH / 2 of int32 [T], with two inputs in each. `first` counts in eights."""
+def load_run(x_ptr: tl.tensor, first: tl.tensor, K_PER_THREAD: tl.constexpr) -> tl.tuple:
+    """K_PER_THREAD / 2 of int32 [T], with two inputs in each. `first` counts in eights."""
     x = ()
-    for i in tl.static_range(DEPTH // 8):
+    for i in tl.static_range(K_PER_THREAD // 8):
         x += _split4(load4(x_ptr, first + i))
     return x
 
@@ -57,7 +57,7 @@ def run_in_float32(
     zero: tl.tensor,
     code_mask: tl.tensor,
     dtype: tl.constexpr,
-    VARIANT: tl.constexpr,
+    TARGET: tl.constexpr,
 ) -> tl.tensor:
     """sum((code - zero) * x)"""
     PAIRS: tl.constexpr = len(x) // len(words)  # in a word
@@ -69,5 +69,5 @@ def run_in_float32(
         for half in tl.static_range(2):
             code = (octets >> (i % PAIRS * 2 // PAIRS * 8 + half * 16)) & 0xFF
             value = (high_half(x[i], dtype) if half else low_half(x[i], dtype)).to(tl.float32)
-            dot = tl.fma(difference(code, zero, VARIANT), value[:, None], dot)
+            dot = tl.fma(difference(code, zero, TARGET), value[:, None], dot)
     return dot

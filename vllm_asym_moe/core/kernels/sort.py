@@ -17,53 +17,51 @@ def _owners(
     slot: tl.tensor,
     slots: tl.tensor,
     EXPERTS: tl.constexpr,
-    GLOBAL_EXPERTS: tl.constexpr,
 ) -> tl.tensor:
-    owner = local_expert(ids_ptr, map_ptr, tl.minimum(slot, slots - 1), EXPERTS, GLOBAL_EXPERTS)
+    owner = local_expert(ids_ptr, map_ptr, tl.minimum(slot, slots - 1), EXPERTS)
     return tl.where(slot < slots, owner, -1)
 
 
 @triton.jit
 def sort_slots(
     ids_ptr: tl.tensor,  # [slots]
-    map_ptr: tl.tensor,  # [GLOBAL_EXPERTS], or None
-    order_ptr: tl.tensor,  # [blocks, TOKENS]: each block's slots, then -1
-    blocks_ptr: tl.tensor,  # [blocks = slots // TOKENS + EXPERTS]: each block's expert, or -1
+    map_ptr: tl.tensor,  # [EXPERTS.total], or None
+    sorted_ids_ptr: tl.tensor,  # [blocks, BLOCK_M]: each block's slots, then -1
+    block_experts_ptr: tl.tensor,  # [blocks]: each block's expert, or -1
     expert: tl.tensor,
     slots: tl.tensor,
-    TOKENS: tl.constexpr,  # in a block
     EXPERTS: tl.constexpr,
-    GLOBAL_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A program reads all ids twice, WIDTH at a time, and places those of its own expert."""
+    """A program reads all ids twice, WIDTH at a time, and lists those of its own expert."""
     index = tl.arange(0, WIDTH)
 
     earlier = tl.zeros([WIDTH], tl.int32)
     for first in range(0, slots, WIDTH):
-        owner = _owners(ids_ptr, map_ptr, first + index, slots, EXPERTS, GLOBAL_EXPERTS)
+        owner = _owners(ids_ptr, map_ptr, first + index, slots, EXPERTS)
         earlier += ((owner >= 0) & (owner < expert)).to(tl.int32)
     start = tl.sum(earlier)
     # Each earlier expert wastes less than one block, so this needs no other program's count.
-    first_block = start // TOKENS + expert
-    order_ptr += first_block * TOKENS
+    first_block = start // BLOCK_M + expert
+    sorted_ids_ptr += first_block * BLOCK_M
 
     count = 0
     for first in range(0, slots, WIDTH):
-        owner = _owners(ids_ptr, map_ptr, first + index, slots, EXPERTS, GLOBAL_EXPERTS)
+        owner = _owners(ids_ptr, map_ptr, first + index, slots, EXPERTS)
         mine = (owner == expert).to(tl.int32)
-        tl.store(order_ptr + count + tl.cumsum(mine) - 1, first + index, mine != 0)
+        tl.store(sorted_ids_ptr + count + tl.cumsum(mine) - 1, first + index, mine != 0)
         count += tl.sum(mine)
-    spare = count + tl.arange(0, TOKENS)
-    tl.store(order_ptr + spare, -1, spare < tl.cdiv(count, TOKENS) * TOKENS)
+    spare = count + tl.arange(0, BLOCK_M)
+    tl.store(sorted_ids_ptr + spare, -1, spare < tl.cdiv(count, BLOCK_M) * BLOCK_M)
 
     # Blocks up to the next expert's first, or up to the very last, are this program's to mark.
-    end = tl.where(expert == EXPERTS - 1, slots, start + count)
-    blocks = end // TOKENS + expert + 1 - first_block
+    end = tl.where(expert == EXPERTS.local - 1, slots, start + count)
+    blocks = end // BLOCK_M + expert + 1 - first_block
     for first in range(0, blocks, WIDTH):
         block = first + index
-        owner = tl.where(block * TOKENS < count, expert, -1)
-        tl.store(blocks_ptr + first_block + block, owner, block < blocks)
+        owner = tl.where(block * BLOCK_M < count, expert, -1)
+        tl.store(block_experts_ptr + first_block + block, owner, block < blocks)
 
 
 @dataclass(frozen=True)
@@ -72,18 +70,18 @@ class Blocks:
 
     count: int
     live: int  # about how many are not empty
-    order: torch.Tensor | None = None
-    table: torch.Tensor | None = None
+    sorted_ids: torch.Tensor | None = None
+    experts: torch.Tensor | None = None
 
     @classmethod
     def empty(cls, routing: Routing, tokens: int, size: int) -> "Blocks":
         if (ids := routing.ids) is None:
             return cls(count := ceil_div(tokens, size), count)
         count = ids.numel() // size + routing.experts
-        order = ids.new_empty(count, size, dtype=torch.int32)
+        sorted_ids = ids.new_empty(count, size, dtype=torch.int32)
         slots = ceil_div(ids.numel() * routing.experts, routing.global_experts)
         live = max(min(slots, routing.experts), ceil_div(slots, size))
-        return cls(count, live, order, order.new_empty(count))
+        return cls(count, live, sorted_ids, sorted_ids.new_empty(count))
 
 
 def sort_width(block: int) -> int:

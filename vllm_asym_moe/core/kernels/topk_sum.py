@@ -1,62 +1,61 @@
-"""Add up each token's slots, and the parts of K of each, in a fixed order."""
+"""Add up each token's slots, and the splits of K of each, in a fixed order."""
 
 import torch
 import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels import launch
 from vllm_asym_moe.core.kernels.routing import Routing, local_expert
+from vllm_asym_moe.core.kernels.target import FUSED
 
 
-@triton.jit(do_not_specialize=["parts"], do_not_specialize_on_alignment=["ids_ptr", "map_ptr"])
+@triton.jit(do_not_specialize=["split_k"], do_not_specialize_on_alignment=["ids_ptr", "map_ptr"])
 def topk_sum_kernel(
-    terms_ptr: tl.tensor,  # [tokens * TOP_K * parts, WIDTH], STRIDE apart; skipped slots: anything
-    out_ptr: tl.tensor,  # [tokens, WIDTH]
+    terms_ptr: tl.tensor,  # [tokens * TOP_K * split_k, N], STRIDE apart; skipped slots: anything
+    out_ptr: tl.tensor,  # [tokens, N]
     ids_ptr: tl.tensor,  # [tokens * TOP_K], or None for a dense layer
-    map_ptr: tl.tensor,  # [GLOBAL_EXPERTS], or None
-    parts: tl.tensor,  # int32, or None where K was not split
+    map_ptr: tl.tensor,  # [EXPERTS.total], or None
+    split_k: tl.tensor,  # int32, or None where K was not split
     EXPERTS: tl.constexpr,
-    GLOBAL_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    WIDTH: tl.constexpr,
+    N: tl.constexpr,
     STRIDE: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
+    AT_ONCE: tl.constexpr,  # terms in a step
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """Grid (ceil(WIDTH / BLOCK_WIDTH), tokens)."""
+    """Grid (ceil(N / BLOCK_N), tokens)."""
     token = tl.program_id(1)
-    column = tl.program_id(0) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
-    each = 1 if parts is None else parts
-    count = TOP_K * each
-    total = tl.zeros([BLOCK_WIDTH], tl.float32)
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    per_slot = 1 if split_k is None else split_k
+    count = TOP_K * per_slot
+    total = tl.zeros([BLOCK_N], tl.float32)
     for first in range(0, count, AT_ONCE):
         term = first + tl.arange(0, AT_ONCE)
         row, live = token * count + tl.minimum(term, count - 1), term < count
         if ids_ptr is not None:
-            live &= local_expert(ids_ptr, map_ptr, row // each, EXPERTS, GLOBAL_EXPERTS) >= 0
+            live &= local_expert(ids_ptr, map_ptr, row // per_slot, EXPERTS) >= 0
         # Without a map nearly all slots are live, so the load need not wait for the id.
-        wanted = (term < count if map_ptr is None else live)[:, None] & (column < WIDTH)[None, :]
-        terms = tl.load(terms_ptr + (row * STRIDE)[:, None] + column[None, :], wanted)
+        wanted = (term < count if map_ptr is None else live)[:, None] & (n < N)[None, :]
+        terms = tl.load(terms_ptr + (row * STRIDE)[:, None] + n[None, :], wanted)
         total += tl.sum(tl.where(live[:, None], terms.to(tl.float32), 0.0), 0)
-    tl.store(out_ptr + token * WIDTH + column, total.to(out_ptr.dtype.element_ty), column < WIDTH)
+    tl.store(out_ptr + token * N + n, total.to(out_ptr.dtype.element_ty), n < N)
 
 
-def topk_sum(terms: torch.Tensor, out: torch.Tensor, routing: Routing, parts: int | None) -> None:
+def topk_sum(terms: torch.Tensor, out: torch.Tensor, routing: Routing, split_k: int | None) -> None:
     tokens, width = out.shape
-    top_k = len(terms) // tokens // (parts or 1)
+    top_k = len(terms) // tokens // (split_k or 1)
     # One warp, and 16 bytes of a row for each of its threads, so that no sum crosses threads.
-    block_width = 64 * 16 // terms.itemsize
-    topk_sum_kernel[(ceil_div(width, block_width), tokens)](
+    block_n = 64 * 16 // terms.itemsize
+    topk_sum_kernel[(ceil_div(width, block_n), tokens)](
         terms,
         out,
         **routing.arguments,
-        parts=parts,
+        split_k=split_k,
         TOP_K=top_k,
-        WIDTH=width,
+        N=width,
         STRIDE=terms.stride(0),
-        AT_ONCE=8 if parts else min(8, triton.next_power_of_2(top_k)),
-        BLOCK_WIDTH=block_width,
+        AT_ONCE=8 if split_k else min(8, triton.next_power_of_2(top_k)),
+        BLOCK_N=block_n,
         num_warps=1,
-        **launch.FUSED,
+        **FUSED,
     )

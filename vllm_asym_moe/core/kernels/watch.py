@@ -9,8 +9,8 @@ import torch
 
 from vllm_asym_moe.core.kernels.decode import decode_kernel
 from vllm_asym_moe.core.kernels.grouped import grouped_kernel
-from vllm_asym_moe.core.kernels.inputs import Inputs
 from vllm_asym_moe.core.kernels.prepare import prepare_kernel
+from vllm_asym_moe.core.kernels.states import States
 from vllm_asym_moe.core.kernels.topk_sum import topk_sum_kernel
 
 _KERNELS = (prepare_kernel, decode_kernel, grouped_kernel, topk_sum_kernel)
@@ -42,9 +42,9 @@ def before_each_launch(
 def stored_intermediate(launches: list[dict[str, Any]]) -> torch.Tensor | None:
     """Of one chunk's launches: what down was given, before any copy. None for a dense layer."""
     for index, first in enumerate(launches):
-        if "codes_ptr" in first:
+        if "weights" in first:
             for x in (later.get("x_ptr") for later in launches[index + 1 :]):
                 if x is not None:  # decode takes it as words
                     h = x.view(first["out_ptr"].dtype)
-                    return Inputs(h, dealt=first.get("OUT_DEALT", 0)).undealt()
+                    return States(h, swizzle=first["OUT"].swizzle).unswizzled()
     return None

@@ -1,34 +1,51 @@
-"""What the kernels need to know about a GPU, from the name of its architecture."""
+"""What the kernels and their tiles need to know about a GPU: one record for each architecture."""
 
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 import torch
 
-from vllm_asym_moe.core.arguments import interpreting
+from vllm_asym_moe.core.arguments import KERNEL_DTYPES, interpreting
 from vllm_asym_moe.core.tiling.plan import Variant
 
-_FAMILIES = {
-    "rdna4": ("gfx120",),
-    "rdna3": ("gfx110", "gfx115"),
-    "cdna": ("gfx90a", "gfx942", "gfx950"),
-    "nvidia": ("sm_8", "sm_9", "sm_1"),  # older cards have too little shared memory for large tiles
-    "interpreter": ("interpreter",),
-}
 
-# Of the largest card of each architecture.
-_COMPUTE_UNITS = {
-    "interpreter": 1,
-    "gfx1100": 96,
-    "gfx1101": 60,
-    "gfx1150": 16,
-    "gfx1151": 40,
-    "gfx1200": 32,
-    "gfx1201": 64,
-    "gfx90a": 110,
-    "gfx942": 304,
-    "gfx950": 256,
-    "sm_90": 132,
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    variant: Variant = "portable"
+    compute_units: int = 64  # of its largest card
+    waves_per_unit: int = 8  # that keep a compute unit busy
+    dot2: tuple[torch.dtype, ...] = ()  # for which it has a v_dot2_f32 that we can use
+    flushes_fp16: bool = False  # its matrix and dot instructions read subnormals as zero
+    kpack: int = 0  # with MFMA: the instructions that it takes to multiply eight columns a thread
+    wgmma: bool = False
+
+
+_RDNA4 = Architecture("rdna4", "amd", dot2=KERNEL_DTYPES)
+_RDNA3 = replace(_RDNA4, family="rdna3")
+_CDNA = Architecture("cdna", "amd", waves_per_unit=4, kpack=2)
+_NVIDIA = Architecture("nvidia")
+
+# The longest prefix of a GPU's name applies.
+ARCHITECTURES = {
+    "": Architecture("other"),
+    "interpreter": Architecture("interpreter", compute_units=1),
+    "gfx120": _RDNA4,
+    "gfx1200": replace(_RDNA4, compute_units=32),
+    "gfx110": _RDNA3,
+    "gfx1100": replace(_RDNA3, compute_units=96),
+    "gfx1101": replace(_RDNA3, compute_units=60),
+    "gfx115": _RDNA3,
+    "gfx1150": replace(_RDNA3, compute_units=16),
+    "gfx1151": replace(_RDNA3, compute_units=40),
+    "gfx90a": replace(_CDNA, compute_units=110, flushes_fp16=True),
+    "gfx942": replace(_CDNA, compute_units=304, dot2=(torch.float16,)),
+    "gfx950": replace(_CDNA, compute_units=256, dot2=KERNEL_DTYPES, kpack=1),
+    # Older cards have too little shared memory for large tiles.
+    "sm_8": _NVIDIA,
+    "sm_9": _NVIDIA,
+    "sm_90": replace(_NVIDIA, variant="hopper", compute_units=132, wgmma=True),
+    "sm_1": _NVIDIA,
 }
 
 
@@ -36,48 +53,47 @@ _COMPUTE_UNITS = {
 class Gpu:
     arch: str  # "gfx1201", "sm_90", or "interpreter"
     warp_size: int
-    portable: bool = False  # plan for it without its own variant
+    portable: bool = False  # do without its own variant
+
+    @cached_property
+    def traits(self) -> Architecture:
+        return ARCHITECTURES[max(filter(self.arch.startswith, ARCHITECTURES), key=len)]
 
     @property
     def family(self) -> str:
-        names = (name for name, prefixes in _FAMILIES.items() if self.arch.startswith(prefixes))
-        return next(names, "other")
+        return self.traits.family
 
     @property
     def variant(self) -> Variant:
-        if self.portable:
-            return "portable"
-        if self.arch == "sm_90":
-            return "hopper"
-        return "amd" if self.family in ("rdna4", "rdna3", "cdna") else "portable"
+        return "portable" if self.portable else self.traits.variant
 
     @property
     def compute_units(self) -> int:
-        return _COMPUTE_UNITS.get(self.arch, 64)
+        return self.traits.compute_units
 
     @property
     def waves(self) -> int:
-        """That fill the card: one for each SIMD of an Instinct, more where a wave loads less."""
-        return self.compute_units * (4 if self.family == "cdna" else 8)
-
-    @property
-    def flushes_fp16(self) -> bool:
-        """Whether its matrix and dot instructions read fp16 subnormals as zero. No other's do."""
-        return self.arch == "gfx90a"
+        """The number of waves that fills the GPU."""
+        return self.compute_units * self.traits.waves_per_unit
 
     def has_dot2(self, dtype: torch.dtype) -> bool:
-        """Whether it has a v_dot2_f32_f16, or v_dot2_f32_bf16, that we can use."""
-        if self.flushes_fp16:
-            return False
-        return self.variant == "amd" and (self.arch, dtype) != ("gfx942", torch.bfloat16)
+        return self.variant == "amd" and dtype in self.traits.dot2
+
+
+@cache
+def with_variant(gpu: Gpu, variant: Variant) -> Gpu:
+    return replace(gpu, portable=variant == "portable")
 
 
 def current_gpu() -> Gpu:
     if interpreting():
-        return Gpu("interpreter", 32)
+        return _INTERPRETER
     from triton.runtime import driver
 
     return _gpu(driver.active.get_current_device())
+
+
+_INTERPRETER = Gpu("interpreter", 32)
 
 
 @cache  # on ROCm, each question about the target goes to the driver

@@ -9,7 +9,7 @@ import torch
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.layout import PANEL_QUADS, PANEL_ROWS
 from vllm_asym_moe.core.tiling import space
-from vllm_asym_moe.core.tiling.cut import Cut, cut, run_depth
+from vllm_asym_moe.core.tiling.geometry import geometry_of, run_length
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
 
@@ -33,8 +33,8 @@ def heuristic_plan(gpu: Gpu, problem: Problem) -> Plan:
 def _expert_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
     """Decode while few tokens share an expert, then blocks that grow with an expert's share."""
     tokens_per_slot_each = problem.global_experts / problem.top_k
-    # Decode reads an expert once for each slot: about 1.25 times the weights at half a slot each.
-    # Hopper has no dot2, so there arithmetic ends it sooner.
+    # Decode reads an expert once for each slot: at 0.5 tokens for each expert, that is 25% more
+    # than `grouped` reads. Hopper has no dot2, so there arithmetic ends it sooner.
     last_decode = int(tokens_per_slot_each / (4 if gpu.variant == "hopper" else 2))
     last_decode = min(max(1, last_decode), MAX_DECODE_TOKENS)
     for tokens in (tokens for tokens in (1, 2, 4) if tokens <= last_decode):
@@ -57,14 +57,12 @@ def _blocks(gpu: Gpu) -> dict[int, int]:
 
 def _dense_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
     """One launch up to four tokens; then K is split until the tokens alone fill the card."""
+    (layout,) = problem.matrices
     for start, tokens in ((1, 1), (2, 2), (3, 4)):
         yield Step(start, (decode_tiles(gpu, problem, 0, tokens),))
 
-    def cut_of(tiles: GroupedTiles) -> Cut:
-        return cut(problem.matrices[0], tiles, gpu, gpu.variant)
-
     def filled_from(tiles: GroupedTiles, programs: int) -> int:
-        return tiles.tokens * (ceil_div(programs, cut_of(tiles).stripes) - 1) + 1
+        return tiles.tokens * (ceil_div(programs, geometry_of(layout, tiles, gpu).stripes) - 1) + 1
 
     narrow = grouped_tiles(gpu, problem, 0, 5, 16)
     yield Step(5, (narrow,))
@@ -72,7 +70,12 @@ def _dense_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
         return
     # The partial sums of wide blocks cost more than unpacking the weights again for each narrow
     # one, until each wave has about eight steps to do.
-    start = max(17, filled_from(narrow, 8 * gpu.waves // narrow.warps // cut_of(narrow).steps))
+    start = max(
+        17,
+        filled_from(
+            narrow, 8 * gpu.waves // narrow.warps // geometry_of(layout, narrow, gpu).k_steps
+        ),
+    )
     wide = grouped_tiles(gpu, problem, 0, start, 64)
     if (full := filled_from(wide, gpu.compute_units)) > start:
         yield Step(start, (wide,))
@@ -86,7 +89,7 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
     """For `problem.matrices[index]`."""
     layout, summed = problem.matrices[index], problem.summed_slots(index)
     outputs = 1 if problem.dense else tokens * problem.top_k // summed
-    runs = layout.padded_columns // run_depth(layout, 32)
+    runs = layout.padded_columns // run_length(layout, 32)
 
     def merit(tiles: DecodeTiles) -> tuple[float, ...]:
         programs = outputs * layout.panels * PANEL_ROWS // tiles.rows
@@ -139,14 +142,14 @@ def grouped_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int, block: in
     blocks = max(min(slots, problem.local_experts), ceil_div(slots, block), 1)
 
     def programs(tiles: GroupedTiles) -> int:
-        return blocks * cut(layout, tiles, gpu, gpu.variant).stripes
+        return blocks * geometry_of(layout, tiles, gpu).stripes
 
     def split(tiles: GroupedTiles, fill: int) -> GroupedTiles:
         return replace(tiles, fill=fill) if programs(tiles) < fill * gpu.compute_units else tiles
 
     tiles = _widest(gpu, problem, index, block)
     if problem.dense:
-        if block <= 16:  # many small programs need few parts of K
+        if block <= 16:  # many small programs need few splits of K
             tiles = GroupedTiles(block, 2 if gpu.variant == "hopper" else 1, tiles.depth)
         return split(tiles, max(1, gpu.waves // gpu.compute_units // tiles.warps))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from vllm_asym_moe.core.tiling.cut import run_depth
+from vllm_asym_moe.core.tiling.geometry import run_length
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import FILLS, DecodeTiles, Plan, Problem, Tiles, Variant, tails
 
@@ -20,7 +20,7 @@ def blocks(gpu: Gpu) -> tuple[int, ...]:
 
 
 def decode_tiles(gpu: Gpu, problem: Problem, index: int) -> list[DecodeTiles]:
-    """Every legal cut of `problem.matrices[index]`."""
+    """All legal tiles for `problem.matrices[index]`."""
     tiles = (DecodeTiles(*each) for each in product((64, 32, 16, 8, 4), (1, 2, 4, 8, 16)))
     return [each for each in tiles if not _fault(gpu, problem, gpu.variant, index, each)]
 
@@ -33,7 +33,7 @@ def candidates(gpu: Gpu, problem: Problem, index: int, like: Tiles) -> Sequence[
         changes += ({"depth": depth} for depth in (16, 32))
     else:
         layout = problem.matrices[index]
-        depths = sorted({run_depth(layout, most) for most in (16, 32, 64)})
+        depths = sorted({run_length(layout, most) for most in (16, 32, 64)})
         stages = (1, 3, 4) if gpu.variant == "hopper" else (1, 2)
         changes += (
             {"warps": warps, "depth": depth, "stages": count, "registers": 0}

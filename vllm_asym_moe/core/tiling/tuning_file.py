@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_asym_moe.core.log import logger
-from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.gpu import Gpu, current_gpu, with_variant
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import TILES, Plan, Problem, Step
 from vllm_asym_moe.core.tiling.space import check_plan
@@ -36,6 +36,18 @@ def user_folder() -> Path:
 
 def path_in(folder: Path, gpu: Gpu, problem: Problem) -> Path:
     return folder / gpu.arch / f"{problem.key}.json"
+
+
+def plan_to_run(problem: Problem, given: Plan | None) -> tuple[Gpu, Plan]:
+    """The caller's plan once it is checked, or else the chosen one, and the GPU in its variant."""
+    gpu = current_gpu()
+    if given:
+        _check_once(gpu, problem, given)
+    plan = given or choose_plan(gpu, problem)
+    return with_variant(gpu, plan.variant), plan
+
+
+_check_once = cache(check_plan)
 
 
 @cache
