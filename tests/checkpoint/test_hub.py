@@ -97,7 +97,9 @@ def test_a_repository_gets_the_folders_report_without_a_download(hub):
     local = check(hub.root / "good")[1]
     serve = "vllm serve org/good --quantization asym_moe"
     assert status == 0
-    assert json.loads(stdout) == local | {"model": "org/good", "serve_command": serve}
+    int8 = local["int8_command"].replace(local["serve_command"], serve)
+    named = {"model": "org/good", "serve_command": serve, "int8_command": int8}
+    assert json.loads(stdout) == local | named
     assert sum(hub.sent) < sum(path.stat().st_size for path in (hub.root / "good").iterdir()) / 10
 
 

@@ -29,6 +29,9 @@ KEYS = {
     "layers": ("num_hidden_layers", "num_layers", "n_layers"),
     "heads": ("num_attention_heads", "n_heads"),
     "key_value_heads": ("num_key_value_heads", "n_kv_heads"),
+    "vocabulary": ("vocab_size",),
+    "mamba_groups": ("mamba_n_groups", "n_groups"),
+    "mamba_state": ("mamba_d_state", "ssm_state_size"),
 }
 _ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_activation", "hidden_act")
 _ACTIVATION_SPELLINGS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}

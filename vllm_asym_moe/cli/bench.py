@@ -13,6 +13,7 @@ from vllm_asym_moe.cli.measuring import (
     DenseOption,
     DtypeOption,
     ExpertParallelOption,
+    Int8Option,
     MaxTokensOption,
     ModelArgument,
     find_layers,
@@ -36,6 +37,7 @@ def bench(
         str, typer.Option(metavar="NAME,...", help="How tokens are routed: uniform, skewed.")
     ] = "uniform,skewed",
     dense: DenseOption = True,
+    int8: Int8Option = False,
     backends: Annotated[
         str | None,
         typer.Option(
@@ -52,7 +54,7 @@ def bench(
     """Verify and time the plugin's kernels for MODEL on this GPU, against vLLM's own."""
     started = time.monotonic()
     counts = None if tokens is None else _counts(tokens)
-    layers = find_layers(model, tp, expert_parallel, dtype, dense)
+    layers = find_layers(model, tp, expert_parallel, dtype, dense, int8)
     from vllm_asym_moe.tools.bench import baselines, run
 
     routings = _names("--routing", routing, run.SKEWS)

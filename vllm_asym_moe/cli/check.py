@@ -65,6 +65,11 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
     if memory := report.memory_per_rank:
         total, ours = format_size(memory.total_bytes), format_size(memory.our_experts_bytes)
         yield "Weights", f"about {total} per GPU at TP={report.tp}, {ours} of it quantized experts"
+    if step := report.step_bytes:
+        total, experts = format_size(step.total), format_size(step.experts)
+        yield "Decode step", f"reads {total} per GPU for one request, {experts} of it experts"
+        less = f"{step.saved / step.total:.0%} less" if step.saved else "which round nothing here"
+        yield "", f"{format_size(step.total_with_int8_dense)} with int8 dense layers, {less}"
     yield from version_lines(report.versions).items()
 
 
@@ -75,6 +80,9 @@ def _print_verdict(report: "Report") -> None:
         _print_list("The check fails:", report.problems, "red")
         return
     _print_list("Not checked:", list(report.not_checked))
+    if report.int8_command:
+        typer.secho("\nTo read fewer bytes a step, at a small cost in accuracy:", bold=True)
+        say(f"  {report.int8_command}")
     advice = (
         "vLLM's own HIP kernel may be faster here. Compare" if report.bench_command else "Serve"
     )

@@ -39,6 +39,12 @@ ExpertParallelOption = Annotated[
 DenseOption = Annotated[
     bool, typer.Option(help="Also attention's and the shared expert's quantized layers.")
 ]
+Int8Option = Annotated[
+    bool,
+    typer.Option(
+        "--int8-dense", help='Also the layers that "dense": "int8" rounds, such as the head.'
+    ),
+]
 
 
 class Layers(NamedTuple):
@@ -48,12 +54,12 @@ class Layers(NamedTuple):
 
 
 def find_layers(
-    name: str, tp: int, expert_parallel: bool, dtype: Dtype | None, dense: bool
+    name: str, tp: int, expert_parallel: bool, dtype: Dtype | None, dense: bool, int8: bool
 ) -> Layers:
     with plain_errors():
         import torch
 
-        from vllm_asym_moe.tools.bench.dense_cases import dense_shards
+        from vllm_asym_moe.tools.bench.dense_cases import dense_shards, rounded_shards
         from vllm_asym_moe.tools.bench.workload import shards
 
         model, notes = _model(name)
@@ -64,12 +70,13 @@ def find_layers(
     except ValueError as error:
         fail(str(error), WRONG_CALL)
     dense_layers, left_out = dense_shards(model, tp) if dense else ([], [])
-    return Layers(experts, dense_layers, notes + left_out)
+    rounded, none_found = rounded_shards(model, tp) if int8 else ([], [])
+    return Layers(experts, dense_layers + rounded, notes + left_out + none_found)
 
 
 def _model(model: str) -> "tuple[Model, list[str]]":
     from vllm_asym_moe.tools.bench.cases import PRESETS
-    from vllm_asym_moe.tools.bench.dense_cases import DENSE_PRESETS, Model
+    from vllm_asym_moe.tools.bench.dense_cases import preset_model
 
     if not os.path.exists(model) and "/" not in model:
         if model.lower() not in PRESETS:
@@ -77,7 +84,7 @@ def _model(model: str) -> "tuple[Model, list[str]]":
                 f"'{model}' is not a folder, a Hub id or one of the presets: {', '.join(PRESETS)}.",
                 WRONG_CALL,
             )
-        return Model(PRESETS[model.lower()], DENSE_PRESETS.get(model.lower())), []
+        return preset_model(model.lower()), []
 
     from vllm_asym_moe.checkpoint.locations import locate
     from vllm_asym_moe.formats.base import CheckpointError

@@ -10,6 +10,7 @@ from vllm_asym_moe.cli.measuring import (
     DenseOption,
     DtypeOption,
     ExpertParallelOption,
+    Int8Option,
     MaxTokensOption,
     ModelArgument,
     find_layers,
@@ -25,14 +26,16 @@ def tune(
     dtype: DtypeOption = None,
     max_tokens: MaxTokensOption = MAX_TOKENS,
     dense: DenseOption = True,
+    int8: Int8Option = False,
     candidates: Annotated[
         int | None, typer.Option(min=1, help="Try at most this many tile sizes in each round.")
     ] = None,
 ) -> None:
     """Find this GPU's fastest tile sizes for MODEL's layers, and save them for `vllm serve`."""
-    layers = find_layers(model, tp, expert_parallel, dtype, dense)
+    layers = find_layers(model, tp, expert_parallel, dtype, dense, int8)
     from vllm_asym_moe.tools import tune as tuner
     from vllm_asym_moe.tools.bench.dense_served import served_by_us
+    from vllm_asym_moe.tools.bench.workload import limited
 
     with measuring():
         ours, notes = served_by_us(layers.dense)
@@ -40,5 +43,5 @@ def tune(
         say(note)
     for shard in layers.experts + ours:
         with measuring() as progress:
-            tuned = tuner.tune(shard, progress, max_tokens, candidates)
+            tuned = tuner.tune(shard, progress, limited(max_tokens, shard), candidates)
         say(*tuned.as_lines())

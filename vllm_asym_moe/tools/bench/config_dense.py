@@ -10,7 +10,7 @@ from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
 from vllm_asym_moe.formats.config import LINEAR, QuantConfig
 from vllm_asym_moe.formats.detect import find_section, parse_section
 from vllm_asym_moe.tools.bench.config_experts import BLOCKS, STEMS, layer_shape
-from vllm_asym_moe.tools.bench.dense_cases import DENSE_NAMES, DenseSizes, Model
+from vllm_asym_moe.tools.bench.dense_cases import DENSE_NAMES, HEAD, DenseSizes, Model
 
 _SHARED_SIZE_KEYS = (
     "shared_expert_intermediate_size",
@@ -36,7 +36,15 @@ def configured_model(config: Mapping[str, Any]) -> Model:
         role: _commonest_scheme(quantization, layers, [".".join(name) for name in names])
         for role, (layers, names) in zip(DENSE_NAMES, places, strict=True)
     }
-    return Model(experts, _sizes(config, experts.intermediate), schemes)
+    sizes = _sizes(config, experts.intermediate)
+    layers = sizes.plain_layers(experts.gated) if sizes else []
+    # Few checkpoints quantize the head, and then they name it.
+    plain = [
+        each
+        for each in layers
+        if not (quantization.targets.match(HEAD) if each.is_head else schemes[each.name])
+    ]
+    return Model(experts, sizes, schemes, plain, config)
 
 
 def _sizes(config: Mapping[str, Any], intermediate: int) -> DenseSizes | None:
@@ -64,6 +72,7 @@ def _sizes(config: Mapping[str, Any], intermediate: int) -> DenseSizes | None:
         or intermediate * (shared_count if type(shared_count) is int else 0),
         bool(section.get("attn_output_gate", model_type(config) in _GATED_ATTENTION)),
         latent,
+        declared_size(config, "vocabulary") or 0,
     )
 
 

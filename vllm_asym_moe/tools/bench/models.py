@@ -38,7 +38,8 @@ def _check_sizes(model: Model) -> None:
     if not experts.top_k:
         keys = ", ".join(KEYS["top_k"])
         raise CheckpointError(f"config.json gives no single number for any of {keys}.")
-    dense = (max(sum(each.parts), each.columns) for each in model.dense_weights.values())
+    weights = [*model.dense_weights.values(), *(each.weight for each in model.plain)]
+    dense = (max(sum(each.parts), each.columns) for each in weights)
     longest = max(experts.hidden, experts.intermediate, *dense)
     if longest > MAX_SIDE or experts.experts > MAX_EXPERTS:
         raise CheckpointError(

@@ -38,6 +38,7 @@ class LayerReport:
     kernels: dict[str, str] = field(default_factory=dict)  # vLLM's class, by the baseline's name
     refused: dict[str, str] = field(default_factory=dict)  # vLLM's reason, by the same names
     left_to: str | None = None  # vLLM's kernel, if the plugin leaves this layer to it
+    rounded: bool = False  # by `"dense": "int8"`, so that stock is in 16 bits
     notes: list[str] = field(default_factory=list)
 
 
@@ -111,6 +112,7 @@ def _facts(layer: LayerReport, option: str) -> list[str]:
     for name, kernel in layer.kernels.items():
         errors = [row.errors[name] for row in layer.rows if name in row.errors]
         chosen = "vLLM's default" if name == STOCK else f"from {option} {name}"
+        chosen += ", in 16 bits" * layer.rounded
         facts.append(
             f"{name} is {kernel}, {chosen}" + (f"; error up to {max(errors):.1e}" if errors else "")
         )

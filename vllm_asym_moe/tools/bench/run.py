@@ -20,8 +20,10 @@ from vllm_asym_moe.tools.bench.timing import copy_bandwidth
 from vllm_asym_moe.tools.bench.workload import (
     ExpertsWorkload,
     Progress,
+    RoundedWorkload,
     Shard,
     Workload,
+    limited,
     workload_of,
 )
 from vllm_asym_moe.tools.machine import measuring_device, this_machine, versions
@@ -73,7 +75,8 @@ def bench(
     for part in parts:
         workload = workload_of(part)
         progress(f"{workload.name}: asym_moe", len(layers), 4 * len(parts))
-        layers.append(_measure_ours(workload, options, bandwidth))
+        tokens = list(dict.fromkeys(limited(count, part) for count in options.tokens))
+        layers.append(_measure_ours(workload, replace(options, tokens=tokens), bandwidth))
 
     # A kernel that faults spoils the GPU for the whole process, so what matters most goes first.
     queue = [(layer, each) for layer in layers for each in _baselines(layer, supplier, options)]
@@ -110,6 +113,7 @@ def _measure_ours(workload: Workload, options: Options, bandwidth: float) -> _Me
     if shape.down:
         scheme += f"; down {replace(shape.scheme, **shape.down._asdict())}"
     report = LayerReport(workload.name, problem.key, scheme, plan.variant, tiles)
+    report.rounded = isinstance(workload, RoundedWorkload)
     if plan.variant != default.variant:
         report.notes.append(f"The {default.variant} kernels are not in use: see stderr's warning.")
 

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
-from vllm_asym_moe.checkpoint.model_config import declared_size
 from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import LANGUAGE, PROJECTIONS
 from vllm_asym_moe.formats.base import WEIGHT, CheckpointError, WeightScheme
@@ -15,15 +14,15 @@ from vllm_asym_moe.tools.bench.dense_cases import (
     QKV,
     SHARED_DOWN,
     SHARED_GATE_UP,
-    DenseWeight,
     Model,
 )
+from vllm_asym_moe.tools.dense_layers import FUSED_QKV, DenseWeight, head_counts, plain_layers
 from vllm_asym_moe.tools.layer_shape import LayerShape, shape_of_experts
 
 _ATTENTION = re.compile(r"(self_)?att(n|ention)|mixer")
 _ATTENTION_ROLES = {
     **{name: role for role in "qkvo" for name in (f"{role}_proj", f"w{role}")},
-    **dict.fromkeys(("qkv_proj", "wqkv", "Wqkv", "query_key_value", "W_pack"), "qkv"),
+    **dict.fromkeys(FUSED_QKV, "qkv"),
     "dense": "o",
 }
 _Dense = tuple[DenseWeight, WeightScheme | None]
@@ -38,7 +37,9 @@ def stored_model(checkpoint: Checkpoint) -> Model:
             found[name][layer] += 1
     layers = {name: found[name].most_common(1)[0][0] for name in DENSE_NAMES if name in found}
     weights = {name: weight for name, (weight, _) in layers.items()}
-    return Model(experts, weights or None, {name: scheme for name, (_, scheme) in layers.items()})
+    schemes = {name: scheme for name, (_, scheme) in layers.items()}
+    plain = list(plain_layers(checkpoint))
+    return Model(experts, weights or None, schemes, plain, checkpoint.model_config)
 
 
 def _commonest_experts(checkpoint: Checkpoint) -> LayerShape:
@@ -73,11 +74,7 @@ def _dense_layers(
     checkpoint: Checkpoint, block: Mapping[str, Module]
 ) -> Iterator[tuple[str, _Dense]]:
     """As vLLM fuses them. Latent attention has no k, and some layers use k as v."""
-    if heads := declared_size(checkpoint.model_config, "heads"):
-        key_value_heads = declared_size(checkpoint.model_config, "key_value_heads") or heads
-        counts: tuple[int, ...] = heads, key_value_heads, key_value_heads
-    else:
-        counts = ()
+    counts = head_counts(checkpoint.model_config)
     if "q" in block and "k" in block:
         yield QKV, _fused([block["q"], block["k"], block.get("v", block["k"])], counts)
     elif "qkv" in block:

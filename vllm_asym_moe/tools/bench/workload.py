@@ -30,6 +30,9 @@ from vllm_asym_moe.tools.bench.dense_cases import DenseShard
 from vllm_asym_moe.tools.layer_shape import LayerShape, Site
 from vllm_asym_moe.tools.machine import measuring_device
 
+# A head sees one token of each request, and its output for a long prompt would take gigabytes.
+_HEAD_TOKENS, _CHECKED_HEAD_TOKENS = 256, 32
+
 # Told what is being done, how many steps are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
 
@@ -42,6 +45,11 @@ class Shard:
     down: Grouping
     local_experts: int
     ep_size: int = 1
+
+
+def limited(tokens: int, shard: Shard | DenseShard) -> int:
+    """The batch that is measured in place of one of so many tokens."""
+    return min(tokens, _HEAD_TOKENS) if isinstance(shard, DenseShard) and shard.is_head else tokens
 
 
 def shards(shape: LayerShape, tp: int, expert_parallel: bool = False) -> list[Shard]:
@@ -119,7 +127,9 @@ class Workload(ABC):
 
 
 def workload_of(shard: Shard | DenseShard) -> Workload:
-    return DenseWorkload(shard) if isinstance(shard, DenseShard) else ExpertsWorkload(shard)
+    if not isinstance(shard, DenseShard):
+        return ExpertsWorkload(shard)
+    return RoundedWorkload(shard) if shard.rounded_from else DenseWorkload(shard)
 
 
 class ExpertsWorkload(Workload):
@@ -219,3 +229,15 @@ class DenseWorkload(Workload):
     def _ours(self, packed: Any, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
         x = inputs[0] if self.order is None else inputs[0].index_select(1, self.order[0])
         return linear(self.window.padded(x, 0) if self.window else x, packed, **options)
+
+
+class RoundedWorkload(DenseWorkload):
+    """A layer that vLLM alone holds in 16 bits. Its baseline loads the packed weight's values."""
+
+    def __init__(self, shard: DenseShard) -> None:
+        super().__init__(shard)
+        del self.weight  # a head's takes a gigabyte
+        self.is_head = shard.is_head
+
+    def batch(self, tokens: int, skew: float, checked: int | None = None) -> Batch:
+        return super().batch(tokens, skew, _CHECKED_HEAD_TOKENS if self.is_head else checked)

@@ -1,8 +1,8 @@
 """Who would serve each layer of a checkpoint, and the bytes that it takes on the fullest rank."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,13 +16,9 @@ from vllm_asym_moe.formats.base import BIAS, WEIGHT, CheckpointError
 from vllm_asym_moe.plugin import support
 from vllm_asym_moe.plugin.support import DenseSite
 from vllm_asym_moe.tools.check.report import ExpertGroup, Memory, Report
+from vllm_asym_moe.tools.check.step import step_bytes
+from vllm_asym_moe.tools.dense_layers import MLP_OUTPUTS, fused_with, split_of
 
-# How vLLM's models use a module, which the load learns from their layers.
-_MLP_OUTPUTS = ("down_proj", "w2")
-_SPLIT_BY_COLUMN = ("o_proj", "out_proj", "wo", "wo_b", *_MLP_OUTPUTS)
-_FUSED_WITH = {leaf: row for rows in support.FUSED.values() for row in rows for leaf in row}
-# The low-rank projections of latent attention, which every rank holds whole, as it does routers.
-_REPLICATED = re.compile(r"shared_expert_gate|q_a_proj|kv_a_proj\w*")
 _HANDED_OVER = (
     "The plugin leaves experts to vLLM, because {}. "
     "The load stops unless vLLM gives them its Triton kernel."
@@ -31,6 +27,7 @@ _HANDED_OVER = (
 
 def add_layers(checkpoint: Checkpoint, report: Report) -> None:
     report.memory_per_rank = memory = Memory()
+    held: dict[str, int] = {}
     groups: dict[object, ExpertGroup] = {}
     for prefix, layer in checkpoint.expert_layers.items():
         served_by = _experts_server(checkpoint, layer, report)
@@ -43,9 +40,10 @@ def add_layers(checkpoint: Checkpoint, report: Report) -> None:
         )
         group.layers.append(prefix)
         if served_by == "asym_moe":
-            memory.our_experts_bytes += _packed_bytes(checkpoint, layer, report.tp)
+            held[prefix] = _packed_bytes(checkpoint, layer, report.tp)
+            memory.our_experts_bytes += held[prefix]
         else:
-            memory.other_bytes += sum(module.nbytes for module in layer.modules) // report.tp
+            held[prefix] = sum(module.nbytes for module in layer.modules) // report.tp
     report.expert_groups = list(groups.values())
 
     modules = [module for name, module in checkpoint.dense.items() if _is_loaded(checkpoint, name)]
@@ -62,8 +60,12 @@ def add_layers(checkpoint: Checkpoint, report: Report) -> None:
         except CheckpointError as error:
             checkpoint.record(module.name, [str(error)])
         else:
-            memory.other_bytes += _share(module, nbytes, report.tp, heads)
+            held[module.name] = _share(module, nbytes, report.tp, heads)
+    memory.other_bytes = sum(held.values()) - memory.our_experts_bytes
     checkpoint.problems += _split_problems(checkpoint, report)
+    if not checkpoint.problems:
+        with suppress(CheckpointError):  # a size that is no number, which transformers judges
+            report.step_bytes = step_bytes(checkpoint, held, report.tp)
 
 
 def _is_loaded(checkpoint: Checkpoint, name: str) -> bool:
@@ -102,7 +104,7 @@ def _packed_bytes(checkpoint: Checkpoint, layer: ExpertLayer, tp: int) -> int:
 
 def _input_ranks(checkpoint: Checkpoint, module: Module, tp: int) -> int:
     in_language_model = checkpoint.towers.place_of(module.name).tower == LANGUAGE
-    return tp if module.leaf in _SPLIT_BY_COLUMN and in_language_model else 1
+    return tp if split_of(module) == "columns" and in_language_model else 1
 
 
 def _held_bytes(checkpoint: Checkpoint, module: Module, tp: int) -> int:
@@ -118,10 +120,7 @@ def _held_bytes(checkpoint: Checkpoint, module: Module, tp: int) -> int:
     rows, columns = (spec.rows, spec.columns) if spec else (*module.shape(WEIGHT), 1)[:2]
     kind: Any = "embedding" if module.is_embedding else "head" if module.is_head else "linear"
     site = DenseSite(kind, columns, min(_input_ranks(checkpoint, module, tp), columns))
-    parent = module.name.rpartition(".")[0]
-    names = (f"{parent}.{leaf}" for leaf in _FUSED_WITH.get(module.leaf, ()))
-    fused = [checkpoint.dense[name] for name in names if name in checkpoint.dense]
-    if support.unpack_reason(checkpoint, fused or [module], site):
+    if support.unpack_reason(checkpoint, fused_with(checkpoint, module)[1], site):
         return 2 * rows * columns
     if reason := support.dense_refusal(scheme, columns // site.ranks):
         raise CheckpointError(f"No kernel serves {module.name}: {reason}.")
@@ -135,7 +134,7 @@ def _held_bytes(checkpoint: Checkpoint, module: Module, tp: int) -> int:
 
 
 def _share(module: Module, nbytes: int, tp: int, key_value_heads: int | None) -> int:
-    if not module.is_matrix or module.is_router or _REPLICATED.fullmatch(module.leaf):
+    if split_of(module) == "none":
         return nbytes
     return nbytes // (min(tp, key_value_heads or tp) if module.leaf in ("k_proj", "v_proj") else tp)
 
@@ -150,7 +149,7 @@ def _split_problems(checkpoint: Checkpoint, report: Report) -> Iterator[str]:
     sizes["a dense MLP's intermediate size"] = {
         module.spec.columns
         for module in checkpoint.dense.values()
-        if module.spec and module.leaf in _MLP_OUTPUTS and _input_ranks(checkpoint, module, tp) > 1
+        if module.spec and module.leaf in MLP_OUTPUTS and _input_ranks(checkpoint, module, tp) > 1
     }
     sizes["the number of attention heads"] = {declared_size(config, "heads") or tp}
     if (heads := declared_size(config, "key_value_heads")) and tp % heads:  # else ranks share one

@@ -46,6 +46,19 @@ class Memory:
 
 
 @dataclass
+class StepBytes:
+    """The weights that the fullest rank reads in one request's decode step."""
+
+    total: int
+    experts: int
+    total_with_int8_dense: int
+
+    @property
+    def saved(self) -> int:
+        return self.total - self.total_with_int8_dense
+
+
+@dataclass
 class Report:
     model: str
     tp: int
@@ -58,7 +71,9 @@ class Report:
     expert_groups: list[ExpertGroup] = field(default_factory=list)
     dense_layers: dict[str, int] = field(default_factory=dict)  # counted by format
     memory_per_rank: Memory | None = None
+    step_bytes: StepBytes | None = None
     serve_command: str | None = None
+    int8_command: str | None = None  # where int8 dense layers save enough
     bench_command: str | None = None  # where vLLM's own kernel may be the faster
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

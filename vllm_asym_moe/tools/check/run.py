@@ -27,6 +27,7 @@ from vllm_asym_moe.tools.check.vllm_kernels import add_vllm_kernels
 from vllm_asym_moe.tools.machine import this_machine, versions
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_INT8_OPTION = ("--additional-config", json.dumps({NAME: {"dense": "int8"}}))
 
 
 def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
@@ -49,6 +50,8 @@ def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
         words += ["--tensor-parallel-size", str(tp)] if tp > 1 else []
         words += ["--revision", revision] if revision else []
         report.serve_command = shell_line(words)
+        if (step := report.step_bytes) and 5 * step.saved >= step.total > 0:
+            report.int8_command = shell_line([*words, *_INT8_OPTION])
         add_vllm_kernels(checkpoint, report)
         if any(each.without_plugin and each.without_plugin.is_hip for each in report.expert_groups):
             words = ["vllm-asym-moe", "bench", model, *(["--tp", str(tp)] if tp > 1 else [])]
@@ -150,8 +153,10 @@ def _machine_warnings(report: Report) -> Iterator[str]:
             f"and this machine shows {len(machine.gpus)}."
         )
     room = min(gpu.memory_bytes for gpu in machine.gpus[: report.tp])
-    if report.memory_per_rank and report.memory_per_rank.total_bytes > room:
+    if (memory := report.memory_per_rank) and memory.total_bytes > room:
+        fits = report.step_bytes and memory.total_bytes - report.step_bytes.saved <= room
         yield (
             f"The weights do not fit in the GPU's {room / 2**30:.1f} GiB. "
-            "Raise --tensor-parallel-size."
+            "Raise --tensor-parallel-size"
+            + (f", or pass {shell_line(_INT8_OPTION)}." if fits else ".")
         )

@@ -11,6 +11,7 @@ import torch
 from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.v1.worker import workspace
 
 from vllm_asym_moe.plugin import compat
@@ -47,6 +48,15 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+def build_unquantized(site: Site, is_head: bool) -> Any:
+    """An empty dense layer. A head has a method of its own, which pads no rows on ROCm."""
+    rows, columns, dtype = site.shape.intermediate, site.shape.hidden, site.shape.dtype
+    with site.device:
+        if is_head:
+            return ParallelLMHead(rows, columns, params_dtype=dtype, padding_size=1)
+        return ColumnParallelLinear(columns, rows, bias=False, params_dtype=dtype)
 
 
 def build(config: Any, site: Site) -> Any:

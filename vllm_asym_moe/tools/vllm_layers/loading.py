@@ -10,6 +10,8 @@ import torch
 from vllm.forward_context import set_forward_context
 
 from vllm_asym_moe.core.bitpack import pack_codes
+from vllm_asym_moe.core.layout import PackedMatrix
+from vllm_asym_moe.core.reference import pieces
 from vllm_asym_moe.core.weight import QuantizedWeight
 from vllm_asym_moe.tools.layer_shape import Site
 from vllm_asym_moe.tools.vllm_layers import stored
@@ -37,6 +39,21 @@ def loaded_copies(
         layers = [first, *(_with_own_tensors(first) for _ in more)]
     with set_forward_context(None, config), torch.no_grad():
         yield [partial(_run_experts if site.of_experts else _run_dense, each) for each in layers]
+
+
+@contextmanager
+def unquantized_copies(
+    config: Any, layer: Any, matrix: PackedMatrix, count: int
+) -> Iterator[list[Callable[..., torch.Tensor]]]:
+    """The same for an empty 16-bit `layer`, which gets the values of `matrix`."""
+    with set_forward_context(None, config), torch.no_grad():
+        start, columns = 0, matrix.layout.columns
+        for piece in pieces(matrix, 0):
+            rows = layer.weight.data[start : start + piece.codes.shape[1]]
+            start += len(rows.copy_(piece.dequantize()[0, : len(rows), :columns]))
+        layer.quant_method.process_weights_after_loading(layer)
+        layers = [layer, *(_with_own_tensors(layer) for _ in range(1, count))]
+        yield [partial(_run_dense, each) for each in layers]
 
 
 def _run_experts(layer: Any, *inputs: torch.Tensor) -> torch.Tensor:

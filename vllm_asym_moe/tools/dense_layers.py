@@ -1,0 +1,132 @@
+"""How vLLM fuses dense weights and shares them among ranks, which a load learns from its layers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from vllm_asym_moe.checkpoint.description import Checkpoint
+from vllm_asym_moe.checkpoint.model_config import declared_size
+from vllm_asym_moe.checkpoint.modules import Module
+from vllm_asym_moe.checkpoint.names import LANGUAGE, Place, is_host_table
+from vllm_asym_moe.core.bitpack import round_up
+from vllm_asym_moe.core.layout import MatrixLayout
+from vllm_asym_moe.core.rounding import int8_layout
+from vllm_asym_moe.formats.base import WEIGHT
+from vllm_asym_moe.plugin import int8_choice, support
+
+MLP_OUTPUTS = ("down_proj", "w2", "output_linear")
+FUSED_QKV = ("qkv_proj", "wqkv", "Wqkv", "query_key_value", "W_pack")
+_SPLIT_BY_COLUMN = ("o_proj", "out_proj", "wo", "wo_b", "dense", *MLP_OUTPUTS)
+# The low-rank projections of latent attention and experts, which every rank holds whole.
+_REPLICATED = re.compile(r"shared_expert_gate|q_a_proj|kv_a_proj\w*|wq_a|wkv|fc[12]_latent_proj")
+_VOCABULARY_MULTIPLE = 64  # to which vLLM pads a head
+
+Split = Literal["rows", "columns", "none"]
+
+
+class DenseWeight(NamedTuple):
+    parts: tuple[int, ...]  # the rows of each part that vLLM fuses
+    columns: int
+    heads: tuple[int, ...] = ()  # in each part, or in a row-parallel layer's columns
+
+    def on_rank(self, tp: int, row_parallel: bool) -> tuple[list[int], int] | None:
+        """Its parts and columns on one rank. None: the ranks cannot share it."""
+        units = self.heads or ((self.columns,) if row_parallel else self.parts)
+        if units[0] % tp:
+            return None
+        if row_parallel:
+            return list(self.parts), self.columns // tp
+        # Where there are fewer key-value heads than ranks, each is on several ranks.
+        return [rows // min(tp, n) for rows, n in zip(self.parts, units, strict=True)], self.columns
+
+
+class PlainLayer(NamedTuple):
+    """A linear layer or the head of the language model, held in 16 bits."""
+
+    name: str
+    weight: DenseWeight
+    split: Split
+    is_head: bool = False
+
+    @classmethod
+    def head(cls, name: str, vocabulary: int, columns: int) -> "PlainLayer":
+        weight = DenseWeight((round_up(vocabulary, _VOCABULARY_MULTIPLE),), columns)
+        return cls(name, weight, "rows", is_head=True)
+
+    def share(self, tp: int) -> tuple[int, int] | None:
+        """One rank's rows and columns. None: the ranks cannot share it."""
+        size = self.weight.on_rank(1 if self.split == "none" else tp, self.split == "columns")
+        return size and (sum(size[0]), size[1])
+
+    def rounded(self, tp: int, model_config: Mapping[str, Any]) -> MatrixLayout | None:
+        """What `"dense": "int8"` makes of one rank's share. None: it keeps its 16 bits."""
+        if (share := self.share(tp)) is None:
+            return None
+        row_ranks, ranks = (tp if self.split == each else 1 for each in ("rows", "columns"))
+        site = support.DenseSite("head" if self.is_head else "linear", self.weight.columns, ranks)
+        reason = int8_choice.keep_reason(
+            self.name, Place(LANGUAGE, None), site, share[0] * row_ranks, model_config, row_ranks
+        )
+        return None if reason else int8_layout(*share)
+
+
+def split_of(module: Module) -> Split:
+    if not module.is_matrix or module.is_router or _REPLICATED.fullmatch(module.leaf):
+        return "none"
+    return "columns" if module.leaf in _SPLIT_BY_COLUMN else "rows"
+
+
+def fused_with(checkpoint: Checkpoint, module: Module) -> tuple[str, list[Module]]:
+    """The name of the layer that vLLM loads `module` into, and all its modules."""
+    parent, best = module.name.rpartition(".")[0], (module.name, [module])
+    for fused, spellings in support.FUSED.items():
+        for leaves in (each for each in spellings if module.leaf in each):
+            names = (f"{parent}.{leaf}" for leaf in leaves)
+            found = [checkpoint.dense[name] for name in names if name in checkpoint.dense]
+            if len(found) > 1 and len(found) >= len(best[1]):
+                best = f"{parent}.{fused}", found
+    return best
+
+
+def plain_layers(checkpoint: Checkpoint) -> dict[PlainLayer, list[Module]]:
+    """Those whose modules are all stored unquantized."""
+    layers: dict[PlainLayer, list[Module]] = defaultdict(list)
+    for name, module in checkpoint.dense.items():
+        if checkpoint.towers.place_of(name).tower != LANGUAGE or not _is_plain(module):
+            continue
+        fused, modules = fused_with(checkpoint, module)
+        if module.is_head:
+            layers[PlainLayer.head(name, *module.shape(WEIGHT))].append(module)
+        elif all(map(_is_plain, modules)):
+            weight = _fused_weight(fused.rpartition(".")[2], modules, checkpoint.model_config)
+            layers[PlainLayer(fused, weight, split_of(modules[0]))].append(module)
+    return layers
+
+
+def head_counts(model_config: Mapping[str, Any]) -> tuple[int, ...]:
+    """Of queries, keys and values, if the config gives them."""
+    if heads := declared_size(model_config, "heads"):
+        return heads, *[declared_size(model_config, "key_value_heads") or heads] * 2
+    return ()
+
+
+def _is_plain(module: Module) -> bool:
+    if module.scheme or module.is_embedding or is_host_table(module.name):
+        return False
+    return module.is_matrix and len(shape := module.shape(WEIGHT)) == 2 and 0 not in shape
+
+
+def _fused_weight(leaf: str, modules: Sequence[Module], config: Mapping[str, Any]) -> DenseWeight:
+    parts, columns = tuple(each.shape(WEIGHT)[0] for each in modules), modules[0].shape(WEIGHT)[1]
+    if leaf in FUSED_QKV and (heads := head_counts(config)):
+        if len(parts) == 1:
+            parts = tuple(parts[0] * count // sum(heads) for count in heads)
+        return DenseWeight((*parts, parts[-1])[:3], columns, heads)  # some layers use k as v
+    if leaf == "in_proj":  # ranks share Mamba's groups as they do key-value heads
+        groups, state = (
+            declared_size(config, f"mamba_{what}") or 0 for what in ("groups", "state")
+        )
+        if 0 < (grouped := 2 * groups * state) < parts[0]:
+            return DenseWeight((parts[0] - grouped, grouped), columns, (parts[0] - grouped, groups))
+    return DenseWeight(parts, columns)
