@@ -1,4 +1,4 @@
-"""The demo's model in a vLLM engine, with every MoE layer executed as gfx1201 machine code.
+"""The demo's model in a vLLM engine, with experts and int8 dense layers as gfx1201 machine code.
 
 The engine runs on the CPU host and completes one prompt twice: on the torch path, and then with
 the kernels compiled for RDNA4 and executed in the emulator.
@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
@@ -18,36 +17,63 @@ from tqdm import tqdm
 
 from testing.absent_gpu import absent_gpu
 from testing.emulator import execute
+from testing.oracle import assert_right, dequantize
 from vllm_asym_moe import fused_moe
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
+from vllm_asym_moe.core.linear import linear
+from vllm_asym_moe.core.panels import from_panels
 
 ARCH = "gfx1201"
 DTYPE = torch.bfloat16
 PROMPT = "The capital of France is"
 NEW_TOKENS = 4
-CALL_SITE = "vllm_asym_moe.plugin.moe.experts.fused_moe"
+DENSE_LAYERS = 2  # in each block: qkv and o. The head is tied to the embedding
 
 
-@dataclass
-class LayerCall:
-    kernels: list[str]  # those that the emulator executed
-    error: float  # of the worst token, against the torch path in fp32 on the same input
-
-
-class EmulatedLayers:
-    """Stands in for `fused_moe`. The model goes on with what the machine code computed."""
+class Emulated:
+    """Stands in for a layer's function. The model goes on with what the machine code computed."""
 
     def __init__(self, progress: tqdm) -> None:
-        self.calls: list[LayerCall] = []
         self.progress = progress
+        self.kernels: Counter[str] = Counter()
+        self.errors: list[float] = []  # of each call's worst token
+
+    def run(self, expected, function, *arguments, **options) -> torch.Tensor:
+        with absent_gpu(ARCH, execute) as launches:
+            y = function(*arguments, **options | {"backend": "triton"})
+        assert launches
+        self.kernels.update(launch.name for launch in launches)
+        self.errors.append(max(map(relative_error, y, expected)))
+        self.progress.update()
+        return y
+
+    def report(self, label: str, calls: int, against: str) -> None:
+        error, indent = max(self.errors, default=float("inf")), " " * 14
+        print(f"{label + ':':14}{len(self.errors)} of {calls} calls as {ARCH} machine code")
+        print(indent + ", ".join(f"{count} {name}" for name, count in self.kernels.items()))
+        print(f"{indent}worst token {error:.1e} from {against}, of {TOLERANCE[DTYPE]:.0e} allowed")
+        assert len(self.errors) == calls
+        assert error < TOLERANCE[DTYPE]
+
+
+class EmulatedExperts(Emulated):
+    site = "vllm_asym_moe.plugin.moe.experts.fused_moe"
 
     def __call__(self, x, *arguments, out, backend, **options) -> torch.Tensor:
         expected = fused_moe(x.float(), *arguments, backend="torch", **options)
-        with absent_gpu(ARCH, execute) as launches:
-            y = fused_moe(x, *arguments, backend="triton", out=out, **options)
-        error = max(map(relative_error, y, expected))
-        self.calls.append(LayerCall([launch.name for launch in launches], error))
-        self.progress.update()
+        return self.run(expected, fused_moe, x, *arguments, out=out, **options)
+
+
+class EmulatedDense(Emulated):
+    site = "vllm_asym_moe.plugin.dense.method.linear"
+
+    def __call__(self, x, matrix, **options) -> torch.Tensor:
+        held = from_panels(matrix, 0)
+        assert matrix.layout.bits == 8
+        groups = torch.arange(x.shape[1]) // held.group_size
+        expected = x.double() @ dequantize(held.codes, held.zero, held.scale, groups)[0].T
+        y = self.run(expected, linear, x, matrix, **options)
+        assert_right(y, expected)
         return y
 
 
@@ -57,6 +83,7 @@ def start_engine(checkpoint: Path):
     return LLM(
         str(checkpoint),
         quantization="asym_moe",
+        additional_config={"asym_moe": {"dense": "int8"}},
         dtype=DTYPE,
         enforce_eager=True,
         max_model_len=64,
@@ -73,26 +100,20 @@ def complete(engine) -> str:
 
 def compare(checkpoint: Path) -> None:
     engine = start_engine(checkpoint)
-    expected_calls = engine.model_config.hf_config.num_hidden_layers * NEW_TOKENS
+    calls = engine.model_config.hf_config.num_hidden_layers * NEW_TOKENS
     torch_answer = complete(engine)
-    with tqdm(total=expected_calls, desc=f"Emulating {ARCH}", unit="layer") as progress:
-        layers = EmulatedLayers(progress)
-        with mock.patch(CALL_SITE, layers):
+    with tqdm(total=calls * (1 + DENSE_LAYERS), desc=f"Emulating {ARCH}", unit="call") as progress:
+        experts, dense = EmulatedExperts(progress), EmulatedDense(progress)
+        with mock.patch(experts.site, experts), mock.patch(dense.site, dense):
             answer = complete(engine)
 
-    emulated = [call for call in layers.calls if call.kernels]
-    kernels = Counter(kernel for call in emulated for kernel in call.kernels)
-    error = max((call.error for call in emulated), default=float("inf"))
     print(f"\nPrompt:       {PROMPT!r}")
     print(f"Torch path:   {torch_answer!r}")
     print(f"Machine code: {answer!r}")
-    print(f"Layer calls:  {len(emulated)} of {expected_calls} as {ARCH} machine code")
-    print("Launches:    ", ", ".join(f"{count} {name}" for name, count in kernels.items()))
-    print(f"Worst token:  {error:.1e} from the torch path; the tolerance is {TOLERANCE[DTYPE]:.0e}")
-
+    experts.report("Experts", calls, "the torch path")
+    dense.report("Dense layers", calls * DENSE_LAYERS, "float64")
     assert answer == torch_answer
-    assert error < TOLERANCE[DTYPE]
-    assert len(emulated) == len(layers.calls) == expected_calls
+    assert "Paris" in answer
 
 
 @pytest.mark.release
