@@ -1,7 +1,6 @@
 """How vLLM fuses dense weights and shares them among ranks, which a load learns from its layers."""
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +11,7 @@ from vllm_asym_moe.checkpoint.names import LANGUAGE, Place, is_host_table
 from vllm_asym_moe.core.bitpack import round_up
 from vllm_asym_moe.core.layout import MatrixLayout
 from vllm_asym_moe.core.rounding import int8_layout
-from vllm_asym_moe.formats.base import WEIGHT
+from vllm_asym_moe.formats.base import WEIGHT, CheckpointError
 from vllm_asym_moe.plugin import int8_choice, support
 
 MLP_OUTPUTS = ("down_proj", "w2", "output_linear")
@@ -48,11 +47,12 @@ class PlainLayer(NamedTuple):
     weight: DenseWeight
     split: Split
     is_head: bool = False
+    layer: int | None = 0  # None outside the numbered ones
 
     @classmethod
     def head(cls, name: str, vocabulary: int, columns: int) -> "PlainLayer":
         weight = DenseWeight((round_up(vocabulary, _VOCABULARY_MULTIPLE),), columns)
-        return cls(name, weight, "rows", is_head=True)
+        return cls(name, weight, "rows", is_head=True, layer=None)
 
     def share(self, tp: int) -> tuple[int, int] | None:
         """One rank's rows and columns. None: the ranks cannot share it."""
@@ -66,7 +66,12 @@ class PlainLayer(NamedTuple):
         row_ranks, ranks = (tp if self.split == each else 1 for each in ("rows", "columns"))
         site = support.DenseSite("head" if self.is_head else "linear", self.weight.columns, ranks)
         reason = int8_choice.keep_reason(
-            self.name, Place(LANGUAGE, None), site, share[0] * row_ranks, model_config, row_ranks
+            self.name,
+            Place(LANGUAGE, self.layer),
+            site,
+            share[0] * row_ranks,
+            model_config,
+            row_ranks,
         )
         return None if reason else int8_layout(*share)
 
@@ -90,18 +95,29 @@ def fused_with(checkpoint: Checkpoint, module: Module) -> tuple[str, list[Module
 
 
 def plain_layers(checkpoint: Checkpoint) -> dict[PlainLayer, list[Module]]:
-    """Those whose modules are all stored unquantized."""
-    layers: dict[PlainLayer, list[Module]] = defaultdict(list)
+    """Those that are stored unquantized, or that the load unpacks."""
+    layers: dict[PlainLayer, list[Module]] = {}
     for name, module in checkpoint.dense.items():
-        if checkpoint.towers.place_of(name).tower != LANGUAGE or not _is_plain(module):
+        place = checkpoint.towers.place_of(name)
+        if place.tower != LANGUAGE or module.is_embedding or is_host_table(name):
             continue
         fused, modules = fused_with(checkpoint, module)
+        if not all(min(size_of(each)) for each in modules) or not _is_plain(checkpoint, modules):
+            continue
         if module.is_head:
-            layers[PlainLayer.head(name, *module.shape(WEIGHT))].append(module)
-        elif all(map(_is_plain, modules)):
+            layers[PlainLayer.head(name, *size_of(module))] = modules
+        else:
             weight = _fused_weight(fused.rpartition(".")[2], modules, checkpoint.model_config)
-            layers[PlainLayer(fused, weight, split_of(modules[0]))].append(module)
+            layers[PlainLayer(fused, weight, split_of(modules[0]), layer=place.layer)] = modules
     return layers
+
+
+def size_of(module: Module) -> tuple[int, ...]:
+    """Rows and columns. Zeros for what is no matrix, or is in a format that we do not read."""
+    if module.spec:
+        return module.spec.rows, module.spec.columns
+    shape = module.shape(WEIGHT) if WEIGHT in module.tensors else ()
+    return shape if len(shape) == 2 else (0, 0)
 
 
 def head_counts(model_config: Mapping[str, Any]) -> tuple[int, ...]:
@@ -111,14 +127,19 @@ def head_counts(model_config: Mapping[str, Any]) -> tuple[int, ...]:
     return ()
 
 
-def _is_plain(module: Module) -> bool:
-    if module.scheme or module.is_embedding or is_host_table(module.name):
+def _is_plain(checkpoint: Checkpoint, modules: Sequence[Module]) -> bool:
+    schemes = [each.scheme for each in modules if each.scheme]
+    if any(each.reordered for each in schemes):  # only their group indices could tell
         return False
-    return module.is_matrix and len(shape := module.shape(WEIGHT)) == 2 and 0 not in shape
+    site = support.DenseSite("linear", size_of(modules[0])[1])
+    try:
+        return not schemes or support.unpack_reason(checkpoint, modules, site) is not None
+    except CheckpointError:  # then nothing serves them
+        return False
 
 
 def _fused_weight(leaf: str, modules: Sequence[Module], config: Mapping[str, Any]) -> DenseWeight:
-    parts, columns = tuple(each.shape(WEIGHT)[0] for each in modules), modules[0].shape(WEIGHT)[1]
+    parts, columns = tuple(size_of(each)[0] for each in modules), size_of(modules[0])[1]
     if leaf in FUSED_QKV and (heads := head_counts(config)):
         if len(parts) == 1:
             parts = tuple(parts[0] * count // sum(heads) for count in heads)

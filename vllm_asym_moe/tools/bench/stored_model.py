@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import LANGUAGE, PROJECTIONS
-from vllm_asym_moe.formats.base import WEIGHT, CheckpointError, WeightScheme
+from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
 from vllm_asym_moe.tools.bench.dense_cases import (
     ATTENTION_OUTPUT,
     DENSE_NAMES,
@@ -16,7 +16,13 @@ from vllm_asym_moe.tools.bench.dense_cases import (
     SHARED_GATE_UP,
     Model,
 )
-from vllm_asym_moe.tools.dense_layers import FUSED_QKV, DenseWeight, head_counts, plain_layers
+from vllm_asym_moe.tools.dense_layers import (
+    FUSED_QKV,
+    DenseWeight,
+    head_counts,
+    plain_layers,
+    size_of,
+)
 from vllm_asym_moe.tools.layer_shape import LayerShape, shape_of_experts
 
 _ATTENTION = re.compile(r"(self_)?att(n|ention)|mixer")
@@ -91,13 +97,6 @@ def _dense_layers(
 
 def _fused(modules: Sequence[Module], heads: tuple[int, ...] = ()) -> _Dense:
     """The load unpacks parts that are not quantized alike, so they have no scheme."""
-    parts, columns = zip(*map(_size, modules), strict=True)
+    parts, columns = zip(*map(size_of, modules), strict=True)
     alike = len({module.scheme for module in modules}) == 1
     return DenseWeight(parts, columns[0], heads), modules[0].scheme if alike else None
-
-
-def _size(module: Module) -> tuple[int, ...]:
-    if module.spec:
-        return module.spec.rows, module.spec.columns
-    shape = module.shape(WEIGHT) if WEIGHT in module.tensors else ()
-    return shape if len(shape) == 2 else (0, 0)  # in a format that is left out anyway
