@@ -5,25 +5,30 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
-from vllm_asym_moe.checkpoint.model_config import declared_size
 from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import LANGUAGE, PROJECTIONS
-from vllm_asym_moe.formats.base import WEIGHT, CheckpointError, WeightScheme
+from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
 from vllm_asym_moe.tools.bench.dense_cases import (
     ATTENTION_OUTPUT,
     DENSE_NAMES,
     QKV,
     SHARED_DOWN,
     SHARED_GATE_UP,
-    DenseWeight,
     Model,
+)
+from vllm_asym_moe.tools.dense_layers import (
+    FUSED_QKV,
+    DenseWeight,
+    head_counts,
+    plain_layers,
+    size_of,
 )
 from vllm_asym_moe.tools.layer_shape import LayerShape, shape_of_experts
 
 _ATTENTION = re.compile(r"(self_)?att(n|ention)|mixer")
 _ATTENTION_ROLES = {
     **{name: role for role in "qkvo" for name in (f"{role}_proj", f"w{role}")},
-    **dict.fromkeys(("qkv_proj", "wqkv", "Wqkv", "query_key_value", "W_pack"), "qkv"),
+    **dict.fromkeys(FUSED_QKV, "qkv"),
     "dense": "o",
 }
 _Dense = tuple[DenseWeight, WeightScheme | None]
@@ -38,7 +43,9 @@ def stored_model(checkpoint: Checkpoint) -> Model:
             found[name][layer] += 1
     layers = {name: found[name].most_common(1)[0][0] for name in DENSE_NAMES if name in found}
     weights = {name: weight for name, (weight, _) in layers.items()}
-    return Model(experts, weights or None, {name: scheme for name, (_, scheme) in layers.items()})
+    schemes = {name: scheme for name, (_, scheme) in layers.items()}
+    plain = list(plain_layers(checkpoint))
+    return Model(experts, weights or None, schemes, plain, checkpoint.model_config)
 
 
 def _commonest_experts(checkpoint: Checkpoint) -> LayerShape:
@@ -73,11 +80,7 @@ def _dense_layers(
     checkpoint: Checkpoint, block: Mapping[str, Module]
 ) -> Iterator[tuple[str, _Dense]]:
     """As vLLM fuses them. Latent attention has no k, and some layers use k as v."""
-    if heads := declared_size(checkpoint.model_config, "heads"):
-        key_value_heads = declared_size(checkpoint.model_config, "key_value_heads") or heads
-        counts: tuple[int, ...] = heads, key_value_heads, key_value_heads
-    else:
-        counts = ()
+    counts = head_counts(checkpoint.model_config)
     if "q" in block and "k" in block:
         yield QKV, _fused([block["q"], block["k"], block.get("v", block["k"])], counts)
     elif "qkv" in block:
@@ -94,13 +97,6 @@ def _dense_layers(
 
 def _fused(modules: Sequence[Module], heads: tuple[int, ...] = ()) -> _Dense:
     """The load unpacks parts that are not quantized alike, so they have no scheme."""
-    parts, columns = zip(*map(_size, modules), strict=True)
+    parts, columns = zip(*map(size_of, modules), strict=True)
     alike = len({module.scheme for module in modules}) == 1
     return DenseWeight(parts, columns[0], heads), modules[0].scheme if alike else None
-
-
-def _size(module: Module) -> tuple[int, ...]:
-    if module.spec:
-        return module.spec.rows, module.spec.columns
-    shape = module.shape(WEIGHT) if WEIGHT in module.tensors else ()
-    return shape if len(shape) == 2 else (0, 0)  # in a format that is left out anyway
