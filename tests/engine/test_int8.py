@@ -82,19 +82,29 @@ def test_sleep_through_the_kernels(model):
 
 
 @release
-def test_adapters_on_rounded_layers_and_the_head_through_a_reload(model, tmp_path):
+def test_adapters_on_rounded_layers_and_the_head_through_a_reload(tmp_path, capsys):
+    sizes = dict(
+        num_hidden_layers=1, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64
+    )
+    model = edited(
+        save_model(tmp_path / "model", "qwen3_moe", **sizes, vocab_size=120), on_int8_grid
+    )
+    quantize_in_place(model, scheme(EXPERTS, bits=4, group_size=32))
     base = load_reference(model)
     adapted = {"layers": r"self_attn\.\w_proj|experts?\..*_proj", "head": "lm_head"}
     references = {"base": base} | {
         name: save_and_merge(tmp_path / name, copy.deepcopy(base), modules, 4, 8)
         for name, modules in adapted.items()
     }
-    rounds = [[call("reload_weights", weights_path=str(model))], batch("base", *adapted)]
+    reloads = compat.release() > (0, 27)  # which loses the names of tensors under adapters
+    rounds = [[call("reload_weights", weights_path=str(model))] * reloads, batch("base", *adapted)]
     for request in rounds[1]:  # with an adapter for the head, vLLM 0.36 cannot echo
         request["body"]["echo"] = False
     flags = [*INT8, *TWO_RANKS, "--lora-modules", *(f"{n}={tmp_path / n}" for n in adapted)]
     flags += ["--enable-lora-embedding-modules"] * (compat.release() >= (0, 36))
-    assert_answers(upside_down(model, tmp_path / "other"), references, rounds, *flags)
+    start_on = upside_down(model, tmp_path / "other") if reloads else model
+    assert_answers(start_on, references, rounds, *flags)
+    assert rounded_layers(capsys.readouterr().out) == [3, 3]
 
 
 @release
@@ -123,6 +133,8 @@ def test_a_graph_that_was_compiled_without_the_option_is_not_taken(model, tmp_pa
 @release
 @pytest.mark.parametrize("method", ["draft_model", "eagle"])
 def test_an_unquantized_draft(model, tmp_path, method):
+    if method == "draft_model" and compat.release() < (0, 36):
+        pytest.skip("vLLM's own kernels for it do not run in Triton's interpreter")
     sizes = dict(num_hidden_layers=1, intermediate_size=128, vocab_size=120)
     folder = save_model(tmp_path / "draft", "llama", **sizes)
     if method == "eagle":

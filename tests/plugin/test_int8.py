@@ -167,6 +167,15 @@ def test_dummy_weights_and_then_real_ones(start, twins):
     assert_holds(model, twins)
 
 
+def test_a_reload_after_the_inner_model_got_a_new_module(start, twins):
+    """As LoRA wraps the embedding, or a draft takes its target's."""
+    model = start()
+    model.module.model.embed_tokens = model.module.model.embed_tokens
+    model.reload_from(model.config.model)
+    assert_holds(model, twins)
+    assert "load_weights" not in vars(model.module.model)
+
+
 def test_files_without_headers(tmp_path, twins):
     (twins.save(tmp_path) / "model.safetensors").unlink()
     torch.save(twins.packed, tmp_path / "model.pt")

@@ -76,7 +76,7 @@ def fail(model, draw, event, tensors):
         name = one_of(r"(up|\bv)")
         given, kind = ((n, t) for n, t in tensors.items() if n != name), AsymMoEError
     elif event == "not finite":
-        name = one_of(r"\.0\..*(out|o|down)")
+        name = one_of(r"\.0\..*(out|o|down|\bv)")
         given, kind = (tensors | {name: tensors[name] / 0}).items(), AsymMoEError
     else:
         given, kind = broken_off(), ConnectionError

@@ -25,7 +25,7 @@ SAMPLE = {
     "Qwen3_5MoeForConditionalGeneration",
 }
 MUST_STAY = re.compile(
-    r"vis(ion|ual)|vpm|audio|projector|aligner|resampler|router|indexer|conv(1d)?$"
+    r"vis(ion|ual)|vpm|merger|audio|projector|aligner|resampler|router|indexer|conv(1d)?$"
     r"|\.(gate|wg|\w+experts?_gate|kv_b_proj|wo_a|in_proj_ba)$"
 )
 MUST_GO = re.compile(

@@ -26,12 +26,14 @@ from vllm_asym_moe.plugin.unloaded import Expected, Unloaded
 
 # How vLLM's loaders meet a tensor that has no parameter, or one of another shape.
 _MISFITS = (AssertionError, AttributeError, KeyError, IndexError, RuntimeError, ValueError)
+# The models inside one that has been loaded. LoRA and drafts go on registering modules in them.
+_NESTED: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 @cache
 def watch_models(config_class: type) -> None:
     def on_registration(parent: Any, name: str, child: torch.nn.Module | None) -> None:
-        if child is None or not compat.is_model(parent):
+        if child is None or not compat.is_model(parent) or parent in _NESTED:
             return
         if "load_weights" in vars(parent):
             if isinstance(child, ParallelLMHead) and not claim_of(child):
@@ -89,8 +91,10 @@ class ModelLoader:
     def _take_over(self, model: Any) -> WeightStream:
         # Models are nested. The outermost is called first, and only it sees the whole names.
         for inner in model.modules():
-            if inner is not model and isinstance(vars(inner).get("load_weights"), ModelLoader):
-                del inner.load_weights, inner.eval
+            if inner is not model and compat.is_model(inner):
+                _NESTED.add(inner)
+                if isinstance(vars(inner).get("load_weights"), ModelLoader):
+                    del inner.load_weights, inner.eval
         with reported():
             self._stream = stream = WeightStream(model)
         self._path, self._expected = stream.source.path, Expected(model)
