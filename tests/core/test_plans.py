@@ -15,7 +15,14 @@ from vllm_asym_moe.core.layout import MatrixLayout, plan_experts
 from vllm_asym_moe.core.tiling import tuning_file
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
-from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
+from vllm_asym_moe.core.tiling.plan import (
+    DecodeTiles,
+    DequantizeTiles,
+    GroupedTiles,
+    Plan,
+    Problem,
+    Step,
+)
 from vllm_asym_moe.core.tiling.space import check_plan
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan, save_plan
 from vllm_asym_moe.core.weight import Grouping
@@ -28,10 +35,12 @@ GPUS = [
     Gpu("sm_90", 32),
     Gpu("sm_90", 32, portable=True),
     Gpu("gfx1030", 32),
+    Gpu("gfx906", 64),
 ]
 NAME = "gfx1201/E128of128-top8_1536x2048-int4-g32_2048x768-int4-g32_bfloat16.json"
 VERSION_1 = (Path(__file__).parent / "tuning_file_v1.json").read_text()
 VERSION_2 = (Path(__file__).parent / "tuning_file_v2.json").read_text()
+VERSION_3 = (Path(__file__).parent / "tuning_file_v3.json").read_text()
 PLAN = Plan(
     "amd",
     (
@@ -91,7 +100,7 @@ def test_a_shard_that_starts_inside_a_group_keeps_the_name_of_its_version_1_file
     assert problem.key == "E128of128-top6_512x2688-int4-g64_2688x496-int4-g64_bfloat16"
 
 
-def test_a_version_2_file_opens_and_is_what_is_saved(path):
+def test_a_version_2_file_opens(path):
     path.write_text(VERSION_2)
     plan = choose_plan(GPU, PROBLEM)
     assert plan.steps == (
@@ -100,8 +109,28 @@ def test_a_version_2_file_opens_and_is_what_is_saved(path):
             9, (GroupedTiles(64, 4, 32, tail=16), GroupedTiles(64, 2, 16, 2, fill=4, stream=True))
         ),
     )
-    save_plan(GPU, PROBLEM, plan)
-    assert json.loads(path.read_text()) == json.loads(VERSION_2)
+
+
+def test_a_version_3_file_opens_and_is_what_is_saved(path):
+    dense = Problem((MatrixLayout(2048, 4096, 8, 32),), torch.bfloat16)
+    path = path.with_name("E1of1-top1_2048x4096-int8-g32_bfloat16.json")
+    path.write_text(VERSION_3)
+    plan = choose_plan(GPU, dense)
+    assert plan.steps == (
+        Step(1, (GroupedTiles(16, 4, 32, fill=2, warps_split_k=True),)),
+        Step(700, (DequantizeTiles(32),)),
+    )
+    save_plan(GPU, dense, plan)
+    assert json.loads(path.read_text()) == json.loads(VERSION_3)
+
+
+@pytest.mark.parametrize("gpu", [*GPUS, Gpu("gfx90a", 64)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_long_prompts_take_torchs_gemm_unless_it_would_flush_them(gpu, dtype):
+    plan = heuristic_plan(gpu, Problem((MatrixLayout(2048, 4096, 8, 32),), dtype))
+    flushes = (gpu.arch, dtype) == ("gfx90a", torch.float16)
+    assert plan.step_for(32).kernel == "grouped"
+    assert plan.step_for(2048).kernel == ("grouped" if flushes else "dequantize")
 
 
 @pytest.mark.parametrize(
@@ -111,6 +140,8 @@ def test_a_version_2_file_opens_and_is_what_is_saved(path):
         (GroupedTiles(16, 1, 32, fill=1), "a split of K before the activation"),
         (GroupedTiles(8, 1, 32), "only the hopper variant"),
         (GroupedTiles(16, 1, 32, registers=64), "only the hopper variant"),
+        (GroupedTiles(32, 4, 32, warps_split_k=True), "for blocks of 16"),
+        (DequantizeTiles(), "torch's GEMM"),
     ],
 )
 def test_tiles_that_would_give_a_wrong_answer_or_not_compile_are_refused(tiles, fault):
@@ -161,7 +192,7 @@ def test_the_users_file_comes_before_a_shipped_one(path, tmp_path, monkeypatch):
         "",
         "[]",
         VERSION_1[:100],
-        VERSION_1.replace('"version": 1', '"version": 3'),
+        VERSION_1.replace('"version": 1', '"version": 4'),
         VERSION_1.replace('"rows": 32', '"rows": 48'),
         VERSION_1.replace('"rows": 32', '"rows": "32"'),
         VERSION_1.replace('"warps": 8', '"warps": 1').replace('"rows": 16', '"rows": 64'),

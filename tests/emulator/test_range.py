@@ -49,9 +49,9 @@ class Case:
         }
 
 
-def outlier(dtype: torch.dtype, size: float) -> Case:
+def outlier(dtype: torch.dtype, size: float, bits: int = 4) -> Case:
     """One input of `size`, among others near 1, on weights that equal their zero points."""
-    case = Case(dtype)
+    case = Case(dtype, bits)
     for name in ("gate", "up"):
         case.codes[name][..., 5] = case.zero[name][..., 0]
     case.x[:, 5] = size
@@ -95,6 +95,8 @@ def worst_error(make, arguments):
         release(span, (8, scale_span(8) - 1)),
         release(outlier, (FP16, 1e4)),
         (outlier, (BF16, 1e5)),
+        release(outlier, (FP16, 1e4, 8)),
+        (outlier, (BF16, 1e5, 8)),
         release(intermediate, (FP16, 1e-3)),
         release(intermediate, (FP16, 6e4)),
         release(intermediate, (BF16, 1e12)),

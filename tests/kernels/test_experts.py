@@ -47,6 +47,17 @@ def test_ragged_sizes_with_bias_and_an_expert_map(card, kernel, name):
     card.check(layer, kernel, *make_hard(*layer.inputs(37)), with_map=True)
 
 
+@on_cards(lambda *case: case == CROSSED[1], name=RAGGED)
+def test_warps_that_split_k(card, name):
+    """Unlike programs, they can also do so before the activation."""
+    if card.gpu.variant != "amd":
+        pytest.skip("only the amd variant has them")
+    layer, tiles = Layer(RAGGED[name], card.device, bias=True), GroupedTiles(16, 2, 32)
+    tiles = replace(tiles, warps_split_k=True)
+    plan = Plan("amd", (Step(1, (tiles, replace(tiles, warps=4, fill=1))),))
+    card.check(layer, plan, *make_hard(*layer.inputs(37)), with_map=True)
+
+
 @each_kernel
 @pytest.mark.parametrize("orders", [1, 2])
 @on_cards(lambda *case: case == CROSSED[0], name=RAGGED)

@@ -3,7 +3,7 @@
 import pytest
 
 from testing.machine_code.figures import TOKENS, compile_layer, compile_vllm, gemms, measure
-from testing.machine_code.hot_loop import count, load_widths
+from testing.machine_code.hot_loop import count, load_widths, read
 from tests.machine_code.budgets import ARCHS, SHAPES, recorded
 from tests.machine_code.cases import combinations
 
@@ -43,6 +43,7 @@ def test_hot_loop(arch, form, kind):
             assert count(figures.body, r"v_wmma|v_mfma|HG?MMA") > 0
 
     for launch in launches:
+        assert arch == "sm_90" or read(launch.kernel).spills == 0
         assert "tt.atomic" not in launch.kernel.asm["ttir"]
         assert arch == "sm_90" or "inline_asm" not in launch.kernel.asm["ttir"]
 

@@ -13,19 +13,19 @@ from packaging.version import Version
 
 from testing.absent_gpu import absent_gpu
 from testing.machine_code import hot_loop
-from testing.machine_code.figures import compile_layer, gemms
-from tests.kernels.layer import mapped
+from testing.machine_code.figures import compile_layer, compile_linear, gemms
+from tests.kernels.layer import FORMS, mapped
 from tests.kernels.lora import LoraLayer
 from tests.machine_code.cases import combinations
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.kernels.amd import EXTERN_LIBS
+from vllm_asym_moe.core.layout import MatrixLayout
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
-from vllm_asym_moe.core.pipeline import chunks
 from vllm_asym_moe.core.tiling.gpu import current_gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
-from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Problem, Step
+from vllm_asym_moe.core.tiling.plan import Problem
 from vllm_asym_moe.tools.bench.cases import PRESETS, LayerShape, random_projections, random_weight
 
 QWEN = PRESETS["qwen3-30b-a3b"]
@@ -45,7 +45,22 @@ def test_other_cards(arch, amd, tokens):
         pytest.skip("this Triton compiles nothing for RDNA2")
     launches = gemms(compile_layer(arch, QWEN, tokens))
     assert [launch.variant == "amd" for launch in launches] == [amd, amd]
-    assert not amd or spills(launches) == 0
+    assert spills(launches) == 0
+
+
+@combinations(
+    lambda arch, form: (arch, form) == ("gfx906", "int4-fp16"),
+    arch=["gfx906", "gfx1030"],
+    form=FORMS,
+)
+def test_cards_without_matrix_cores_do_not_spill(arch, form):
+    if Version(triton.__version__).release >= (3, 9):
+        pytest.skip("this Triton compiles nothing for them")
+    shape = replace(QWEN, **FORMS[form])
+    assert spills(compile_layer(arch, shape, 16)) == 0
+    for tokens in (2, 4, 16):
+        layout = MatrixLayout(2048, 4096, shape.bits, 32)
+        assert spills(compile_linear(arch, layout, shape.dtype, tokens)) == 0
 
 
 @combinations(
@@ -79,27 +94,6 @@ def test_the_portable_variant_compiles_for_amd(arch):
         launches = compile_layer(arch, SMALL, tokens, plan=replace(plan, variant="portable"))
         assert len(gemms(launches)) == 2
         assert not any("extern_elementwise" in each.kernel.asm["ttir"] for each in launches)
-
-
-@pytest.mark.parametrize(("arch", "dtype"), [("gfx90a", torch.half), ("gfx1201", torch.bfloat16)])
-def test_two_stages_compile_where_down_rescales_its_inputs(arch, dtype):
-    plan = Plan("amd", (Step(1, (GroupedTiles(16, 1, 16, stages=2),) * 2),))
-    launches = gemms(compile_layer(arch, replace(SMALL, dtype=dtype), 16, plan=plan))
-    assert [launch.arguments["RESCALE"] for launch in launches] == [False, True]
-
-
-@pytest.mark.parametrize("tokens", [64, 6400])
-def test_a_split_of_k_keeps_to_the_bound_on_scratch_memory(tokens):
-    """With one expert of 1,024 here, few blocks are expected, but any slot may be this rank's."""
-    expert_map = torch.empty(1024, dtype=torch.int32, device="meta")
-    tiles = GroupedTiles(16, 1, 32)
-    plan = Plan("amd", (Step(1, (tiles, replace(tiles, fill=16))),))
-    shape = LayerShape(experts=1, top_k=8, hidden=4096, intermediate=4096)
-    launches = gemms(compile_layer("gfx1201", shape, tokens, expert_map=expert_map, plan=plan))
-    for down in launches[1::2]:
-        assert (down.grid[1] > 1) == (tokens == 64)
-        scratch = sum(down.arguments[name].nbytes for name in ("x_ptr", "out_ptr"))
-        assert scratch <= chunks.MAX_SCRATCH_BYTES
 
 
 @pytest.fixture
@@ -146,7 +140,10 @@ def test_no_token_count_compiles_after_the_self_check():
         pytest.param("gfx90a", {"dtype": torch.float16}, 2048, 4096, marks=pytest.mark.release),
     ],
 )
-def test_no_token_count_compiles_a_dense_layer_after_the_self_check(arch, form, rows, columns):
+def test_no_token_count_compiles_a_dense_layer_after_the_self_check(
+    arch, form, rows, columns, monkeypatch
+):
+    monkeypatch.setattr(torch, "mm", lambda *_, out: out)  # slow on a CPU, and nothing reads it
     shape = replace(SMALL, experts=1, **form)
     matrix = pack_linear(random_weight(shape, rows, columns, torch.Generator()))
     with absent_gpu(arch) as checked:

@@ -58,6 +58,34 @@ def test_a_step_of_decode_is_one_trip_to_memory(model, form, arch):
         assert hot_loop.trips(down.body) == (1 if down.listing.loop else 2)
 
 
+@combinations(
+    lambda arch, form, tokens: (arch, tokens) == ("gfx942", 16) and form.endswith("bf16"),
+    arch=["gfx942", "gfx950", "gfx90a"],
+    form=FORMS,
+    tokens=[16, 256, 512],
+)
+def test_a_step_of_grouped_is_one_trip_on_instinct(arch, form, tokens):
+    for launch in gemms(compile_layer(arch, shape_of(MODELS[0], form), tokens)):
+        listing = hot_loop.read(launch.kernel)
+        assert {hot_loop.trips(loop) for loop in listing.loops} == {1}
+        # Gate and up's 16 steps, all other vector loads, and the scalar ones: arguments and expert.
+        if launch.arguments["ACTIVATION"] and not launch.arguments["TILE"].TAIL_M:
+            assert 15 + hot_loop.trips(listing.instructions) + 2 <= 24
+
+
+@combinations(
+    lambda arch, top_k: (arch, top_k) == ("gfx1201", 8),
+    arch=["gfx1201", "gfx1100", "gfx1151"],
+    top_k=[4, 8, 10],
+)
+def test_the_sum_of_a_tokens_slots_is_one_trip(arch, top_k):
+    """The kernel's arguments are another."""
+    launch = compile_layer(arch, replace(PRESETS[MODELS[0]], top_k=top_k), 16)[-1]
+    listing = hot_loop.read(launch.kernel)
+    assert (launch.name, listing.loop) == ("topk_sum_kernel", None)
+    assert hot_loop.trips(listing.instructions) == 1
+
+
 @each_layer
 def test_one_token_has_a_wave_for_each_simd_of_gfx942(model, form):
     for launch in compile_layer("gfx942", shape_of(model, form), 1):

@@ -9,11 +9,11 @@ import torch
 
 from testing.absent_gpu import absent_gpu
 from testing.machine_code.figures import meta_experts
-from vllm_asym_moe.core.layout import plan_experts
+from vllm_asym_moe.core.layout import MatrixLayout, plan_experts
 from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
-from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Problem
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, DequantizeTiles, GroupedTiles, Problem
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan
 from vllm_asym_moe.core.weight import Grouping
 from vllm_asym_moe.tools import tune as tuner
@@ -66,6 +66,25 @@ def test_serving_takes_the_best_tiles_and_the_crossover(tune):
     assert 23 <= grouped.min_tokens <= 25
     assert all(after < before for before, after in tuned.microseconds.values())
     assert str(tuned.path) in tuned.as_lines()[-1]
+
+
+class DenseCard(Card):
+    """Writing the weights out costs as much as 300 tokens, and halves the time of each."""
+
+    problem = Problem((MatrixLayout(2048, 4096, 8, 32),), SHAPE.dtype)
+
+    def our_seconds(self, batch, plan):
+        (tiles,), tokens = plan.steps[0].tiles, len(batch.x)
+        if tiles.kernel == "dequantize":
+            return 300 + tokens / 2 + 20 * (tiles.mebibytes != 16)
+        return tokens
+
+
+def test_it_finds_where_torchs_gemm_overtakes_the_kernels(tune):
+    tune(DenseCard())
+    _, gemm = choose_plan(GPU, DenseCard.problem).steps
+    assert gemm.tiles == (DequantizeTiles(16),)
+    assert 600 < gemm.min_tokens <= 600 * 9 / 8
 
 
 def fails_to_compile(plan, tokens):

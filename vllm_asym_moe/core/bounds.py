@@ -45,6 +45,7 @@ class Rounding:
 
     dtype: torch.dtype
     gpu: Gpu
+    by_torch: bool = False  # the GEMM is torch's, on weights that were written out in `dtype`
 
     @property
     def truncates(self) -> bool:
@@ -53,6 +54,8 @@ class Rounding:
     @property
     def of_weights(self) -> float:
         """Relative. A weight is rounded twice: its scale, and the product with that."""
+        if self.by_torch:  # only once, but a vendor's GEMM may round its partial sums too
+            return 2 * torch.finfo(self.dtype).eps
         gemm_dtype = self.dtype if self.gpu.variant == "hopper" else torch.float16
         return 2**0.5 * torch.finfo(gemm_dtype).eps / 2
 

@@ -31,12 +31,14 @@ class LaunchLog:
         launches: list[dict[str, Any]] = []
 
         def log(kernel: str, arguments: dict[str, Any]) -> None:
+            if arguments.get("first_panel"):  # a later piece of a launch that has its line
+                return
             if kernel == f"{step.kernel}_kernel":
-                index = int(arguments["topk_weights_ptr"] is not None)  # only down has them
+                index = int(arguments.get("topk_weights_ptr") is not None)  # only down has them
                 details = [matrices[index], _changed_fields(step.tiles[index])]
             else:
                 details = [f"blocks of {step.block}"] if step.block else []
-            what = ", ".join([variant, *details, *["LoRA"] * lora])
+            what = ", ".join(filter(None, [variant, *details, "LoRA" * lora]))
             key = self.problem.key
             logger.log(self.level, "Running %s (%s) on %s for %s", kernel, what, self.arch, key)
             self.lines += 1

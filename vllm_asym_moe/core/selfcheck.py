@@ -5,9 +5,9 @@ That also compiles them all before the first request, and logs each before its f
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -80,7 +80,11 @@ def check_experts(
     form = (*matrices, experts.layout.gated, function, map_dtype, order, lead)
     trials = ExpertTrials(experts, Rounding(dtype, gpu), top_k, function, expert_map)
     kinds = [trials, replace(trials, lora=True)] if lora else [trials]
-    return _checked_plan((problem, form), gpu, problem, device, form, kinds, run)
+
+    def make_trials(tokens: int, kernel: str) -> list[Trial]:
+        return [kind(tokens) for kind in kinds]
+
+    return _checked_plan((problem, form), gpu, problem, device, form, make_trials, run)
 
 
 def check_linear(
@@ -95,8 +99,12 @@ def check_linear(
         return linear(trial.x, matrix, backend="triton", plan=plan)
 
     gpu, problem = replace(current_gpu(), portable=portable), Problem.of_linear(matrix, dtype)
-    trials = partial(linear_trial, matrix, Rounding(dtype, gpu))
-    return _checked_plan((matrix.layout, dtype), gpu, problem, device, _form(matrix), [trials], run)
+
+    def make_trials(tokens: int, kernel: str) -> list[Trial]:
+        return [linear_trial(matrix, Rounding(dtype, gpu, kernel == "dequantize"), tokens)]
+
+    key = matrix.layout, dtype
+    return _checked_plan(key, gpu, problem, device, _form(matrix), make_trials, run)
 
 
 def linear_plan(layout: MatrixLayout, dtype: torch.dtype) -> Plan | None:
@@ -138,7 +146,7 @@ def _checked_plan(
     problem: Problem,
     device: torch.device,
     form: Hashable,
-    kinds: Sequence[Callable[[int], Trial]],
+    make_trials: Callable[[int, str], list[Trial]],  # for a token count and a kernel
     run: _Run,
 ) -> Plan:
     setting, level = (gpu, device, form), logging.INFO
@@ -147,15 +155,12 @@ def _checked_plan(
             return known.plan
         level = logging.DEBUG  # these kernels have run before
     log = LaunchLog(gpu.arch, device, problem, level)
-
-    @cache
-    def trials_on(tokens: int) -> list[Trial]:
-        return [make_trial(tokens) for make_trial in kinds]
+    trials_on = cache(make_trials)
 
     def trials_for(step: Step) -> list[Trial]:
         # Enough tokens that each of the experts in use fills more than one block.
         slots = min(2, problem.local_experts) * (step.tiles[0].tokens + 2)
-        trials = trials_on(max(2, ceil_div(slots, problem.top_k)))
+        trials = trials_on(max(2, ceil_div(slots, problem.top_k)), step.kernel)
         if any(trial.bound == math.inf for trial in trials):
             dtype = str(problem.dtype).removeprefix("torch.")
             raise KernelCheckError(

@@ -13,7 +13,7 @@ from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.selfcheck import KernelCheckError, first_working_plan
 from vllm_asym_moe.core.tiling import heuristic, space
 from vllm_asym_moe.core.tiling.gpu import Gpu, current_gpu
-from vllm_asym_moe.core.tiling.plan import Plan, Problem, Step, Tiles, Variant
+from vllm_asym_moe.core.tiling.plan import DequantizeTiles, Plan, Problem, Step, Tiles, Variant
 from vllm_asym_moe.core.tiling.tuning_file import path_in, save_plan, user_folder
 from vllm_asym_moe.tools import MAX_TOKENS
 from vllm_asym_moe.tools.bench.batch import Batch
@@ -24,6 +24,7 @@ from vllm_asym_moe.tools.bench.workload import Progress, Shard, Workload, worklo
 WORTH_A_STEP = 1.03
 _SKEW = 0.5  # between the benchmark's two routings
 _MOST_DECODE_TOKENS = 64
+_LEAST_GEMM_TOKENS = 16
 
 Choice = tuple[Tiles, ...]  # the tiles of each matrix
 
@@ -172,6 +173,8 @@ def _starting_points(gpu: Gpu, problem: Problem, untuned: Plan, tokens: int) -> 
     if tokens <= _MOST_DECODE_TOKENS:
         decode = Plan(untuned.variant, tuple(s for s in untuned.steps if s.kernel == "decode"))
         yield decode.step_for(tokens).tiles
+    if tokens >= _LEAST_GEMM_TOKENS and space.can_dequantize(gpu, problem):
+        yield (DequantizeTiles(),)
     blocks = space.blocks(gpu)
     slots_each = tokens * problem.top_k / problem.global_experts
     wanted = min(max(slots_each, blocks[0] / 4), blocks[-1])

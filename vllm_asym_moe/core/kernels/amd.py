@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import triton
 import triton.language as tl
 from triton.language import core
 
@@ -36,9 +37,21 @@ def dequantize2(
 
 
 @core.extern
-def fence(a: tl.tensor, _semantic: Any = None) -> tl.tensor:
+def truncate2(low: tl.tensor, high: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """A word that holds two float32 numbers, truncated to bf16."""
+    return _call("truncate2", [low, high], tl.int32, _semantic)
+
+
+@core.extern
+def _fence(a: tl.tensor, _semantic: Any = None) -> tl.tensor:
     """The scheduler moves nothing across this call. Triton needs an argument, and gets it back."""
     return _call("fence", [a], tl.int32, _semantic, pure=False)
+
+
+@triton.jit
+def fence() -> None:
+    """Keeps the loads above in one trip to memory. LLVM would wait between them, for registers."""
+    _fence(tl.program_id(0))
 
 
 @core.extern

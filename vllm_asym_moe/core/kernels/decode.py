@@ -16,7 +16,7 @@ import triton.language as tl
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels import amd, epilogue
 from vllm_asym_moe.core.kernels.gemm import Gemm
-from vllm_asym_moe.core.kernels.routing import Routing, local_expert
+from vllm_asym_moe.core.kernels.routing import Routing, local_id
 from vllm_asym_moe.core.kernels.runs import load_run, run_by_dot2, run_in_float32
 from vllm_asym_moe.core.kernels.states import States
 from vllm_asym_moe.core.kernels.target import cache_hint, launch_options
@@ -80,8 +80,8 @@ def _sum_runs(
             words += (load4(weights.codes, first_word + (run * WORDS + i) * QUADS, CACHE),)  # type: ignore
         xs = [load_run(x_ptr, start + run * EIGHTS, K_PER_THREAD) for start in x_starts]
         scale, zero = load4(weights.scale, group), tl.load(weights.zero + group)
-        if TARGET.schedules:  # else LLVM saves registers by waiting between the loads
-            amd.fence(tl.program_id(0))
+        if TARGET.schedules:
+            amd.fence()
         scale, zero = scale.to(tl.float32), zero_points(zero, MATRIX.bits)
 
         sums = ()
@@ -93,7 +93,7 @@ def _sum_runs(
             if RAGGED:
                 term = tl.where((first_run + step < RUNS)[:, None], term, 0.0)
             sums += (totals[m] + term,)  # type: ignore
-        totals = sums
+        totals = sums  # type: ignore
     return totals
 
 
@@ -151,7 +151,7 @@ def decode_kernel(
         delta = epilogue.load_delta(delta_ptr, once, first_row, 4, DELTA)
     expert = 0
     if ids_ptr is not None:
-        expert = local_expert(ids_ptr, map_ptr, slot, EXPERTS)
+        expert = local_id(tl.load(ids_ptr + slot), map_ptr, EXPERTS)
     if SUMMED > 1:
         expert = tl.where(choice < SUMMED, expert, -1)
     if IS_GATE_UP and expert < 0:
@@ -215,7 +215,7 @@ def decode(
             threads=threads,
             teams_per_slot=threads // (tiles.rows // 4) // summed,
             cache=cache_hint(tiles.stream, gpu),
-            dot2=layout.bits == 4 and gpu.has_dot2(x.dtype),
+            dot2=gpu.has_dot2(x.dtype),
         ),
         num_warps=tiles.warps,
         **launch_options(gpu),

@@ -1,74 +1,90 @@
-"""Words of codes to 16-bit weights, in registers, for the grouped kernel."""
+"""Write some rows of a dense layer's weights out in 16 bits, for torch's GEMM."""
 
+import torch
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.core.kernels import amd, hopper
-from vllm_asym_moe.core.kernels.unpack import difference, high_half, low_half
+from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.kernels import epilogue
+from vllm_asym_moe.core.kernels.target import launch_options
+from vllm_asym_moe.core.kernels.unpack import (
+    PANEL_ROWS,
+    QUADS,
+    Weights,
+    code_offset,
+    constants_of,
+    difference,
+    group_offset,
+    load4,
+    weights_of,
+    zero_points,
+)
+from vllm_asym_moe.core.layout import PackedMatrix
+from vllm_asym_moe.core.tiling.gpu import Gpu
+
+
+@triton.jit(do_not_specialize=["first_panel"])
+def dequantize_kernel(
+    out_ptr: tl.tensor,  # [some panels * 64, K], STRIDE apart
+    weights: Weights,
+    first_panel: tl.int32,
+    STRIDE: tl.constexpr,
+    MATRIX: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> None:
+    """A program for each BLOCK_K columns of each panel."""
+    BITS: tl.constexpr = MATRIX.bits
+    PER_WORD: tl.constexpr = 32 // BITS
+    WORDS: tl.constexpr = BLOCK_K // PER_WORD  # of a row
+    K_BLOCKS: tl.constexpr = (MATRIX.K + BLOCK_K - 1) // BLOCK_K
+    panel, k_block = tl.program_id(0) // K_BLOCKS, tl.program_id(0) % K_BLOCKS
+
+    # Each load takes one word of each row of a quad. Words past the end read the last again.
+    load = tl.arange(0, WORDS * QUADS)
+    word, quad = tl.minimum(k_block * WORDS + load // QUADS, MATRIX.K // PER_WORD - 1), load % QUADS
+    group = word * PER_WORD // MATRIX.group_size
+    groups = group_offset(0, first_panel + panel, MATRIX) + group * QUADS + quad
+    words = load4(weights.codes, code_offset(0, first_panel + panel, MATRIX) + word * QUADS + quad)
+    scale = load4(weights.scale, groups).to(tl.float32)
+    zero = zero_points(tl.load(weights.zero + groups), BITS)
+
+    # Even columns lie in a word's low half, and odd ones in its high half.
+    values = ()
+    for column in tl.static_range(PER_WORD):
+        code = (words >> (column // 2 * BITS + column % 2 * 16)) & (2**BITS - 1)
+        value = difference(code, zero, TARGET) * scale
+        values += (epilogue.rounded(value, out_ptr.dtype.element_ty, TARGET),)  # type: ignore
+    tile = tl.reshape(_stacked(values), [WORDS, PANEL_ROWS, PER_WORD])
+    tile = tl.reshape(tl.permute(tile, [1, 0, 2]), [PANEL_ROWS, BLOCK_K])
+
+    n = panel * PANEL_ROWS + tl.arange(0, PANEL_ROWS)
+    k = k_block * BLOCK_K + tl.arange(0, BLOCK_K)
+    tl.store(out_ptr + (n * STRIDE)[:, None] + k[None, :], tile, (k < MATRIX.K)[None, :])
 
 
 @triton.jit
-def _dequantize_pair(
-    word: tl.tensor,
-    zero: tl.tensor,
-    scale: tl.tensor,
-    PAIR: tl.constexpr,
-    BITS: tl.constexpr,
-    TARGET: tl.constexpr,
-) -> tl.tensor:
-    """[...] -> [..., 2] in the scale's dtype: columns 2 * PAIR and 2 * PAIR + 1 of each word.
-
-    Masked into the mantissa of 1024, a code becomes 1024 + code; four bits higher in that of 64, it
-    becomes 64 + code, which saves a shift. The zero point gets the same bias, which then cancels.
-    bf16 has room for 128 + code, and only for four bits.
-    """
-    dtype: tl.constexpr = scale.dtype
-    OFFSET: tl.constexpr = PAIR * BITS % 8 if dtype == tl.float16 else 0
-    UNIT: tl.constexpr = 0x6400 if dtype == tl.float16 else 0x4300
-    BIAS: tl.constexpr = (0x5400 if OFFSET else UNIT) * 0x10001
-    MASK: tl.constexpr = ((2**BITS - 1) << OFFSET) * 0x10001
-    word >>= PAIR * BITS - OFFSET
-    if dtype == tl.bfloat16 and BITS == 8:
-        steps = difference(tl.join(word, word >> 16) & 0xFF, tl.join(zero, zero), TARGET)
-        return (steps * tl.join(scale, scale).to(tl.float32)).to(dtype)
+def _stacked(values: tl.tuple) -> tl.tensor:
+    """Four or eight of [T, 4] -> [T, 4, that many]"""
+    if len(values) == 8:
+        low, high = _stacked(values[:4]), _stacked(values[4:])
+        both = tl.permute(tl.join(low, high), [0, 1, 3, 2])
     else:
-        zero = low_half(zero | UNIT, dtype)
-        if OFFSET:
-            zero -= 1024 - 64
-        if TARGET.variant == "amd":
-            pair = amd.dequantize2(word & MASK | BIAS, zero, scale)
-        elif TARGET.variant == "hopper":
-            pair = hopper.dequantize2(word, MASK, BIAS, zero, scale)
-        else:
-            pair = word & MASK | BIAS
-        pair = tl.join(low_half(pair, dtype), high_half(pair, dtype))
-        if TARGET.variant == "portable":
-            pair = (pair - tl.join(zero, zero)) * tl.join(scale, scale)
-        return pair
+        both = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
+    return tl.reshape(both, [both.shape[0], 4, len(values)])
 
 
-@triton.jit
-def dequantize(
-    word: tl.tensor,  # int32 [WORDS * T, 4]
-    zero: tl.tensor,  # int32 [T, 4]
-    scale: tl.tensor,  # fp16 or bf16 [T, 4]
-    BITS: tl.constexpr,
-    TARGET: tl.constexpr,
-) -> tl.tensor:
-    """-> [WORDS * T, 4, 32 / BITS], in the scale's dtype"""
-    WORDS: tl.constexpr = word.shape[0] // zero.shape[0]
-    zero = tl.reshape(tl.broadcast_to(zero[None], [WORDS, zero.shape[0], 4]), word.shape)
-    scale = tl.reshape(tl.broadcast_to(scale[None], [WORDS, scale.shape[0], 4]), word.shape)
-    weights = tl.join(
-        _dequantize_pair(word, zero, scale, 0, BITS, TARGET),
-        _dequantize_pair(word, zero, scale, 1, BITS, TARGET),
+def dequantize(matrix: PackedMatrix, first_panel: int, out: torch.Tensor, gpu: Gpu) -> None:
+    """`out` holds whole panels, with their padded columns."""
+    block_k = 16 * 32 // matrix.layout.bits  # one load of codes for each of 256 threads
+    programs = len(out) // PANEL_ROWS.value * ceil_div(out.shape[1], block_k)
+    dequantize_kernel[(programs,)](
+        out,
+        weights_of(matrix),
+        first_panel,
+        STRIDE=out.stride(0),
+        MATRIX=constants_of(matrix.layout),
+        BLOCK_K=block_k,
+        num_warps=256 // gpu.warp_size,
+        **launch_options(gpu),
     )
-    if BITS == 4:
-        rest = tl.join(
-            _dequantize_pair(word, zero, scale, 2, BITS, TARGET),
-            _dequantize_pair(word, zero, scale, 3, BITS, TARGET),
-        )
-        weights = tl.permute(tl.join(weights, rest), [0, 1, 4, 3, 2])
-    else:
-        weights = tl.permute(weights, [0, 1, 3, 2])
-    return tl.reshape(weights, [word.shape[0], 4, 32 // BITS])

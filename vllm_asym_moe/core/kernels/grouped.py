@@ -7,7 +7,8 @@ Hopper multiplies bf16 as it is. Elsewhere the GEMM is in fp16, into whose range
 is scaled by a power of two, and each row of inputs that `needs_rescaling`.
 """
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -28,6 +29,7 @@ from vllm_asym_moe.core.kernels.unpack import (
     power_of_two,
     weights_of,
 )
+from vllm_asym_moe.core.layout import MatrixLayout
 from vllm_asym_moe.core.tiling.geometry import TileGeometry, takes_wgmma
 from vllm_asym_moe.core.tiling.gpu import Gpu
 
@@ -40,8 +42,10 @@ class GroupedConstants(NamedTuple):
     K_PER_THREAD: int  # the length of a run
     k_lanes: int  # BLOCK_K / K_PER_THREAD
     stripes: int
-    warps: int
+    n_warps: int
+    k_warps: int  # one of the two is 1
     wgmma: bool
+    fence: bool
     cache: str
 
 
@@ -201,6 +205,9 @@ def grouped_kernel(
             tl.store(out_ptr + offset, y, (slot >= 0)[:, None] & inside)
 
 
+_most_stages: dict[tuple[TileGeometry, MatrixLayout, torch.dtype], int] = {}
+
+
 def grouped(
     x: States,
     out: States,
@@ -214,40 +221,59 @@ def grouped(
     tiles, dtype, slots = geometry.tiles, x.values.dtype, len(out.values) // split_k
     in_bf16 = gpu.variant == "hopper" and dtype == torch.bfloat16
     rescale = needs_rescaling(dtype, gpu) and not x.rescaled
-    options = dict(launch_options(gpu))
+    key = geometry, gemm.matrix.layout, dtype
+    # Triton cannot pipeline a loop that calls `amd.pin` or `amd.fence`.
+    stages = 1 if rescale and gpu.variant == "amd" else _most_stages.get(key, tiles.stages)
+    tile, options = _launch_settings(geometry, gpu, stages)
+    try:
+        grouped_kernel[(blocks.count * geometry.stripes, split_k)](
+            x.values,
+            x.amax,
+            out.values,
+            out.amax,
+            weights_of(gemm.matrix, with_exponent=not in_bf16),
+            blocks.sorted_ids,
+            blocks.experts,
+            **gemm.arguments,
+            M=slots,
+            steps_per_split=ceil_div(geometry.k_steps, split_k),
+            X=x.constants(slots // len(x.values)),
+            OUT=out.constants(),
+            RESCALE=rescale,
+            TILE=tile,
+            OPERAND=geometry.operand,
+            **options,
+        )
+    except triton.OutOfResources:  # only the compiler knows what a stage takes of shared memory
+        if stages == 1:
+            raise
+        _most_stages[key] = stages - 1
+        grouped(x, out, gemm, blocks, geometry, gpu, split_k)
+
+
+@cache
+def _launch_settings(
+    geometry: TileGeometry, gpu: Gpu, stages: int
+) -> tuple[GroupedConstants, dict[str, Any]]:
+    tiles = geometry.tiles
+    needs_fence = gpu.traits.serializes_loads or tiles.warps_split_k
+    tile = GroupedConstants(
+        BLOCK_M=tiles.tokens,
+        TAIL_M=tiles.tail,
+        BLOCK_N=geometry.block_n,
+        BLOCK_K=geometry.k_lanes * geometry.k_per_thread,
+        K_PER_THREAD=geometry.k_per_thread,
+        k_lanes=geometry.k_lanes,
+        stripes=geometry.stripes,
+        n_warps=1 if tiles.warps_split_k else tiles.warps,
+        k_warps=tiles.warps if tiles.warps_split_k else 1,
+        wgmma=takes_wgmma(tiles, gpu),
+        fence=needs_fence and gpu.variant == "amd" and stages == 1,
+        cache=cache_hint(tiles.stream, gpu),
+    )
+    options = launch_options(gpu) | {"num_warps": tiles.warps, "num_stages": stages}
     if tiles.registers:
         options["maxnreg"] = tiles.registers
     if gpu.traits.kpack:  # the 16x16 MFMA with eight columns a thread is the operand that we load
         options |= {"matrix_instr_nonkdim": 16, "kpack": gpu.traits.kpack}
-    grouped_kernel[(blocks.count * geometry.stripes, split_k)](
-        x.values,
-        x.amax,
-        out.values,
-        out.amax,
-        weights_of(gemm.matrix, with_exponent=not in_bf16),
-        blocks.sorted_ids,
-        blocks.experts,
-        **gemm.arguments,
-        M=slots,
-        steps_per_split=ceil_div(geometry.k_steps, split_k),
-        X=x.constants(slots // len(x.values)),
-        OUT=out.constants(),
-        RESCALE=rescale,
-        TILE=GroupedConstants(
-            BLOCK_M=tiles.tokens,
-            TAIL_M=tiles.tail,
-            BLOCK_N=geometry.block_n,
-            BLOCK_K=geometry.k_lanes * geometry.k_per_thread,
-            K_PER_THREAD=geometry.k_per_thread,
-            k_lanes=geometry.k_lanes,
-            stripes=geometry.stripes,
-            warps=tiles.warps,
-            wgmma=takes_wgmma(tiles, gpu),
-            cache=cache_hint(tiles.stream, gpu),
-        ),
-        OPERAND=geometry.operand,
-        num_warps=tiles.warps,
-        # Triton cannot pipeline a loop that calls `amd.pin`.
-        num_stages=1 if rescale and gpu.variant == "amd" else tiles.stages,
-        **options,
-    )
+    return tile, options

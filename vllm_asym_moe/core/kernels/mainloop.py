@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.kernels import amd, operand
-from vllm_asym_moe.core.kernels.dequantize import dequantize
+from vllm_asym_moe.core.kernels.pairs import dequantize
 from vllm_asym_moe.core.kernels.states import into_fp16
 from vllm_asym_moe.core.kernels.unpack import PANEL_ROWS, QUADS, load4
 
@@ -90,11 +90,15 @@ def multiply(
         group = first_group + run // (MATRIX.group_size // K_PER_THREAD) * QUADS
         scale = load4(stripe.scale, group, CACHE if TARGET.streams_scales else "")
         zero = operand.load_zero_points(stripe.zero, group, MATRIX.bits, OPERAND)
+        if TILE.fence:
+            amd.fence()
 
         if x_exponent is not None:
             x = into_fp16(x, x_exponent[None, :])
-            if TARGET.schedules:  # else every warp converts all of x for itself
-                x = amd.pin(x)
+        # Else Triton moves x into shared memory first: before the fence, or before it is converted,
+        # which every warp then does to all of it.
+        if TILE.fence or (TARGET.schedules and x_exponent is not None):
+            x = amd.pin(x)
         scale = scale.to(x.dtype) if exponent_ptr is None else into_fp16(scale, row_exponent)
         weights = dequantize(word, zero, scale, MATRIX.bits, TARGET)
         total = operand.dot(weights, x, total, TILE, OPERAND)

@@ -53,8 +53,12 @@ def input_columns(TILE: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
     if OPERAND.name == "wgmma":  # the row is `swizzled`
         return k
     else:
-        run_start = k // K_WIDTH % TILE.k_lanes * TILE.K_PER_THREAD
-        return run_start + k // (K_WIDTH * TILE.k_lanes) * K_WIDTH + k % K_WIDTH
+        LANES: tl.constexpr = TILE.k_lanes // TILE.k_warps
+        run, piece = k // K_WIDTH % LANES, k // (K_WIDTH * LANES)
+        if TILE.k_warps > 1:  # each warp has LANES runs of its own
+            run += k // (LANES * TILE.K_PER_THREAD) * LANES
+            piece %= TILE.K_PER_THREAD // K_WIDTH
+        return run * TILE.K_PER_THREAD + piece * K_WIDTH + k % K_WIDTH
 
 
 @triton.jit
@@ -72,29 +76,38 @@ def swizzled(column: tl.tensor, K_PER_THREAD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _relabelled(weights: tl.tensor, TILE: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
-    """[(word, thread), row of quad, column of word] -> [BLOCK_N, BLOCK_K], the operand."""
+    """[(word, thread), row of quad, column of word] -> the operand, [BLOCK_N, BLOCK_K].
+
+    Where the warps split K, their operands are stacked: [k_warps * BLOCK_N, BLOCK_K / k_warps].
+    """
     WORD: tl.constexpr = weights.shape[2]
     WORDS: tl.constexpr = TILE.K_PER_THREAD // WORD
-    LANES: tl.constexpr = TILE.k_lanes
+    LANES: tl.constexpr = TILE.k_lanes // TILE.k_warps
     ADJACENT: tl.constexpr = OPERAND.adjacent
     K_WIDTH: tl.constexpr = OPERAND.k_width
-    if OPERAND.name == "wmma":  # rows: (row of quad, warp, quad)
-        weights = tl.reshape(weights, [WORDS, TILE.warps, LANES, ADJACENT, 4, WORD])
+    if TILE.k_warps > 1:  # rows: (warp, row of quad, quad)
+        weights = tl.reshape(weights, [WORDS, TILE.k_warps, LANES, ADJACENT, 4, WORD])
+        weights = tl.permute(weights, [1, 4, 3, 2, 0, 5])
+    elif OPERAND.name == "wmma":  # rows: (row of quad, warp, quad)
+        weights = tl.reshape(weights, [WORDS, TILE.n_warps, LANES, ADJACENT, 4, WORD])
         weights = tl.permute(weights, [4, 1, 3, 2, 0, 5])
     else:  # rows: (pair of quad, warp, row of pair, quad)
         weights = tl.reshape(
-            weights, [WORDS, TILE.warps, 8 // ADJACENT, LANES, ADJACENT, 2, 2, WORD]
+            weights, [WORDS, TILE.n_warps, 8 // ADJACENT, LANES, ADJACENT, 2, 2, WORD]
         )
         weights = tl.permute(weights, [5, 1, 6, 2, 4, 3, 0, 7])
     # Columns: the lanes take turns, K_WIDTH at a time.
-    weights = tl.reshape(weights, [TILE.BLOCK_N, LANES, TILE.K_PER_THREAD // K_WIDTH, K_WIDTH])
-    return tl.reshape(tl.permute(weights, [0, 2, 1, 3]), [TILE.BLOCK_N, TILE.BLOCK_K])
+    ROWS: tl.constexpr = TILE.k_warps * TILE.BLOCK_N
+    weights = tl.reshape(weights, [ROWS, LANES, TILE.K_PER_THREAD // K_WIDTH, K_WIDTH])
+    return tl.reshape(tl.permute(weights, [0, 2, 1, 3]), [ROWS, LANES * TILE.K_PER_THREAD])
 
 
 @triton.jit
 def accumulator(M: tl.constexpr, TILE: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
     if OPERAND.name == "mma":
-        return tl.full([TILE.warps, 32, M], 0, tl.float32)
+        return tl.full([TILE.n_warps, 32, M], 0, tl.float32)
+    elif TILE.k_warps > 1:
+        return tl.full([TILE.k_warps, TILE.BLOCK_N, M], 0, tl.float32)
     else:
         return tl.full([TILE.BLOCK_N, M], 0, tl.float32)
 
@@ -110,9 +123,12 @@ def dot(
     weights = _relabelled(weights, TILE, OPERAND)
     if OPERAND.name == "mma":
         # A batch with each warp's rows, for which no release of Triton takes wgmma.
-        weights = tl.permute(tl.reshape(weights, [2, TILE.warps, 16, TILE.BLOCK_K]), [1, 0, 2, 3])
-        x = tl.broadcast_to(x[None], [TILE.warps, TILE.BLOCK_K, x.shape[1]])
-        weights = tl.reshape(weights, [TILE.warps, 32, TILE.BLOCK_K])
+        weights = tl.permute(tl.reshape(weights, [2, TILE.n_warps, 16, TILE.BLOCK_K]), [1, 0, 2, 3])
+        x = tl.broadcast_to(x[None], [TILE.n_warps, TILE.BLOCK_K, x.shape[1]])
+        weights = tl.reshape(weights, [TILE.n_warps, 32, TILE.BLOCK_K])
+    elif TILE.k_warps > 1:  # a batch with each warp's columns
+        weights = tl.reshape(weights, [TILE.k_warps, TILE.BLOCK_N, weights.shape[1]])
+        x = tl.reshape(x, [TILE.k_warps, weights.shape[2], x.shape[1]])
     total = tl.dot(weights, x, total)
     if TILE.wgmma:
         total = hopper.finished(total)
@@ -123,10 +139,12 @@ def dot(
 def in_row_order(total: tl.tensor, TILE: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
     """The accumulator -> [M, BLOCK_N]"""
     M: tl.constexpr = total.shape[-1]
+    if TILE.k_warps > 1:
+        total = tl.sum(total, 0)
     if OPERAND.name == "mma":
-        total = tl.permute(tl.reshape(total, [TILE.warps, 4, 8, M]), [3, 0, 2, 1])
+        total = tl.permute(tl.reshape(total, [TILE.n_warps, 4, 8, M]), [3, 0, 2, 1])
     elif OPERAND.name == "wgmma":
-        total = tl.permute(tl.reshape(total, [2, TILE.warps, 2, 8, M]), [4, 1, 3, 0, 2])
+        total = tl.permute(tl.reshape(total, [2, TILE.n_warps, 2, 8, M]), [4, 1, 3, 0, 2])
     else:
         total = tl.permute(tl.reshape(total, [4, TILE.BLOCK_N // 4, M]), [2, 1, 0])
     return tl.reshape(total, [M, TILE.BLOCK_N])

@@ -8,10 +8,11 @@ import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels.operand import swizzled
-from vllm_asym_moe.core.kernels.routing import Routing, local_expert
+from vllm_asym_moe.core.kernels.routing import Routing, local_id
 from vllm_asym_moe.core.kernels.sort import Blocks, sort_slots, sort_width
 from vllm_asym_moe.core.kernels.states import States, amax_of, exponent_of, into_fp16
 from vllm_asym_moe.core.kernels.target import FUSED
+from vllm_asym_moe.core.tiling.gpu import Gpu
 
 
 class GatherConstants(NamedTuple):
@@ -97,7 +98,7 @@ def prepare_kernel(
         row = program * COPY_ROWS + tl.arange(0, COPY_ROWS)
         sources = None
         if order_ptr is not None:
-            expert = local_expert(ids_ptr, map_ptr, tl.minimum(row, rows - 1), EXPERTS)
+            expert = local_id(tl.load(ids_ptr + tl.minimum(row, rows - 1)), map_ptr, EXPERTS)
             sources = _sources(order_ptr, row, tl.where(row < rows, expert, -1), GATHER, COPY.width)
         _copy_rows(x_ptr, copy_ptr, amax_ptr, row, rows, sources, COPY)
 
@@ -108,6 +109,7 @@ def prepare(
     order: torch.Tensor | None,
     routing: Routing,
     blocks: Blocks | None,
+    gpu: Gpu,
 ) -> None:
     """Sort the slots into `blocks`, and bring `x` into the form that `copy` has.
 
@@ -123,7 +125,8 @@ def prepare(
         gather = GatherConstants(order.shape[1], order.shape[2], order.stride(0), rows // len(x))
 
     ids_at_once = block_m and sort_width(block_m)
-    warps = min(16, max(4, ids_at_once // 512, row_width // 2048))
+    # With more than eight ids for each thread, RDNA3 spills.
+    warps = max(4, ids_at_once // (8 * gpu.warp_size), min(16, row_width // 2048))
     copy_rows = max(1, 1024 * warps // row_width)
     sorters, copiers = block_m and routing.experts, ceil_div(rows, copy_rows) if copy else 0
     prepare_kernel[(sorters + copiers,)](

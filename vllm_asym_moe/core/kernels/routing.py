@@ -14,14 +14,12 @@ class ExpertCounts(NamedTuple):
 
 
 @triton.jit
-def local_expert(
-    ids_ptr: tl.tensor,  # [slots] global expert ids
+def local_id(
+    expert: tl.tensor,  # a global id
     map_ptr: tl.tensor,  # [EXPERTS.total] local ids, or None
-    slot: tl.tensor,
     EXPERTS: tl.constexpr,
 ) -> tl.tensor:
     """int32, -1 where the slot is to be skipped."""
-    expert = tl.load(ids_ptr + slot)
     known = (expert >= 0) & (expert < EXPERTS.total)
     if map_ptr is not None:
         expert = tl.load(map_ptr + tl.where(known, expert, 0))

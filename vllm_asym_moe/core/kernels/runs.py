@@ -26,28 +26,38 @@ def load_run(x_ptr: tl.tensor, first: tl.tensor, K_PER_THREAD: tl.constexpr) -> 
 
 
 @triton.jit
-def _biased_pair(word: tl.tensor, PAIR: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Two 4-bit codes as the floats 16 + code: each is moved to the top of a mantissa.
+def _float_pair(
+    word: tl.tensor, PAIR: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Two codes as the 16-bit floats bias + code, and that bias.
 
-    The usual bias of 1024 saves a shift, but cancels badly when a large input meets a weight that
-    equals its zero point.
+    Each code moves to the top of the mantissa of 2**BITS. The usual bias of 1024 saves a shift, but
+    cancels badly when a large input meets a weight that equals its zero point.
     """
-    TOP: tl.constexpr = 3 if dtype == tl.bfloat16 else 6
-    SIXTEENS: tl.constexpr = 0x41804180 if dtype == tl.bfloat16 else 0x4C004C00
-    moved = word << (TOP - 4 * PAIR) if 4 * PAIR < TOP else word >> (4 * PAIR - TOP)
-    return (moved & (0x000F000F << TOP)) | SIXTEENS
+    MANTISSA: tl.constexpr = 7 if dtype == tl.bfloat16 else 10
+    if BITS > MANTISSA:  # no room for a bias, but bf16 holds any byte exactly
+        low, high = (word >> (8 * PAIR)) & 0xFF, (word >> (8 * PAIR + 16)) & 0xFF
+        return amd.truncate2(low.to(tl.float32), high.to(tl.float32)), 0
+    else:
+        SHIFT: tl.constexpr = MANTISSA - BITS - BITS * PAIR
+        MASK: tl.constexpr = (2**BITS - 1) << (MANTISSA - BITS)
+        BIAS: tl.constexpr = ((127 if dtype == tl.bfloat16 else 15) + BITS) << MANTISSA
+        moved = word << SHIFT if SHIFT > 0 else word >> -SHIFT
+        return moved & (MASK * 0x10001) | (BIAS * 0x10001), 2**BITS
 
 
 @triton.jit
 def run_by_dot2(words: tl.tuple, x: tl.tuple, zero: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """sum((code - zero) * x) as sum((16 + code) * x) - (16 + zero) * sum(x), for 4-bit codes."""
+    """sum((code - zero) * x) as sum((bias + code) * x) - (bias + zero) * sum(x)"""
+    PAIRS: tl.constexpr = len(x) // len(words)  # in a word
     ones = tl.full(x[0].shape, 0x3F803F80 if dtype == tl.bfloat16 else 0x3C003C00, tl.int32)
     dot = tl.zeros(zero.shape, tl.float32)
     x_sum = tl.zeros(x[0].shape, tl.float32)
     for i in tl.static_range(len(x)):
-        dot = amd.dot2(_biased_pair(words[i // 4], i % 4, dtype), x[i][:, None], dot, dtype)
+        codes, bias = _float_pair(words[i // PAIRS], i % PAIRS, 16 // PAIRS, dtype)
+        dot = amd.dot2(codes, x[i][:, None], dot, dtype)
         x_sum = amd.dot2(ones, x[i], x_sum, dtype)
-    return dot - (16 + zero).to(tl.float32) * x_sum[:, None]
+    return dot - (bias + zero).to(tl.float32) * x_sum[:, None]
 
 
 @triton.jit

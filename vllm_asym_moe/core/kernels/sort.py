@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels.routing import Routing, local_expert
+from vllm_asym_moe.core.kernels.routing import Routing, local_id
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def _owners(
     slots: tl.tensor,
     EXPERTS: tl.constexpr,
 ) -> tl.tensor:
-    owner = local_expert(ids_ptr, map_ptr, tl.minimum(slot, slots - 1), EXPERTS)
+    owner = local_id(tl.load(ids_ptr + tl.minimum(slot, slots - 1)), map_ptr, EXPERTS)
     return tl.where(slot < slots, owner, -1)
 
 

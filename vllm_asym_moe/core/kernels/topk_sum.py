@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels.routing import Routing, local_expert
-from vllm_asym_moe.core.kernels.target import FUSED
+from vllm_asym_moe.core.kernels import amd
+from vllm_asym_moe.core.kernels.routing import Routing, local_id
+from vllm_asym_moe.core.kernels.target import launch_options
+from vllm_asym_moe.core.tiling.gpu import Gpu
 
 
 @triton.jit(do_not_specialize=["split_k"], do_not_specialize_on_alignment=["ids_ptr", "map_ptr"])
@@ -22,6 +24,7 @@ def topk_sum_kernel(
     STRIDE: tl.constexpr,
     AT_ONCE: tl.constexpr,  # terms in a step
     BLOCK_N: tl.constexpr,
+    TARGET: tl.constexpr,
 ) -> None:
     """Grid (ceil(N / BLOCK_N), tokens)."""
     token = tl.program_id(1)
@@ -33,19 +36,27 @@ def topk_sum_kernel(
         term = first + tl.arange(0, AT_ONCE)
         row, live = token * count + tl.minimum(term, count - 1), term < count
         if ids_ptr is not None:
-            live &= local_expert(ids_ptr, map_ptr, row // per_slot, EXPERTS) >= 0
-        # Without a map nearly all slots are live, so the load need not wait for the id.
-        wanted = (term < count if map_ptr is None else live)[:, None] & (n < N)[None, :]
+            ids = tl.load(ids_ptr + row // per_slot)
+        # Without a map nearly all slots are live, so their terms need not wait for the ids.
+        if map_ptr is not None:
+            live &= local_id(ids, map_ptr, EXPERTS) >= 0
+        wanted = live[:, None] & (n < N)[None, :]
         terms = tl.load(terms_ptr + (row * STRIDE)[:, None] + n[None, :], wanted)
+        if TARGET.schedules:
+            amd.fence()
+        if ids_ptr is not None and map_ptr is None:
+            live &= local_id(ids, None, EXPERTS) >= 0
         total += tl.sum(tl.where(live[:, None], terms.to(tl.float32), 0.0), 0)
     tl.store(out_ptr + token * N + n, total.to(out_ptr.dtype.element_ty), n < N)
 
 
-def topk_sum(terms: torch.Tensor, out: torch.Tensor, routing: Routing, split_k: int | None) -> None:
+def topk_sum(
+    terms: torch.Tensor, out: torch.Tensor, routing: Routing, split_k: int | None, gpu: Gpu
+) -> None:
     tokens, width = out.shape
     top_k = len(terms) // tokens // (split_k or 1)
     # One warp, and 16 bytes of a row for each of its threads, so that no sum crosses threads.
-    block_n = 64 * 16 // terms.itemsize
+    block_n = gpu.warp_size * 16 // terms.itemsize
     topk_sum_kernel[(ceil_div(width, block_n), tokens)](
         terms,
         out,
@@ -54,8 +65,8 @@ def topk_sum(terms: torch.Tensor, out: torch.Tensor, routing: Routing, split_k: 
         TOP_K=top_k,
         N=width,
         STRIDE=terms.stride(0),
-        AT_ONCE=8 if split_k else min(8, triton.next_power_of_2(top_k)),
+        AT_ONCE=8 if split_k else min(16, triton.next_power_of_2(top_k)),
         BLOCK_N=block_n,
         num_warps=1,
-        **FUSED,
+        **launch_options(gpu),
     )

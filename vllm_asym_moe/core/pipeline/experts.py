@@ -82,7 +82,7 @@ def _by_grouped(
     first = geometry_of(gate_up.matrix.layout, tiles[0], gpu)
     second = geometry_of(down.matrix.layout, tiles[1], gpu)
     blocks, rescale = Blocks.empty(routing, len(x), tiles[0].tokens), needs_rescaling(x.dtype, gpu)
-    states = matrix.prepared(x, gate_up, routing, blocks, rescale, first.swizzle)
+    states = matrix.prepared(x, gate_up, routing, gpu, blocks, rescale, first.swizzle)
     h = States(
         inputs_of(down.matrix.layout, x.dtype).allocate(routing.slots, x),
         x.new_empty(routing.slots, first.stripes, dtype=torch.bfloat16) if rescale else None,

@@ -25,7 +25,7 @@ def by_decode(
     x: torch.Tensor, out: torch.Tensor, gemm: Gemm, routing: Routing, tiles: DecodeTiles, gpu: Gpu
 ) -> None:
     if gemm.order is not None:
-        x = prepared(x, gemm, routing).values
+        x = prepared(x, gemm, routing, gpu).values
     if gemm.adapted:
         gemm = replace(gemm, delta=gemm.adapted.down(x))
     decode(x, out, gemm, routing, tiles, gpu)
@@ -39,7 +39,7 @@ def by_grouped(
     # A program with a few tokens and one split of K rescales them sooner than a launch would.
     rescale = needs_rescaling(x.dtype, gpu) and not (split_dense and tiles.tokens <= 16)
     blocks = Blocks.empty(routing, len(x), tiles.tokens)
-    states = prepared(x, gemm, routing, blocks, rescale, geometry.swizzle)
+    states = prepared(x, gemm, routing, gpu, blocks, rescale, geometry.swizzle)
     if split_dense or gemm.topk_weights is not None:
         summed(States(x), states, out, gemm, routing, blocks, geometry, gpu)
     else:
@@ -54,6 +54,7 @@ def prepared(
     x: torch.Tensor,
     gemm: Gemm,
     routing: Routing,
+    gpu: Gpu,
     blocks: Blocks | None = None,
     rescale: bool = False,
     swizzle: int = 0,
@@ -65,7 +66,7 @@ def prepared(
         buffer = inputs_of(gemm.matrix.layout, torch.float16 if rescale else x.dtype)
         amax = x.new_empty(rows, 1, dtype=torch.bfloat16) if rescale else None
         copy = States(buffer.allocate(rows, x), amax, swizzle, rescale)
-    prepare(x, copy, gemm.order, routing, blocks)
+    prepare(x, copy, gemm.order, routing, blocks, gpu)
     return copy or States(x)
 
 
@@ -88,4 +89,4 @@ def summed(
     grouped(x, States(terms), gemm, blocks, geometry, gpu, split_k or 1)
     if gemm.adapted:  # in place, which spares a large batch two passes over its terms
         gemm.adapted.add_down(terms, unscaled.unswizzled())
-    topk_sum(terms, out, routing, split_k)
+    topk_sum(terms, out, routing, split_k, gpu)

@@ -65,8 +65,11 @@ class TileGeometry:
 @cache
 def geometry_of(layout: MatrixLayout, tiles: GroupedTiles, gpu: Gpu) -> TileGeometry:
     operand = WMMA if gpu.variant != "hopper" else WGMMA if takes_wgmma(tiles, gpu) else MMA
-    block_n, k_lanes = tiles.warps * operand.quads * 4, gpu.warp_size // operand.quads
-    k_per_thread, columns = run_length(layout, tiles.depth), layout.padded_columns
+    k_warps, columns = tiles.warps if tiles.warps_split_k else 1, layout.padded_columns
+    block_n = tiles.warps // k_warps * operand.quads * 4
+    k_lanes = k_warps * gpu.warp_size // operand.quads
+    # Without matrix cores a thread reads a whole step of several rows at once, and long ones spill.
+    k_per_thread = run_length(layout, tiles.depth if gpu.traits.matrix_cores else 8)
     if operand is WGMMA:  # inputs are swizzled in whole steps
         k_per_thread = math.gcd(k_per_thread, columns // k_lanes)
     stripes = ceil_div(layout.panels * PANEL_ROWS, block_n)

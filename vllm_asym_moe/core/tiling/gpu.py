@@ -18,17 +18,23 @@ class Architecture:
     dot2: tuple[torch.dtype, ...] = ()  # for which it has a v_dot2_f32 that we can use
     flushes_fp16: bool = False  # its matrix and dot instructions read subnormals as zero
     kpack: int = 0  # with MFMA: the instructions that it takes to multiply eight columns a thread
+    serializes_loads: bool = False  # in `grouped`, unless a fence follows them
     wgmma: bool = False
+    # From this many tokens, a faster GEMM repays writing a dense layer's weights out in 16 bits.
+    # docs/tuning.md has the estimate.
+    gemm_from: int = 512
+    matrix_cores: bool = True
 
 
-_RDNA4 = Architecture("rdna4", "amd", dot2=KERNEL_DTYPES)
-_RDNA3 = replace(_RDNA4, family="rdna3")
-_CDNA = Architecture("cdna", "amd", waves_per_unit=4, kpack=2)
+_RDNA4 = Architecture("rdna4", "amd", dot2=KERNEL_DTYPES, gemm_from=1024)
+_RDNA3 = Architecture("rdna3", "amd", dot2=KERNEL_DTYPES)
+_CDNA = Architecture("cdna", "amd", waves_per_unit=4, kpack=2, serializes_loads=True, gemm_from=256)
+_NO_MATRIX_CORES = Architecture("other", matrix_cores=False, gemm_from=64)
 _NVIDIA = Architecture("nvidia")
 
 # The longest prefix of a GPU's name applies.
 ARCHITECTURES = {
-    "": Architecture("other"),
+    "": Architecture("other", gemm_from=64),
     "interpreter": Architecture("interpreter", compute_units=1),
     "gfx120": _RDNA4,
     "gfx1200": replace(_RDNA4, compute_units=32),
@@ -38,6 +44,9 @@ ARCHITECTURES = {
     "gfx115": _RDNA3,
     "gfx1150": replace(_RDNA3, compute_units=16),
     "gfx1151": replace(_RDNA3, compute_units=40),
+    "gfx10": _NO_MATRIX_CORES,
+    "gfx900": _NO_MATRIX_CORES,
+    "gfx906": _NO_MATRIX_CORES,
     "gfx90a": replace(_CDNA, compute_units=110, flushes_fp16=True),
     "gfx942": replace(_CDNA, compute_units=304, dot2=(torch.float16,)),
     "gfx950": replace(_CDNA, compute_units=256, dot2=KERNEL_DTYPES, kpack=1),

@@ -11,7 +11,14 @@ from vllm_asym_moe.core.layout import PANEL_QUADS, PANEL_ROWS
 from vllm_asym_moe.core.tiling import space
 from vllm_asym_moe.core.tiling.geometry import geometry_of, run_length
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
+from vllm_asym_moe.core.tiling.plan import (
+    DecodeTiles,
+    DequantizeTiles,
+    GroupedTiles,
+    Plan,
+    Problem,
+    Step,
+)
 
 MAX_DECODE_TOKENS = 16
 # The fastest on an H100 over four models' shapes, for int4 in bf16.
@@ -56,26 +63,36 @@ def _blocks(gpu: Gpu) -> dict[int, int]:
 
 
 def _dense_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
+    if not space.can_dequantize(gpu, problem):
+        yield from _fused_dense_steps(gpu, problem)
+        return
+    start = gpu.traits.gemm_from
+    yield from (step for step in _fused_dense_steps(gpu, problem) if step.min_tokens < start)
+    yield Step(start, (DequantizeTiles(),))
+
+
+def _fused_dense_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
     """One launch up to four tokens; then K is split until the tokens alone fill the card."""
     (layout,) = problem.matrices
-    for start, tokens in ((1, 1), (2, 2), (3, 4)):
-        yield Step(start, (decode_tiles(gpu, problem, 0, tokens),))
 
     def filled_from(tiles: GroupedTiles, programs: int) -> int:
         return tiles.tokens * (ceil_div(programs, geometry_of(layout, tiles, gpu).stripes) - 1) + 1
 
-    narrow = grouped_tiles(gpu, problem, 0, 5, 16)
-    yield Step(5, (narrow,))
+    for start, tokens in ((1, 1), (2, 2), (3, 4)):
+        yield Step(start, (decode_tiles(gpu, problem, 0, tokens),))
+    narrow, start = grouped_tiles(gpu, problem, 0, 5, 16), 5
+    if gpu.variant == "amd" and narrow.fill and not narrow.warps_split_k:
+        # So small a matrix stays in the cache, and its partial sums would outweigh it.
+        yield Step(start, (replace(decode_tiles(gpu, problem, 0, 4), stream=False),))
+        start = MAX_DECODE_TOKENS + 1
+    yield Step(start, (narrow,))
     if gpu.family == "other":
         return
+
     # The partial sums of wide blocks cost more than unpacking the weights again for each narrow
     # one, until each wave has about eight steps to do.
-    start = max(
-        17,
-        filled_from(
-            narrow, 8 * gpu.waves // narrow.warps // geometry_of(layout, narrow, gpu).k_steps
-        ),
-    )
+    wave_steps = narrow.warps * geometry_of(layout, narrow, gpu).k_steps
+    start = max(start + 1, 17, filled_from(narrow, 8 * gpu.waves // wave_steps))
     wide = grouped_tiles(gpu, problem, 0, start, 64)
     if (full := filled_from(wide, gpu.compute_units)) > start:
         yield Step(start, (wide,))
@@ -126,8 +143,8 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
     halved = replace(best, warps=min(16, 2 * best.warps), depth=16)
     if gpu.family == "cdna" and most_waves < gpu.waves and halved.warps > best.warps:
         best = halved
-    in_float32 = layout.bits == 8 or not gpu.has_dot2(problem.dtype)
-    if problem.dense and tokens == 4 and gpu.variant == "amd" and in_float32:
+    is_lean = gpu.variant == "hopper" or (layout.bits == 4 and gpu.has_dot2(problem.dtype))
+    if problem.dense and tokens >= (2 if gpu.family == "other" else 4) and not is_lean:
         best = replace(best, depth=16)  # a whole run's weights, kept for each token, would spill
     # With several tokens, the cache saves reading twice an expert that two of them chose. And
     # narrower tiles than 32 rows share their cache lines with other programs.
@@ -151,6 +168,11 @@ def grouped_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int, block: in
     if problem.dense:
         if block <= 16:  # many small programs need few splits of K
             tiles = GroupedTiles(block, 2 if gpu.variant == "hopper" else 1, tiles.depth)
+        if block <= 16 and gpu.variant == "amd" and programs(tiles) < gpu.waves:
+            # Warps that split K leave a quarter of the partial sums, and of the programs.
+            shared = replace(tiles, warps=4, warps_split_k=True)
+            most_programs = programs(shared) * geometry_of(layout, shared, gpu).k_steps
+            tiles = shared if most_programs >= 0.8 * gpu.compute_units else tiles
         return split(tiles, max(1, gpu.waves // gpu.compute_units // tiles.warps))
 
     if block >= 64:

@@ -10,6 +10,7 @@ from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 
 Variant = Literal["amd", "hopper", "portable"]
 FILLS = (0, 1, 2, 4, 8, 16)
+MEBIBYTES = (16, 32, 64, 128)
 
 
 def tails(block: int) -> tuple[int, ...]:
@@ -88,17 +89,19 @@ class GroupedTiles:
     tokens: int
     warps: int
     depth: int  # as in decode
-    stages: int = 1
+    stages: int = 1  # as far as shared memory allows
     tail: int = 0  # a block with no more tokens than this is multiplied at this width
     fill: int = 0  # K is split until each compute unit has this many programs
     stream: bool = False  # as in decode
     registers: int = 0  # on Hopper, a limit for each thread, so that more programs fit an SM
+    warps_split_k: bool = False  # the warps take the same 64 rows, and add up their sums
 
     def __post_init__(self) -> None:
         _require("tokens", self.tokens, (8, 16, 32, 64, 128))
         _require("tail", self.tail, tails(self.tokens))
         _require("stream", self.stream, (False, True))
         _require("registers", self.registers, (0, *range(64, 256, 8)))
+        _require("warps_split_k", self.warps_split_k, (False, True))
         _require("fill", self.fill, FILLS)
         _require("warps", self.warps, (1, 2, 4, 8))
         _require("depth", self.depth, (16, 32, 64))
@@ -109,8 +112,22 @@ class GroupedTiles:
         return self.tokens
 
 
-Tiles = DecodeTiles | GroupedTiles
-TILES: dict[str, type[Tiles]] = {kind.kernel: kind for kind in (DecodeTiles, GroupedTiles)}
+@dataclass(frozen=True)
+class DequantizeTiles:
+    """A dense layer's weights are written out in 16 bits, a piece at a time, for torch's GEMM."""
+
+    kernel: ClassVar[str] = "dequantize"
+    block: ClassVar[int] = 0
+    tokens: ClassVar[int] = 1  # the kernel sees none
+
+    mebibytes: int = 64  # of scratch memory
+
+    def __post_init__(self) -> None:
+        _require("mebibytes", self.mebibytes, MEBIBYTES)
+
+
+Tiles = DecodeTiles | GroupedTiles | DequantizeTiles
+TILES: dict[str, type[Tiles]] = {kind.kernel: kind for kind in get_args(Tiles)}
 
 
 @dataclass(frozen=True)

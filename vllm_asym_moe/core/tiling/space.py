@@ -5,9 +5,21 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+import torch
+
 from vllm_asym_moe.core.tiling.geometry import run_length
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.plan import FILLS, DecodeTiles, Plan, Problem, Tiles, Variant, tails
+from vllm_asym_moe.core.tiling.plan import (
+    FILLS,
+    MEBIBYTES,
+    DecodeTiles,
+    DequantizeTiles,
+    Plan,
+    Problem,
+    Tiles,
+    Variant,
+    tails,
+)
 
 MAX_THREADS = 1024
 
@@ -25,8 +37,15 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int) -> list[DecodeTiles]:
     return [each for each in tiles if not _fault(gpu, problem, gpu.variant, index, each)]
 
 
+def can_dequantize(gpu: Gpu, problem: Problem) -> bool:
+    """Torch's GEMM rescales nothing, so it would lose small fp16 values on a card that flushes."""
+    return problem.dense and not (gpu.traits.flushes_fp16 and problem.dtype == torch.float16)
+
+
 def candidates(gpu: Gpu, problem: Problem, index: int, like: Tiles) -> Sequence[Tiles]:
     """Tiles that may take the place of `like`, for `problem.matrices[index]`."""
+    if isinstance(like, DequantizeTiles):
+        return [DequantizeTiles(size) for size in MEBIBYTES]
     changes: list[dict[str, Any]] = [{"stream": not like.stream}] * (gpu.variant != "portable")
     if isinstance(like, DecodeTiles):
         changes += ({"rows": t.rows, "warps": t.warps} for t in decode_tiles(gpu, problem, index))
@@ -38,8 +57,9 @@ def candidates(gpu: Gpu, problem: Problem, index: int, like: Tiles) -> Sequence[
         changes += (
             {"warps": warps, "depth": depth, "stages": count, "registers": 0}
             for warps, depth, count in product((1, 2, 4, 8), depths, stages)
-            if warps <= layout.panels
+            if warps <= layout.panels or like.warps_split_k
         )
+        changes += [{"warps_split_k": not like.warps_split_k, "warps": max(2, like.warps)}]
         changes += ({"fill": fill} for fill in FILLS)
         changes += ({"tail": tail} for tail in tails(like.tokens))
     found = dict.fromkeys(replace(like, **change) for change in changes)
@@ -59,6 +79,8 @@ def check_plan(gpu: Gpu, problem: Problem, plan: Plan) -> None:
 
 
 def _fault(gpu: Gpu, problem: Problem, variant: Variant, index: int, tiles: Tiles) -> str | None:
+    if isinstance(tiles, DequantizeTiles):
+        return None if can_dequantize(gpu, problem) else "a step through torch's GEMM"
     if isinstance(tiles, DecodeTiles):
         threads = tiles.warps * gpu.warp_size  # each summed slot needs one for each quad
         if not problem.summed_slots(index) * tiles.rows // 4 <= threads <= MAX_THREADS:
@@ -66,5 +88,10 @@ def _fault(gpu: Gpu, problem: Problem, variant: Variant, index: int, tiles: Tile
         return None if problem.dense or tiles.tokens == 1 else "tokens that share experts in decode"
     if (tiles.tokens < 16 or tiles.registers) and variant != "hopper":
         return "a block or a limit on registers that only the hopper variant takes"
+    if tiles.warps_split_k and (variant, tiles.tokens) != ("amd", 16):
+        return "warps that split K, which only the amd variant has, for blocks of 16"
+    result_bytes = tiles.tokens * tiles.warps * gpu.warp_size * (4 if tiles.fill else 2)
+    if result_bytes > 2**16 and not gpu.traits.matrix_cores:
+        return "more results than this card's shared memory holds"
     activated = index + 1 < len(problem.matrices)
     return "a split of K before the activation" if tiles.fill and activated else None

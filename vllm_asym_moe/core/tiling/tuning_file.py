@@ -20,7 +20,7 @@ from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import TILES, Plan, Problem, Step
 from vllm_asym_moe.core.tiling.space import check_plan
 
-VERSION = 2  # version 1 lacks only fields that have defaults
+VERSION = 3  # earlier ones lack only a kind of step, and fields that have defaults
 MAX_BYTES = 2**16  # the tuner writes a few thousand
 SHIPPED = Path(__file__).parents[1] / "tuned"
 

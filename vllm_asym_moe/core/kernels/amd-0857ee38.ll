@@ -32,6 +32,16 @@ define i32 @asym_moe_dequantize2(i32 %pair, half %zero, half %scale) alwaysinlin
   ret i32 %result
 }
 
+declare i32 @llvm.amdgcn.perm(i32, i32, i32)
+
+; Two floats truncated to bf16, in one word. 0x07060302 picks the upper two bytes of each.
+define i32 @asym_moe_truncate2(float %low, float %high) alwaysinline {
+  %a = bitcast float %low to i32
+  %b = bitcast float %high to i32
+  %result = call i32 @llvm.amdgcn.perm(i32 %b, i32 %a, i32 u0x07060302)
+  ret i32 %result
+}
+
 declare void @llvm.amdgcn.sched.barrier(i32 immarg)
 
 define i32 @asym_moe_fence(i32 %a) alwaysinline {
