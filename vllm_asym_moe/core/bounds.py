@@ -88,7 +88,7 @@ def moe_bounds(
     exact: torch.Tensor,
     rounding: Rounding,
 ) -> tuple[Bounded, Bounded]:
-    """For the layer's result `exact`, and for each slot's intermediate."""
+    """The bounds on the layer's result `exact`, and on each slot's intermediate."""
     layout, ids = experts.layout, reference.local_ids(topk_ids, expert_map).flatten()
     inputs, weights = x.repeat_interleave(topk_ids.shape[1], 0), topk_weights.view(-1, 1)
     h = exact.new_zeros(len(ids), layout.down.padded_columns)
@@ -162,6 +162,6 @@ def _gemm_noise(
 
 
 def _squares(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of each row over its largest value, and that value. Plain squares would leave float32."""
+    """The squares of each row over its largest value, and that value. Plain ones would overflow."""
     size = values.amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
     return (values / size).square(), size

@@ -14,7 +14,7 @@ from vllm_asym_moe.core.tiling.plan import Problem, Step, Tiles, Variant
 
 @dataclass
 class LaunchLog:
-    """For one problem's check. Logging's handlers flush each line."""
+    """The lines of one problem's check. Logging's handlers flush each line."""
 
     arch: str
     device: torch.device
@@ -54,6 +54,6 @@ class LaunchLog:
 
 
 def _changed_fields(tiles: Tiles) -> str:
-    """As a tuning file names them, without those at their defaults."""
+    """The fields that differ from their defaults, as a tuning file names them."""
     values = ((field, getattr(tiles, field.name)) for field in fields(tiles))
     return " ".join(f"{field.name}={value}" for field, value in values if value != field.default)

@@ -26,7 +26,7 @@ def unaliased(count: int, itemsize: int) -> int:
 
 
 class Strides(NamedTuple):
-    """In quads."""
+    """The distance between experts and between panels, in quads."""
 
     expert: int
     panel: int
@@ -55,7 +55,7 @@ class MatrixLayout:
 
     @property
     def words(self) -> int:
-        """In a row."""
+        """The int32 words of codes in a row."""
         return self.padded_columns * self.bits // 32
 
     @property
@@ -65,14 +65,14 @@ class MatrixLayout:
 
     @property
     def group_strides(self) -> Strides:
-        """Of scales and zero points alike, so whole groups are added, as float32 would need."""
+        """The strides of scales and zero points alike. Gaps are whole groups, sized for float32."""
         panel = unaliased(self.groups, 4 * PANEL_ROWS)
         expert = unaliased(self.panels * panel, 4 * PANEL_ROWS)
         return Strides(expert * PANEL_QUADS, panel * PANEL_QUADS)
 
     @property
     def used_bytes(self) -> int:
-        """Of one expert with 16-bit scales, without the gaps."""
+        """The bytes of one expert with 16-bit scales, without the gaps."""
         row_bits = 32 * self.words + (16 + self.bits) * self.groups + 8
         return self.panels * PANEL_ROWS * row_bits // 8
 

@@ -125,8 +125,8 @@ def prepare(
         gather = GatherConstants(order.shape[1], order.shape[2], order.stride(0), rows // len(x))
 
     ids_at_once = block_m and sort_width(block_m)
-    # With more than eight ids for each thread, RDNA3 spills.
-    warps = max(4, ids_at_once // (8 * gpu.warp_size), min(16, row_width // 2048))
+    sorting_warps = ids_at_once // (gpu.traits.ids_per_thread * gpu.warp_size)
+    warps = max(4, sorting_warps, min(16, row_width // 2048))
     copy_rows = max(1, 1024 * warps // row_width)
     sorters, copiers = block_m and routing.experts, ceil_div(rows, copy_rows) if copy else 0
     prepare_kernel[(sorters + copiers,)](

@@ -43,5 +43,5 @@ def launch_options(gpu: Gpu) -> dict[str, Any]:
 
 
 def cache_hint(stream: bool, gpu: Gpu) -> str:
-    """For `load4`."""
+    """The CACHE argument of `load4`."""
     return TARGETS[gpu.variant].streaming if stream else ""

@@ -55,8 +55,8 @@ def topk_sum(
 ) -> None:
     tokens, width = out.shape
     top_k = len(terms) // tokens // (split_k or 1)
-    # One warp, and 16 bytes of a row for each of its threads, so that no sum crosses threads.
-    block_n = gpu.warp_size * 16 // terms.itemsize
+    # One warp, so that no sum crosses threads. Each takes 16 bytes of a row, or 32 on NVIDIA.
+    block_n = (64 if gpu.family == "nvidia" else gpu.warp_size) * 16 // terms.itemsize
     topk_sum_kernel[(ceil_div(width, block_n), tokens)](
         terms,
         out,

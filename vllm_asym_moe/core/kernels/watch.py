@@ -41,7 +41,7 @@ def before_each_launch(
 
 
 def stored_intermediate(launches: list[dict[str, Any]]) -> torch.Tensor | None:
-    """Of one chunk's launches: what down was given, before any copy. None for a dense layer."""
+    """Down's input before any copy, found in one chunk's launches. None for a dense layer."""
     for index, first in enumerate(launches):
         if "weights" in first:
             for x in (later.get("x_ptr") for later in launches[index + 1 :]):

@@ -24,13 +24,14 @@ class Architecture:
     # docs/tuning.md has the estimate.
     gemm_from: int = 512
     matrix_cores: bool = True
+    ids_per_thread: int = 8  # in a step of the sort; with more, RDNA3 spills
 
 
 _RDNA4 = Architecture("rdna4", "amd", dot2=KERNEL_DTYPES, gemm_from=1024)
 _RDNA3 = Architecture("rdna3", "amd", dot2=KERNEL_DTYPES)
 _CDNA = Architecture("cdna", "amd", waves_per_unit=4, kpack=2, serializes_loads=True, gemm_from=256)
 _NO_MATRIX_CORES = Architecture("other", matrix_cores=False, gemm_from=64)
-_NVIDIA = Architecture("nvidia")
+_NVIDIA = Architecture("nvidia", ids_per_thread=16)
 
 # The longest prefix of a GPU's name applies.
 ARCHITECTURES = {

@@ -103,7 +103,7 @@ def _fused_dense_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
 
 
 def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeTiles:
-    """For `problem.matrices[index]`."""
+    """The decode kernel's tiles for `problem.matrices[index]`."""
     layout, summed = problem.matrices[index], problem.summed_slots(index)
     outputs = 1 if problem.dense else tokens * problem.top_k // summed
     runs = layout.padded_columns // run_length(layout, 32)
@@ -153,7 +153,7 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
 
 
 def grouped_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int, block: int) -> GroupedTiles:
-    """For `problem.matrices[index]`, at `tokens` in blocks of `block`."""
+    """The grouped kernel's tiles for `problem.matrices[index]`, at `tokens` in blocks of `block`."""
     layout = problem.matrices[index]
     slots = tokens * problem.top_k * problem.local_experts // problem.global_experts
     blocks = max(min(slots, problem.local_experts), ceil_div(slots, block), 1)
