@@ -27,6 +27,11 @@ class HostPunicaWrapper(PunicaWrapperCPU):
         self._triton.update_metadata(*args, **kwargs)
 
     def add_lora_logits(self, y, x, lora_a, lora_b, *args, **kwargs):
-        """vLLM 0.27's form fails on a prompt's logits, which outnumber the requests."""
+        """vLLM 0.27's form fails on a prompt's logits, which outnumber the requests.
+
+        It also gives a request without an adapter, whose index is -1, the last slot's.
+        """
         if lora_b.any():
-            super().add_lora_logits(y, x, lora_a, lora_b, *args, **kwargs)
+            delta = torch.zeros_like(y)
+            super().add_lora_logits(delta, x, lora_a, lora_b, *args, **kwargs)
+            y += delta * (self.sampler_indices[: len(y), None] >= 0)
