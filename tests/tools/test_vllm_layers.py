@@ -9,6 +9,8 @@ import torch
 
 from tests.plugin.checkpoints import Experts, Weight
 from tests.plugin.dense import dense_layer
+from tests.plugin.int8 import int8
+from tests.plugin.models import Model, save, under
 from tests.plugin.ranks import Rank
 from tests.tools.models import CONFIG, SYMMETRIC, model_config
 from vllm_asym_moe.core import selfcheck
@@ -134,6 +136,18 @@ def test_tune_saves_what_our_dense_layers_look_up(run, cache_folder, looked_up):
         dense_layer(INT8["quantization_config"], tensors, shape, by, size=2, dtype=torch.half)
     assert len(looked_up) == 2
     assert {path.stem for path in cache_folder.glob("*/E1of1*")} == set(looked_up)
+
+
+def test_tune_saves_what_rounded_layers_look_up(run, cache_folder, looked_up, tmp_path):
+    """With a head that vLLM pads, and one key-value head that both ranks hold."""
+    sizes = {"vocab_size": 200, "num_key_value_heads": 1, "num_experts_per_tok": 1}
+    experts = under("model.layers.0.mlp.experts", Experts().tensors())
+    save(tmp_path, experts, tie_word_embeddings=False, dtype="float16", **sizes)
+    assert run(f"{TUNE} --tp 2 --int8-dense".replace("model", str(tmp_path))).exit_code == 0
+    ranks = {"rank": 1, "size": 2, "parallel_config__tensor_parallel_size": 2}
+    Model(tmp_path, "asym_moe", dtype="float16", **ranks, **int8())
+    assert sum("int8" in key for key in looked_up) == 3
+    assert {path.stem for path in cache_folder.glob("*/*")} == set(looked_up)
 
 
 @pytest.mark.parametrize("platform", ["cuda"], indirect=True)

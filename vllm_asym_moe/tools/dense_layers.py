@@ -19,6 +19,8 @@ FUSED_QKV = ("qkv_proj", "wqkv", "Wqkv", "query_key_value", "W_pack")
 _SPLIT_BY_COLUMN = ("o_proj", "out_proj", "wo", "wo_b", "dense", *MLP_OUTPUTS)
 # The low-rank projections of latent attention and experts, which every rank holds whole.
 _REPLICATED = re.compile(r"shared_expert_gate|q_a_proj|kv_a_proj\w*|wq_a|wkv|fc[12]_latent_proj")
+# vLLM builds them without the quantization config, so the plugin is never asked about them.
+_UNASKED = re.compile(r"hyper_connection\.|\.compressor\.")
 _VOCABULARY_MULTIPLE = 64  # to which vLLM pads a head
 
 Split = Literal["rows", "columns", "none"]
@@ -89,7 +91,8 @@ def fused_with(checkpoint: Checkpoint, module: Module) -> tuple[str, list[Module
         for leaves in (each for each in spellings if module.leaf in each):
             names = (f"{parent}.{leaf}" for leaf in leaves)
             found = [checkpoint.dense[name] for name in names if name in checkpoint.dense]
-            if len(found) > 1 and len(found) >= len(best[1]):
+            # One may be absent, as where a layer uses k as v.
+            if len(found) > len(best[1]) and len(found) >= len(leaves) - 1:
                 best = f"{parent}.{fused}", found
     return best
 
@@ -100,6 +103,8 @@ def plain_layers(checkpoint: Checkpoint) -> dict[PlainLayer, list[Module]]:
     for name, module in checkpoint.dense.items():
         place = checkpoint.towers.place_of(name)
         if place.tower != LANGUAGE or module.is_embedding or is_host_table(name):
+            continue
+        if _UNASKED.search(name):
             continue
         fused, modules = fused_with(checkpoint, module)
         if not all(min(size_of(each)) for each in modules) or not _is_plain(checkpoint, modules):
@@ -143,7 +148,7 @@ def _fused_weight(leaf: str, modules: Sequence[Module], config: Mapping[str, Any
     if leaf in FUSED_QKV and (heads := head_counts(config)):
         if len(parts) == 1:
             parts = tuple(parts[0] * count // sum(heads) for count in heads)
-        return DenseWeight((*parts, parts[-1])[:3], columns, heads)  # some layers use k as v
+        return DenseWeight((*parts, parts[-1])[:3], columns, heads)
     if leaf == "in_proj":  # ranks share Mamba's groups as they do key-value heads
         groups, state = (
             declared_size(config, f"mamba_{what}") or 0 for what in ("groups", "state")
