@@ -107,4 +107,5 @@ def test_check_recommends_bench_beside_a_hip_kernel(checked, monkeypatch):
     text = checked("compressed-tensors", "gfx1100", symmetric=True)
     assert ", one of vLLM's HIP kernels\n" in text, text
     assert text.endswith("vllm-asym-moe bench 'my model'\n")
-    assert "--quantization" not in text
+    offered = [line for line in text.splitlines() if "--quantization" in line]
+    assert all("int8" in line for line in offered)  # which no kernel of vLLM's can give
