@@ -45,6 +45,7 @@ class Rounding:
 
     dtype: torch.dtype
     gpu: Gpu
+    by_torch: bool = False  # the GEMM is torch's, on weights that were written out in `dtype`
 
     @property
     def truncates(self) -> bool:
@@ -53,6 +54,8 @@ class Rounding:
     @property
     def of_weights(self) -> float:
         """Relative. A weight is rounded twice: its scale, and the product with that."""
+        if self.by_torch:  # only once, but a vendor's GEMM may round its partial sums too
+            return 2 * torch.finfo(self.dtype).eps
         gemm_dtype = self.dtype if self.gpu.variant == "hopper" else torch.float16
         return 2**0.5 * torch.finfo(gemm_dtype).eps / 2
 
@@ -85,7 +88,7 @@ def moe_bounds(
     exact: torch.Tensor,
     rounding: Rounding,
 ) -> tuple[Bounded, Bounded]:
-    """For the layer's result `exact`, and for each slot's intermediate."""
+    """The bounds on the layer's result `exact`, and on each slot's intermediate."""
     layout, ids = experts.layout, reference.local_ids(topk_ids, expert_map).flatten()
     inputs, weights = x.repeat_interleave(topk_ids.shape[1], 0), topk_weights.view(-1, 1)
     h = exact.new_zeros(len(ids), layout.down.padded_columns)
@@ -159,6 +162,6 @@ def _gemm_noise(
 
 
 def _squares(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of each row over its largest value, and that value. Plain squares would leave float32."""
+    """The squares of each row over its largest value, and that value. Plain ones would overflow."""
     size = values.amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
     return (values / size).square(), size

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from vllm_asym_moe.core.kernels.decode import decode_kernel
+from vllm_asym_moe.core.kernels.dequantize import dequantize_kernel
 from vllm_asym_moe.core.kernels.grouped import grouped_kernel
 from vllm_asym_moe.core.kernels.prepare import prepare_kernel
 from vllm_asym_moe.core.kernels.states import States
 from vllm_asym_moe.core.kernels.topk_sum import topk_sum_kernel
 
-_KERNELS = (prepare_kernel, decode_kernel, grouped_kernel, topk_sum_kernel)
+_KERNELS = (prepare_kernel, decode_kernel, grouped_kernel, topk_sum_kernel, dequantize_kernel)
 
 
 @contextmanager
@@ -40,7 +41,7 @@ def before_each_launch(
 
 
 def stored_intermediate(launches: list[dict[str, Any]]) -> torch.Tensor | None:
-    """Of one chunk's launches: what down was given, before any copy. None for a dense layer."""
+    """Down's input before any copy, found in one chunk's launches. None for a dense layer."""
     for index, first in enumerate(launches):
         if "weights" in first:
             for x in (later.get("x_ptr") for later in launches[index + 1 :]):
