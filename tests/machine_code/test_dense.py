@@ -12,6 +12,7 @@ from testing.machine_code import hot_loop
 from testing.machine_code.figures import compile_linear, gemms, measure
 from tests.machine_code.cases import combinations
 from vllm_asym_moe.core.layout import MatrixLayout
+from vllm_asym_moe.core.rounding import int8_layout
 
 COMPUTE_UNITS = {"gfx942": 304, "gfx1201": 64, "gfx1100": 96, "gfx90a": 110, "gfx950": 256}
 LAYERS = {"qkv": (5120, 2048), "o": (2048, 4096)}
@@ -62,7 +63,7 @@ def test_partial_sums_are_under_a_quarter_of_the_weights_on_gfx942(layer, bits):
 )
 def test_int8_decode(arch, layer, dtype):
     for tokens in (1, 2, 4):
-        (launch,) = compile_linear(arch, MatrixLayout(*layer, 8, 32), dtype, tokens)
+        (launch,) = compile_linear(arch, int8_layout(*layer), dtype, tokens)
         figures = measure(launch)
         widths = hot_loop.load_widths(figures.body)
         assert figures.listing.spills == 0

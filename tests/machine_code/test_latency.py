@@ -74,16 +74,19 @@ def test_a_step_of_grouped_is_one_trip_on_instinct(arch, form, tokens):
 
 
 @combinations(
-    lambda arch, top_k: (arch, top_k) == ("gfx1201", 8),
+    lambda arch, top_k, mapped: (arch, top_k, mapped) == ("gfx1201", 8, False),
     arch=["gfx1201", "gfx1100", "gfx1151"],
-    top_k=[4, 8, 10],
+    top_k=[4, 8, 16],
+    mapped=[False, True],
 )
-def test_the_sum_of_a_tokens_slots_is_one_trip(arch, top_k):
-    """The kernel's arguments are another."""
-    launch = compile_layer(arch, replace(PRESETS[MODELS[0]], top_k=top_k), 16)[-1]
+def test_the_sum_of_a_tokens_slots_is_one_trip(arch, top_k, mapped):
+    """Besides the kernel's arguments. With a map, the terms wait for it, and it for the ids."""
+    expert_map = torch.empty(256, dtype=torch.int32, device="meta") if mapped else None
+    shape = replace(PRESETS[MODELS[0]], top_k=top_k)
+    launch = compile_layer(arch, shape, 16, expert_map=expert_map)[-1]
     listing = hot_loop.read(launch.kernel)
     assert (launch.name, listing.loop) == ("topk_sum_kernel", None)
-    assert hot_loop.trips(listing.instructions) == 1
+    assert hot_loop.trips(listing.instructions) == (3 if mapped else 1)
 
 
 @each_layer

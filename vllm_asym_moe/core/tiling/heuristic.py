@@ -153,7 +153,7 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
 
 
 def grouped_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int, block: int) -> GroupedTiles:
-    """The grouped kernel's tiles for `problem.matrices[index]`, at `tokens` in blocks of `block`."""
+    """The grouped kernel's tiles for `problem.matrices[index]` at `tokens`, in such blocks."""
     layout = problem.matrices[index]
     slots = tokens * problem.top_k * problem.local_experts // problem.global_experts
     blocks = max(min(slots, problem.local_experts), ceil_div(slots, block), 1)
