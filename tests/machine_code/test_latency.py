@@ -83,7 +83,7 @@ def test_the_sum_of_a_tokens_slots_is_one_trip(arch, top_k, mapped):
     """Besides the kernel's arguments. With a map, the terms wait for it, and it for the ids."""
     expert_map = torch.empty(256, dtype=torch.int32, device="meta") if mapped else None
     shape = replace(PRESETS[MODELS[0]], top_k=top_k)
-    launch = compile_layer(arch, shape, 16, expert_map=expert_map)[-1]
+    launch = compile_layer(arch, shape, 17, expert_map=expert_map)[-1]
     listing = hot_loop.read(launch.kernel)
     assert (launch.name, listing.loop) == ("topk_sum_kernel", None)
     assert hot_loop.trips(listing.instructions) == (3 if mapped else 1)
