@@ -16,6 +16,7 @@ from vllm_asym_moe.core.accuracy import relative_error
 from vllm_asym_moe.core.kernels import amd
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.tiling.gpu import Gpu
+from vllm_asym_moe.core.tiling.heuristic import heuristic_plan
 from vllm_asym_moe.core.tiling.plan import Problem
 from vllm_asym_moe.core.tiling.tuning_file import choose_plan, save_plan
 
@@ -143,6 +144,16 @@ def test_a_dense_layer_is_checked_too():
         selfcheck.check_linear(matrix, **options)
     with absent_gpu("gfx1201", execute):
         assert selfcheck.check_linear(matrix, **options).variant == "amd"
+
+
+def test_a_dense_layer_keeps_its_kernels_where_torchs_gemm_is_wrong(monkeypatch):
+    monkeypatch.setattr(selfcheck, "heuristic_plan", heuristic_plan)
+    monkeypatch.setattr(selfcheck, "choose_plan", heuristic_plan)
+    monkeypatch.setattr(torch, "mm", lambda *_, out: out.zero_())
+    matrix = pack_linear(quantized(1, 64, 64, bits=8)[0])
+    with absent_gpu("gfx1201", execute):
+        plan = selfcheck.check_linear(matrix, dtype=torch.float16, backend="triton")
+    assert (plan.variant, plan.step_for(8192).kernel) == ("amd", "grouped")
 
 
 @pytest.mark.parametrize("factor", [1, 0], ids=["live", "dead"])

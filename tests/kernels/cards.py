@@ -108,7 +108,7 @@ def problem_of(layer):
     return Problem.of_experts(layer.experts, layer.shape.dtype, layer.shape.top_k)
 
 
-def small_plan(gpu, problem):
+def small_plan(gpu, problem, torch_gemm=False):
     """One tile for each kernel, which spares the compiler and the emulator."""
     count = len(problem.matrices)
     decode, grouped = (DecodeTiles(64, 1),) * count, (GroupedTiles(16, 1, 32),) * count

@@ -46,7 +46,7 @@ def test_torchs_gemm_takes_the_rows_in_pieces(card, form, monkeypatch):
     matrix, x = pack_linear(layer.weights["up"]), layer.inputs(5)[0]
     plan = Plan(card.gpu.variant, (Step(1, (DequantizeTiles(1),)),))
     with mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
-        y = card.linear(plan, matrix, x.mT.contiguous().mT)
+        y = card.linear(plan, matrix, x.mT.contiguous().mT.requires_grad_())
     assert_right(y, layer.project("up", 0, x))
     pieces = [call.args[1] for call in mm.call_args_list]
     assert [piece.shape[1] for piece in pieces] == [128, 128, 44]

@@ -81,6 +81,7 @@ def assert_holds(model, twins):
         ("model.layers.0.self_attn.g_proj", 64, 4096, "small"),
         ("model.layers.0.self_attn.kv_b_proj", 32768, 512, "read by the model"),
         ("model.layers.0.self_attn.v_experts.3", 1024, 2048, "read by the model"),
+        ("model.layers.0.self_attn.qkv_indexer_proj", 9216, 4096, "read by the model"),
         ("visual.blocks.0.mlp.linear_fc1", 4304, 1152, "encoder"),
         ("mlp1.1", 2048, 4096, "outside the layers"),
     ],
@@ -101,6 +102,23 @@ def test_what_it_holds_and_says(start, twins, log):
     assert "1 router or gate" in line
     with pytest.raises(AttributeError, match="weight"):
         model.module.lm_head.weight  # noqa: B018
+
+
+def test_a_float32_weight_whose_low_bits_look_unwritten(start, twins):
+    head = twins.packed["lm_head.weight"].float()
+    head.view(torch.int16)[7, 0] = 0x7FA5
+    model = start(twins.packed | {"lm_head.weight": head}, dtype="float32")
+    assert rounding_error(model.module.lm_head, head) <= 1
+
+
+def test_a_sparse_update_is_refused_and_changes_nothing(start, twins):
+    patches = pytest.importorskip("vllm.model_executor.model_loader.checkpoint_weight_patch")
+    model, name = start(dtype="bfloat16"), f"{OUTPUT}.weight"
+    change = torch.tensor([2.0]).bfloat16(), torch.tensor([5])
+    patch = patches.CheckpointWeightPatch(name, twins.packed[name].shape, torch.bfloat16, *change)
+    with pytest.raises(AsymMoEError, match="a sparse update needs the 16 bits"):
+        patches.load_checkpoint_weight_patches(model.module, [patch])
+    assert_holds(model, twins)
 
 
 def test_it_is_never_the_default(start):

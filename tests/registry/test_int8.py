@@ -6,7 +6,7 @@ import pytest
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from tests.plugin.int8 import int8, is_rounded, rounded
+from tests.plugin.int8 import int8, is_rounded, rounded, rounding_error
 from tests.registry.checkpoints import checkpoints_of
 from tests.registry.comparison import differences, is_quantized
 from tests.registry.recipes import RECIPES, save
@@ -76,6 +76,32 @@ def test_the_load(tmp_path, architecture, case):
     assert list(filter(MUST_STAY.search, rounded(model))) == []
     assert not any(hasattr(each, "weight") for each in model.module.modules() if is_rounded(each))
     assert rounded(model) or recipe != "experts" or architecture in READ
+
+
+def on_two_ranks():
+    for architecture in built():
+        is_slow = architecture != "DeepseekV3ForCausalLM"  # whose fused projection is not split
+        if not re.search(REFUSALS.get(architecture, ["^$"])[0], CASES[0]):
+            yield pytest.param(architecture, marks=[pytest.mark.release] * is_slow)
+
+
+@pytest.mark.parametrize("architecture", list(on_two_ranks()))
+def test_the_second_of_two_ranks(tmp_path_factory, architecture):
+    checkpoints, (plain, packed) = checkpoints_of(architecture), map(tmp_path_factory.mktemp, "ab")
+    weights = checkpoints.weights
+    save(plain, weights.config, checkpoints._tiny.twin(weights.values))
+    save(packed, *weights.quantized(RECIPES["experts"], "asymmetric"))
+    rank = dict(rank=1, size=2, parallel_config__tensor_parallel_size=2, dtype="bfloat16")
+    try:
+        twin = checkpoints.load(plain, **rank)
+    except Exception as error:
+        pytest.skip(f"vLLM alone cannot split this tiny model: {error}")
+    layers = rounded(checkpoints.load(packed, "asym_moe", **rank, **int8()))
+    assert layers or architecture in READ
+    for name, layer in layers.items():
+        assert rounding_error(layer, twin.module.get_submodule(name).weight.nan_to_num(0)) <= 1, (
+            name
+        )
 
 
 def test_the_comparison_finds_one_wrong_weight(tmp_path):

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -116,12 +117,16 @@ def linear_plan(layout: MatrixLayout, dtype: torch.dtype) -> Plan | None:
 def first_working_plan(
     gpu: Gpu, problem: Problem, preferred: Plan, fault_of: Callable[[Plan], str | None]
 ) -> Plan:
-    """`preferred`, else the heuristic's plan, else its plan for the portable variant."""
-    defaults = (heuristic_plan(each, problem) for each in (gpu, replace(gpu, portable=True)))
-    faults: list[str] = []
+    """`preferred`, else the heuristic's plan, else its plan for the portable variant.
+
+    A dense layer tries each of those with torch's GEMM, and then without.
+    """
+    choices = product((gpu, replace(gpu, portable=True)), (True, False))
+    defaults = (heuristic_plan(each, problem, torch_gemm) for each, torch_gemm in choices)
+    faults: dict[str, None] = {}  # each once
     for plan in dict.fromkeys([preferred, *defaults]):
         if fault := fault_of(plan):
-            faults.append(fault)
+            faults[fault] = None
             continue
         if faults:
             logger.warning(

@@ -21,10 +21,12 @@ _GATE = re.compile(
 )
 # TYPE:NAME of those whose `weight` vLLM's model reads, on some card, without asking for its form.
 _READ_DIRECTLY = re.compile(
-    r".*\.(kv_b_proj|wo_a|res_proj|conv1d|v_experts\.\d+)"
+    r".*\.(kv_b_proj|wo_a|res_proj|conv1d|qkv_indexer_proj|v_experts\.\d+)"
     r"|deepseek_v41\w*:.*head"
     r"|(flint|inkling|muse_spark|zaya)\w*:.*"
 )
+# Kimi-K3 joins these to its router on gfx950.
+_LATENT_FRONT = re.compile(r"\.(shared_experts\.(gate|up|gate_up)|routed_expert_down)_proj$")
 
 
 def keep_reason(
@@ -53,6 +55,8 @@ def keep_reason(
     if site.kind == "head" and text_config(model_config).get("use_ordered_embeddings"):
         return READ  # Nemotron's draft picks rows of it
     if _READ_DIRECTLY.fullmatch(f"{model_type(model_config)}:{name}"):
+        return READ
+    if text_config(model_config).get("routed_expert_hidden_size") and _LATENT_FRONT.search(name):
         return READ
     hidden = text_config(model_config).get("hidden_size")
     least = min(_SMALL, hidden // 2) if isinstance(hidden, int) else _SMALL

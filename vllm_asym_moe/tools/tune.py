@@ -92,9 +92,8 @@ def tune(
     counts = [2**power for power in range(max_tokens.bit_length())]
     _check_writable(path_in(user_folder(), gpu, workload.problem).parent)
     progress("compiling", 0, len(counts))
-    timings = _working_variant(workload, untuned, counts)
+    untuned, timings = _working_default(workload, untuned, counts)
     planned = replace(gpu, portable=timings.variant == "portable")
-    untuned = heuristic.heuristic_plan(planned, workload.problem)
 
     options: dict[int, list[Choice]] = {}
     for done, tokens in enumerate(counts):
@@ -148,23 +147,22 @@ def _check_writable(folder: Path) -> None:
         ) from error
 
 
-def _working_variant(workload: Workload, untuned: Plan, counts: list[int]) -> Timings:
+def _working_default(workload: Workload, untuned: Plan, counts: list[int]) -> tuple[Plan, Timings]:
     timings: dict[Variant, Timings] = {}
 
     def fault_of(plan: Plan) -> str | None:
-        tried = timings[plan.variant] = Timings(workload, plan.variant)
+        tried = timings.setdefault(plan.variant, Timings(workload, plan.variant))
         for tokens in counts:
             if tried.seconds(tokens, plan.step_for(tokens).tiles) == math.inf:
                 return f"the {plan.variant} variant is wrong or does not compile at {tokens} tokens"
         return None
 
     try:
-        return timings[
-            first_working_plan(current_gpu(), workload.problem, untuned, fault_of).variant
-        ]
+        plan = first_working_plan(current_gpu(), workload.problem, untuned, fault_of)
     except KernelCheckError as error:
         advice = "So nothing was saved. `vllm-asym-moe bench` shows the fault."
         raise KernelCheckError(f"{error} {advice}") from None
+    return plan, timings[plan.variant]
 
 
 def _starting_points(gpu: Gpu, problem: Problem, untuned: Plan, tokens: int) -> Iterator[Choice]:

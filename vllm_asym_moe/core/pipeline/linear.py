@@ -20,7 +20,7 @@ def linear(x: torch.Tensor, matrix: PackedMatrix, out: torch.Tensor, plan: Plan 
     gpu, plan = plan_to_run(Problem.of_linear(matrix, x.dtype), plan)
     (tiles,) = plan.step_for(len(x)).tiles
     if isinstance(tiles, DequantizeTiles):
-        return _by_dequantize(x, matrix, out, tiles, gpu)
+        return _by_dequantize(x.detach(), matrix, out, tiles, gpu)
     # A padded copy of x and a rescaled one, and partial sums.
     buffers = 2 * [inputs_of(layout, x.dtype)] + [results_of(layout, torch.float32)]
     for chunk in chunks(len(x), sum(buffer.row_bytes for buffer in buffers)):

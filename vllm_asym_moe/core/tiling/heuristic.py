@@ -31,8 +31,11 @@ _HOPPER = {
 }
 
 
-def heuristic_plan(gpu: Gpu, problem: Problem) -> Plan:
-    steps = _dense_steps(gpu, problem) if problem.dense else _expert_steps(gpu, problem)
+def heuristic_plan(gpu: Gpu, problem: Problem, torch_gemm: bool = True) -> Plan:
+    steps = list(_dense_steps(gpu, problem) if problem.dense else _expert_steps(gpu, problem))
+    if torch_gemm and space.can_dequantize(gpu, problem):
+        last = Step(gpu.traits.gemm_from, (DequantizeTiles(),))
+        steps = [*(step for step in steps if step.min_tokens < last.min_tokens), last]
     distinct = (next(same) for _, same in groupby(steps, lambda step: step.tiles))
     return Plan(gpu.variant, tuple(distinct))
 
@@ -63,15 +66,6 @@ def _blocks(gpu: Gpu) -> dict[int, int]:
 
 
 def _dense_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
-    if not space.can_dequantize(gpu, problem):
-        yield from _fused_dense_steps(gpu, problem)
-        return
-    start = gpu.traits.gemm_from
-    yield from (step for step in _fused_dense_steps(gpu, problem) if step.min_tokens < start)
-    yield Step(start, (DequantizeTiles(),))
-
-
-def _fused_dense_steps(gpu: Gpu, problem: Problem) -> Iterator[Step]:
     """One launch up to four tokens; then K is split until the tokens alone fill the card."""
     (layout,) = problem.matrices
 

@@ -38,7 +38,7 @@ from vllm_asym_moe.plugin.load import LayerLoad, StagedMethod, not_streamed
 from vllm_asym_moe.plugin.parts import SUFFIXES, loaded_parameters
 from vllm_asym_moe.plugin.source import Source
 
-_UNWRITTEN = 0x7FA5  # as int16: a NaN in each float type, and not one that arithmetic yields
+_UNWRITTEN = 0x7FA5  # a float's top 16 bits: a NaN in each type, and none that arithmetic yields
 _CHUNK = 2**26  # weights that are rounded at once
 _REMEDY = 'Serve without "dense": "int8"'
 
@@ -127,6 +127,8 @@ class Int8LinearMethod(StagedMethod, OnOurKernel, LinearMethodBase):
         is_intact = vars(layer).pop(WEIGHT, None) is self._stand_in
         if not is_intact or self._stand_in.stride() != (0, 0):
             raise AsymMoEError(f"vLLM's model replaces the weight of {self.prefix}. {_REMEDY}")
+        if isinstance(layer, LinearBase):  # vLLM tells only its parameters of `disable_tp`
+            self._stand_in.tp_rank, self._stand_in.tp_size = layer.tp_rank, layer.tp_size
         self._loader = self._stand_in.weight_loader
         # Bound to the layer, because vLLM's record for reloads knows how to let go of only those.
         self._stand_in.weight_loader = MethodType(_load_weight, layer)
@@ -137,6 +139,8 @@ class Int8LinearMethod(StagedMethod, OnOurKernel, LinearMethodBase):
             return self._loader(param, *args, **kwargs)
         if self.load is None:
             raise not_streamed(self.prefix)
+        if int8_compat.patches_sparsely():
+            raise AsymMoEError(f"a sparse update needs the 16 bits of {self.prefix}. {_REMEDY}")
         held = param.data
         param.data = held if held.is_contiguous() else held.new_empty(held.shape)
         try:
@@ -153,7 +157,7 @@ class Int8LinearMethod(StagedMethod, OnOurKernel, LinearMethodBase):
         """Round the rows that were written into their places. Returns which those are."""
         written, matrix = self._no_rows(), self.matrix(layer)
         rows = written.view(-1)[: len(weight)]
-        rows.copy_(weight.view(torch.int16)[:, 0] != _UNWRITTEN)
+        rows.copy_(weight.view(torch.int16)[:, weight.itemsize // 2 - 1] != _UNWRITTEN)
         panels = written.flatten(1).any(1).nonzero().flatten().tolist()
         step = max(_CHUNK // (PANEL_ROWS * weight.shape[1]), 1)
         for first in range(panels[0], panels[-1] + 1, step) if panels else ():

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.model_executor.model_loader.reload import layerwise, meta
 
 from vllm_asym_moe.plugin.compat import release
@@ -22,6 +23,11 @@ def leave_fast_paths(module: Any) -> None:
     for name in ("_use_min_latency_gemm", "use_hpc_gated_mla", "_projection_overlap_max_tokens"):
         if vars(module).get(name):
             setattr(module, name, False)
+
+
+def patches_sparsely() -> bool:
+    """While it does, vLLM has `copy_` keep the old value wherever the new one is NaN."""
+    return torch.Tensor.copy_.__name__ == "copy_non_nan_"
 
 
 def asks_for_monokernel(vllm_config: Any) -> bool:
