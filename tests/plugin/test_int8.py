@@ -182,6 +182,7 @@ def test_files_without_headers(tmp_path, twins):
     assert_holds(Model(tmp_path, "asym_moe", load_format="pt", **int8()), twins)
 
 
+@pytest.mark.skipif(compat.release() < (0, 36), reason="it changes transformers' class for good")
 def test_the_transformers_back_end(start, twins):
     model = start(arguments={"model_impl": "transformers"})
     assert "Transformers" in type(model.module).__name__
