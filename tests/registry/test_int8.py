@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
@@ -30,10 +31,11 @@ MUST_STAY = re.compile(
 )
 MUST_GO = re.compile(
     r"\.((qkv|q|q_b|o|out|in|gate_up|up|down)_proj|fused_qkv_a_proj|in_proj_qkv\w+|query_key_value"
-    r"|dense|wq_b|wo_b)$|(^|\.)lm_head$"
+    r"|dense|wq_b|wo_b|eh_proj)$|(^|\.)lm_head$"
 )
 # Their code reads these weights.
 READ = {"ZayaForCausalLM": ".", "DeepseekV41ForCausalLM": "lm_head"}
+READ |= dict.fromkeys(["DeepseekV32MTPModel", "Glm5NextMTPModel"], "eh_proj")
 
 
 def cases():
@@ -58,10 +60,11 @@ def left_in_16_bits(model, architecture):
     return [
         name
         for name, layer in named.items()
-        if isinstance(layer, LinearBase | ParallelLMHead) and not is_quantized(layer)
+        if isinstance(layer, LinearBase | ParallelLMHead | torch.nn.Linear)
+        and not is_quantized(layer)
         if MUST_GO.search(name) and not MUST_STAY.search(name)
         if weights.count(id(layer.weight)) == 1  # or it is tied
-        if layer.quant_config or isinstance(layer, ParallelLMHead)
+        if not isinstance(layer, LinearBase) or layer.quant_config
         if not re.search(READ.get(architecture, "^$"), name)
     ]
 

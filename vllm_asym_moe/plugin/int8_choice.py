@@ -22,6 +22,7 @@ _GATE = re.compile(
 # TYPE:NAME of those whose `weight` vLLM's model reads, on some card, without asking for its form.
 _READ_DIRECTLY = re.compile(
     r".*\.(kv_b_proj|wo_a|res_proj|conv1d|qkv_indexer_proj|v_experts\.\d+)"
+    r"|(deepseek_v32|glm_moe_dsa|glm5)\w*:.*\.eh_proj"
     r"|deepseek_v41\w*:.*head"
     r"|(flint|inkling|muse_spark|zaya)\w*:.*"
 )

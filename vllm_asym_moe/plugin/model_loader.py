@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_asym_moe.plugin import compat, lora
 from vllm_asym_moe.plugin.claims import claim_of
 from vllm_asym_moe.plugin.dense import int8
-from vllm_asym_moe.plugin.dense.build import claim_head
+from vllm_asym_moe.plugin.dense.unasked import claim_unasked
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import Load
 from vllm_asym_moe.plugin.stream import Weights, WeightStream
@@ -35,14 +34,15 @@ def watch_models(config_class: type) -> None:
     def on_registration(parent: Any, name: str, child: torch.nn.Module | None) -> None:
         if child is None or not compat.is_model(parent) or parent in _NESTED:
             return
-        if "load_weights" in vars(parent):
-            if isinstance(child, ParallelLMHead) and not claim_of(child):
-                claim_head(parent, name, child)
-            return
-        # The Transformers back end puts vLLM's layers into a child that it has registered already.
-        if isinstance(vars(parent).get("quant_config"), config_class) or _has_claims(child):
+        if "load_weights" not in vars(parent):
+            # The Transformers back end puts vLLM's layers into a child that it has registered.
+            has_config = isinstance(vars(parent).get("quant_config"), config_class)
+            if not (has_config or _has_claims(child)):
+                return
             parent.load_weights = loader = ModelLoader(parent)
             parent.eval = loader.eval
+        if isinstance(parent.load_weights, ModelLoader) and not parent.load_weights.has_begun:
+            claim_unasked(parent, name, child)
 
     if name := compat.missing_private_name():
         raise AsymMoEError(f"this vLLM has no {name}, which the plugin needs. Use a tested release")
@@ -55,6 +55,10 @@ class ModelLoader:
         self._stream: WeightStream | None = None
         self._load: Load | None = None
         self._path: str | None = None  # of the checkpoint that was last taken
+
+    @property
+    def has_begun(self) -> bool:
+        return self._stream is not None
 
     def __call__(self, weights: Weights, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()

@@ -13,10 +13,7 @@ from vllm.model_executor.layers.linear import (
     ReplicatedLinear,
     RowParallelLinear,
 )
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    UnquantizedEmbeddingMethod,
-)
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import current_platform
 
 from vllm_asym_moe.checkpoint.modules import Module
@@ -24,7 +21,7 @@ from vllm_asym_moe.checkpoint.names import DRAFT
 from vllm_asym_moe.core.arguments import KERNEL_DTYPES
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.plugin import compat, int8_choice, support
-from vllm_asym_moe.plugin.claims import DenseClaim, claim_of
+from vllm_asym_moe.plugin.claims import DenseClaim
 from vllm_asym_moe.plugin.dense import int8_compat
 from vllm_asym_moe.plugin.dense.int8 import Int8LinearMethod
 from vllm_asym_moe.plugin.dense.method import AsymLinearMethod
@@ -56,33 +53,13 @@ def dense_method(config: "AsymMoEConfig", layer: Any, prefix: str) -> Any:
             raise AsymMoEError(f"--quantization-config would quantize {prefix} again. Leave it out")
         claim.method = _method(config, layer, prefix, scheme, site)
     elif not scheme and config.source.settings.dense == "int8":
-        _round_if_fit(layer, claim)
+        round_if_fit(layer, claim)
     with reported(ValueError, NotImplementedError, about=f"vLLM cannot serve {prefix}"):
         outer = config.vllm_method(layer, prefix)
     if claim.method and hasattr(outer, "quant_method"):  # it rotates the activations around ours
         outer.quant_method = claim.method
         return outer
     return claim.method or outer
-
-
-def claim_head(model: torch.nn.Module, name: str, head: Any) -> None:
-    """For int8: gpt-oss, Qwen3-Next and others build their head without asking the config."""
-    source = next((claim.source for claim in map(claim_of, model.modules()) if claim), None)
-    is_plain = type(head.quant_method) is UnquantizedEmbeddingMethod
-    if not (source and source.settings.dense == "int8" and is_plain):
-        return
-    if source.model_config is not get_current_vllm_config().model_config:
-        return  # a draft of its own, which may be taking its target's loaded head
-    stored = source.checkpoint.dense if source.checkpoint else ()
-    modules = tuple(each for each in stored if each.rpartition(".")[2] == name)
-    claim = head.asym_moe_claim = DenseClaim(source, name, None, None, modules)
-    _round_if_fit(head, claim)
-    if isinstance(claim.method, Int8LinearMethod):
-        (rows, columns), loader = head.weight.shape, head.weight.weight_loader
-        sizes = columns, [rows], columns, head.num_embeddings_padded, head.weight.dtype
-        del head.weight
-        head.quant_method = claim.method
-        claim.method.create_weights(head, *sizes, weight_loader=loader)
 
 
 def _site(layer: Any) -> DenseSite:
@@ -162,7 +139,7 @@ def _vllm_unpack_reason(
     return None
 
 
-def _round_if_fit(layer: Any, claim: DenseClaim) -> None:
+def round_if_fit(layer: Any, claim: DenseClaim) -> None:
     if KERNEL_NAME in envs.VLLM_DISABLED_KERNELS:
         raise AsymMoEError(f'"dense": "int8" needs {KERNEL_NAME}, which VLLM_DISABLED_KERNELS has')
     if int8_compat.asks_for_monokernel(get_current_vllm_config()):
