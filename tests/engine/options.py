@@ -31,7 +31,7 @@ def on_int8_grid(tensors):
         codes.scatter_(-1, ends[..., :1], -127).scatter_(-1, ends[..., -1:], 127)
         return (codes * step).flatten(1).to(weight.dtype)
 
-    dense = re.compile(r"(self_attn\..*_proj|shared_expert.*_proj|head)\.weight$")
+    dense = re.compile(r"(self_attn\..*_proj|shared_expert.*_proj|eh_proj|head)\.weight$")
     return {name: on_grid(each) if dense.search(name) else each for name, each in tensors.items()}
 
 

@@ -110,7 +110,7 @@ def test_an_mtp_draft(tmp_path, quantized, method, int8):
     print(log)
     assert watched["results"] == [{"methods": [method]}]
     assert re.search("asym_moe is on: .*Triton", log)
-    assert rounded_layers(log) == [5, 5] * int8  # the draft's head gives way to the target's
+    assert rounded_layers(log) == [5, 6] * int8  # the draft's head gives way to the target's
     target, block, joint = split(model, tmp_path)
     assert_right(target, [answer, *together], "float16")
 
