@@ -3,6 +3,8 @@
 from itertools import product
 
 import pytest
+import triton
+from packaging.version import Version
 
 
 def combinations(on_each_commit, **axes):
@@ -12,3 +14,9 @@ def combinations(on_each_commit, **axes):
         for values in product(*axes.values())
     ]
     return pytest.mark.parametrize(list(axes), cases)
+
+
+def skip_where_triton_lacks(arch):
+    release = Version(triton.__version__).release
+    if (arch == "gfx906" and release < (3, 8)) or (arch == "gfx1030" and release >= (3, 9)):
+        pytest.skip(f"this Triton compiles nothing for {arch}")

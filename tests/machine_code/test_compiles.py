@@ -9,14 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 import triton
-from packaging.version import Version
 
 from testing.absent_gpu import absent_gpu
 from testing.machine_code import hot_loop
 from testing.machine_code.figures import compile_layer, compile_linear, gemms
 from tests.kernels.layer import FORMS, mapped
 from tests.kernels.lora import LoraLayer
-from tests.machine_code.cases import combinations
+from tests.machine_code.cases import combinations, skip_where_triton_lacks
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.kernels.amd import EXTERN_LIBS
@@ -41,8 +40,7 @@ def spills(launches):
     ("arch", "amd"), [("gfx1200", True), ("gfx1101", True), ("gfx1150", True), ("gfx1030", False)]
 )
 def test_other_cards(arch, amd, tokens):
-    if arch == "gfx1030" and Version(triton.__version__).release >= (3, 9):
-        pytest.skip("this Triton compiles nothing for RDNA2")
+    skip_where_triton_lacks(arch)
     launches = gemms(compile_layer(arch, QWEN, tokens))
     assert [launch.variant == "amd" for launch in launches] == [amd, amd]
     assert spills(launches) == 0
@@ -54,8 +52,7 @@ def test_other_cards(arch, amd, tokens):
     form=FORMS,
 )
 def test_cards_without_matrix_cores_do_not_spill(arch, form):
-    if Version(triton.__version__).release >= (3, 9):
-        pytest.skip("this Triton compiles nothing for them")
+    skip_where_triton_lacks(arch)
     shape = replace(QWEN, **FORMS[form])
     assert spills(compile_layer(arch, shape, 16)) == 0
     for tokens in (2, 4, 16):

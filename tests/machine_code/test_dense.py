@@ -3,14 +3,11 @@
 import math
 import re
 
-import pytest
 import torch
-import triton
-from packaging.version import Version
 
 from testing.machine_code import hot_loop
 from testing.machine_code.figures import compile_linear, gemms, measure
-from tests.machine_code.cases import combinations
+from tests.machine_code.cases import combinations, skip_where_triton_lacks
 from vllm_asym_moe.core.layout import MatrixLayout
 from vllm_asym_moe.core.rounding import int8_layout
 
@@ -76,8 +73,7 @@ def test_int8_decode(arch, layer, dtype):
     lambda *case: case == ("gfx942", 8), arch=[*COMPUTE_UNITS, "gfx1030", "sm_90"], bits=[4, 8]
 )
 def test_weights_are_written_out_by_wide_stores(arch, bits):
-    if arch == "gfx1030" and Version(triton.__version__).release >= (3, 9):
-        pytest.skip("this Triton compiles nothing for RDNA2")
+    skip_where_triton_lacks(arch)
     launches = compile_linear(arch, MatrixLayout(151936, 2048, bits, 32), torch.bfloat16, 8192)
     assert len({each.kernel.hash for each in launches}) == 1
     assert sum(len(each.arguments["out_ptr"]) for each in launches) == 151936

@@ -6,12 +6,11 @@ from itertools import product
 
 import pytest
 import torch
-import triton
-from packaging.version import Version
 
 from testing.absent_gpu import gpu_target
 from testing.machine_code.figures import compile_layer, gemms, meta_experts
 from tests.kernels.layer import FORMS
+from tests.machine_code.cases import skip_where_triton_lacks
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import FILLS, DecodeTiles, GroupedTiles, Plan, Problem, Step
 from vllm_asym_moe.core.tiling.space import check_plan
@@ -59,8 +58,7 @@ def draw_tiles(draw, kernel, tokens):
 @pytest.mark.parametrize(("arch", "seed"), list(product(ARCHS, range(6))))
 def test_a_drawn_plan(arch, seed):
     gpu = Gpu(arch, gpu_target(arch).warp_size)
-    if not gpu.traits.matrix_cores and Version(triton.__version__).release >= (3, 9):
-        pytest.skip("this Triton compiles nothing for it")
+    skip_where_triton_lacks(arch)
     draw = random.Random(f"{arch} {seed}").choice
     shape = replace(SHAPE, **FORMS[draw(sorted(FORMS))] | {"group_size": 128})
     problem = Problem.of_experts(meta_experts(shape), shape.dtype, shape.top_k)
