@@ -140,6 +140,8 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
     is_lean = gpu.variant == "hopper" or (layout.bits == 4 and gpu.has_dot2(problem.dtype))
     if problem.dense and tokens >= (2 if gpu.family == "other" else 4) and not is_lean:
         best = replace(best, depth=16)  # a whole run's weights, kept for each token, would spill
+        if gpu.family == "other":  # with more warps, gfx906 halves each one's registers
+            best = replace(best, warps=min(best.warps, 4))
     # With several tokens, the cache saves reading twice an expert that two of them chose. And
     # narrower tiles than 32 rows share their cache lines with other programs.
     stream = gpu.variant == "amd" and (problem.dense or tokens == 1) and best.rows >= 32
