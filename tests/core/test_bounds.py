@@ -159,7 +159,7 @@ def with_one_zero_point_off_by_one(weight):
     return replace(weight, zero_point=zero)
 
 
-def only_grouped(gpu, problem):
+def only_grouped(gpu, problem, torch_gemm=False):
     return Plan(gpu.variant, (Step(1, small_plan(gpu, problem).steps[-1].tiles),))
 
 

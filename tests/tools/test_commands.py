@@ -139,7 +139,7 @@ def test_tune_shows_progress_and_saves_a_file(run, cache_folder):
     (path,) = cache_folder.glob("interpreter/*")
     assert (result.exit_code, result.stdout.splitlines()[-1]) == (0, f"Saved in {path}")
     assert result.stderr.splitlines()[-1] == "choosing the batch sizes at which to switch: 100%"
-    assert json.loads(path.read_text())["version"] == 2
+    assert json.loads(path.read_text())["version"] == 3
 
 
 @pytest.mark.parametrize(
