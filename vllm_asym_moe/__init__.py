@@ -5,16 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm_asym_moe.core.activation import Activation
+    from vllm_asym_moe.core.cache import ExpertCache
     from vllm_asym_moe.core.layout import PackedExperts
     from vllm_asym_moe.core.moe import fused_moe
     from vllm_asym_moe.core.packing import pack_experts
     from vllm_asym_moe.core.weight import QuantizedWeight
 
 __version__ = "0.2.0"
-__all__ = ["Activation", "PackedExperts", "QuantizedWeight", "fused_moe", "pack_experts"]
+__all__ = [
+    "Activation",
+    "ExpertCache",
+    "PackedExperts",
+    "QuantizedWeight",
+    "fused_moe",
+    "pack_experts",
+]
 
 _HOMES = {
     "Activation": "activation",
+    "ExpertCache": "cache",
     "PackedExperts": "layout",
     "QuantizedWeight": "weight",
     "fused_moe": "moe",

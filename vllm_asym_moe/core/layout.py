@@ -187,10 +187,12 @@ class PackedExperts:
     # For activation reordering, the input that each column of gate and up multiplies:
     # int32 [E, 1, hidden], or [E, 2, hidden] where gate and up each have their own.
     order: torch.Tensor | None = None
+    # Where the matrices are a cache's pool, each expert's place in them: int32 [E].
+    frames: torch.Tensor | None = None
 
     @property
     def num_experts(self) -> int:
-        return self.down.num_experts
+        return self.down.num_experts if self.frames is None else len(self.frames)
 
     @property
     def device(self) -> torch.device:

@@ -12,6 +12,7 @@ from vllm_asym_moe.core.arguments import (
     check_type,
     uses_triton,
 )
+from vllm_asym_moe.core.cache import CachedExperts
 from vllm_asym_moe.core.layout import PackedExperts
 from vllm_asym_moe.core.tiling.plan import Plan
 
@@ -33,7 +34,7 @@ def fused_moe(
 
     Args:
         x: [tokens, hidden], float16 or bfloat16. The torch path also takes float32.
-        experts: from `pack_experts`.
+        experts: from `pack_experts`, or a layer of an `ExpertCache`.
         topk_weights: float [tokens, top_k].
         topk_ids: int32 or int64 [tokens, top_k]. An id that names no expert, such as -1, is
             skipped, whatever its weight.
@@ -72,11 +73,13 @@ def fused_moe(
     if topk_ids.numel() == 0 or experts.num_experts == 0:
         return out.zero_()
     layer = x, experts, topk_weights, topk_ids, activation, expert_map
-    if not on_triton:
-        return out.copy_(reference.moe(*layer, adapter))
-
-    from vllm_asym_moe.core.pipeline import experts as pipeline  # imports Triton
-
     with torch.cuda.device_of(x):  # Triton launches on the current device
+        if isinstance(experts, CachedExperts):
+            experts.cache.fetch(experts.index, topk_ids, expert_map, on_triton)
+        if not on_triton:
+            return out.copy_(reference.moe(*layer, adapter))
+
+        from vllm_asym_moe.core.pipeline import experts as pipeline  # imports Triton
+
         pipeline.moe(*layer, out, plan, adapter)
     return out

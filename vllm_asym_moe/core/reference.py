@@ -64,6 +64,10 @@ def local_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.
     return torch.where(known, expert_map[torch.where(known, ids, 0)], -1)
 
 
+def _frame(experts: PackedExperts, expert: int) -> int:
+    return expert if experts.frames is None else int(experts.frames[expert])
+
+
 def _intermediate(
     x: torch.Tensor,
     experts: PackedExperts,
@@ -71,7 +75,7 @@ def _intermediate(
     activation: Activation,
     delta: torch.Tensor | None,
 ) -> torch.Tensor:
-    y = project(gather(x, experts, expert), experts.gate_up, expert)
+    y = project(gather(x, experts, expert), experts.gate_up, _frame(experts, expert))
     if len(y) > len(x):
         y = merge_orders(y)
     return activate(y if delta is None else y + delta, activation, experts.layout.gated)
@@ -103,7 +107,8 @@ def moe(
         slots = tokens, _ = (ids == expert).nonzero(as_tuple=True)
         delta = deltas[slots] if adapted else None
         h = _intermediate(x[tokens], experts, expert, activation, delta)
-        y = project(h.to(stored_as), experts.down, expert) * topk_weights[slots][:, None].float()
+        y = project(h.to(stored_as), experts.down, _frame(experts, expert))
+        y = y * topk_weights[slots][:, None].float()
         out.index_add_(0, tokens, y.to(stored_as).float())
         if adapted:
             intermediates[slots] = h.to(x.dtype)

@@ -18,6 +18,7 @@ from vllm_asym_moe.core.activation import Activation, as_activation
 from vllm_asym_moe.core.arguments import uses_triton
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.bounds import Rounding
+from vllm_asym_moe.core.cache import CachedExperts
 from vllm_asym_moe.core.launch_log import LaunchLog
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.linear import linear
@@ -78,12 +79,18 @@ def check_experts(
     order = None if experts.order is None else (experts.order.shape, experts.order.stride())
     matrices = _form(experts.gate_up), _form(experts.down)
     lead = experts.layout.lead if lora else None
-    form = (*matrices, experts.layout.gated, function, map_dtype, order, lead)
-    trials = ExpertTrials(experts, Rounding(dtype, gpu), top_k, function, expert_map)
-    kinds = [trials, replace(trials, lora=True)] if lora else [trials]
+    cached = experts if isinstance(experts, CachedExperts) else None
+    directory = cached and (cached.cache.directory.frames.shape, cached.cache.capacity)
+    form = (*matrices, experts.layout.gated, function, map_dtype, order, lead, directory)
+
+    @cache
+    def kinds() -> list[ExpertTrials]:
+        whole = cached.resident() if cached else experts  # so that a wrong copy shows too
+        trials = ExpertTrials(whole, Rounding(dtype, gpu), top_k, function, expert_map)
+        return [trials, replace(trials, lora=True)] if lora else [trials]
 
     def make_trials(tokens: int, kernel: str) -> list[Trial]:
-        return [kind(tokens) for kind in kinds]
+        return [kind(tokens) for kind in kinds()]
 
     return _checked_plan((problem, form), gpu, problem, device, form, make_trials, run)
 

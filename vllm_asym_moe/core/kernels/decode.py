@@ -16,7 +16,7 @@ import triton.language as tl
 from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.kernels import amd, epilogue
 from vllm_asym_moe.core.kernels.gemm import Gemm
-from vllm_asym_moe.core.kernels.routing import Routing, local_id
+from vllm_asym_moe.core.kernels.routing import Routing, frame_of, local_id
 from vllm_asym_moe.core.kernels.runs import load_run, run_by_dot2, run_in_float32
 from vllm_asym_moe.core.kernels.states import States
 from vllm_asym_moe.core.kernels.target import cache_hint, launch_options
@@ -107,6 +107,7 @@ def decode_kernel(
     weights: Weights,
     ids_ptr: tl.tensor,  # [slots], or None for a dense layer
     map_ptr: tl.tensor,  # [EXPERTS.total], or None
+    frames_ptr: tl.tensor,  # [EXPERTS.local], or None
     topk_weights_ptr: tl.tensor,  # [slots], for down; else None
     delta_ptr: tl.tensor,  # [slots, any] from an adapter, or None
     M: tl.int32,
@@ -151,7 +152,7 @@ def decode_kernel(
         delta = epilogue.load_delta(delta_ptr, once, first_row, 4, DELTA)
     expert = 0
     if ids_ptr is not None:
-        expert = local_id(tl.load(ids_ptr + slot), map_ptr, EXPERTS)
+        expert = frame_of(local_id(tl.load(ids_ptr + slot), map_ptr, EXPERTS), frames_ptr)
     if SUMMED > 1:
         expert = tl.where(choice < SUMMED, expert, -1)
     if IS_GATE_UP and expert < 0:
@@ -203,6 +204,7 @@ def decode(
         weights_of(gemm.matrix),
         **gemm.arguments,
         **routing.arguments,
+        frames_ptr=routing.frames,
         M=len(out),
         code_mask=0x0F0F0F0F,
         X=States(x).constants(slots // len(x)),

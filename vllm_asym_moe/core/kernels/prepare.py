@@ -71,6 +71,7 @@ def _copy_rows(
 def prepare_kernel(
     ids_ptr: tl.tensor,  # [slots], or None for a dense layer
     map_ptr: tl.tensor,  # [EXPERTS.total], or None
+    frames_ptr: tl.tensor,  # [EXPERTS.local], or None
     sorted_ids_ptr: tl.tensor,  # see sort_slots; None where nothing is sorted
     block_experts_ptr: tl.tensor,
     x_ptr: tl.tensor,  # [tokens, K]
@@ -90,7 +91,7 @@ def prepare_kernel(
     program = tl.program_id(0)
     if sorted_ids_ptr is not None:
         if program < EXPERTS.local:
-            pointers = (ids_ptr, map_ptr, sorted_ids_ptr, block_experts_ptr)
+            pointers = (ids_ptr, map_ptr, frames_ptr, sorted_ids_ptr, block_experts_ptr)
             sort_slots(*pointers, program, slots, EXPERTS, BLOCK_M, SORT_WIDTH)
             return
         program -= EXPERTS.local
@@ -131,6 +132,7 @@ def prepare(
     sorters, copiers = block_m and routing.experts, ceil_div(rows, copy_rows) if copy else 0
     prepare_kernel[(sorters + copiers,)](
         **routing.arguments,
+        frames_ptr=routing.frames,
         sorted_ids_ptr=sorted_ids,
         block_experts_ptr=blocks and blocks.experts,
         x_ptr=x if copy else None,

@@ -27,11 +27,36 @@ def local_id(
     return tl.where(known, expert.to(tl.int32), -1)
 
 
+@triton.jit
+def experts_of(
+    ids_ptr: tl.tensor,
+    map_ptr: tl.tensor,
+    slot: tl.tensor,
+    slots: tl.tensor,
+    EXPERTS: tl.constexpr,
+) -> tl.tensor:
+    """Each slot's `local_id`, and -1 past the last slot."""
+    expert = local_id(tl.load(ids_ptr + tl.minimum(slot, slots - 1)), map_ptr, EXPERTS)
+    return tl.where(slot < slots, expert, -1)
+
+
+@triton.jit
+def frame_of(
+    expert: tl.tensor,  # a local id, or -1
+    frames_ptr: tl.tensor,  # [EXPERTS.local], or None without a cache
+) -> tl.tensor:
+    """Where the expert lies in the matrices."""
+    if frames_ptr is not None:
+        expert = tl.where(expert < 0, -1, tl.load(frames_ptr + tl.maximum(expert, 0)))
+    return expert
+
+
 @dataclass(frozen=True)
 class Routing:
     ids: torch.Tensor | None = None  # [tokens, top_k]; None for a dense layer
     expert_map: torch.Tensor | None = None
     experts: int = 1
+    frames: torch.Tensor | None = None  # PackedExperts'
 
     @property
     def global_experts(self) -> int:

@@ -7,27 +7,16 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels.routing import Routing, local_id
-
-
-@triton.jit
-def _owners(
-    ids_ptr: tl.tensor,
-    map_ptr: tl.tensor,
-    slot: tl.tensor,
-    slots: tl.tensor,
-    EXPERTS: tl.constexpr,
-) -> tl.tensor:
-    owner = local_id(tl.load(ids_ptr + tl.minimum(slot, slots - 1)), map_ptr, EXPERTS)
-    return tl.where(slot < slots, owner, -1)
+from vllm_asym_moe.core.kernels.routing import Routing, experts_of, frame_of
 
 
 @triton.jit
 def sort_slots(
     ids_ptr: tl.tensor,  # [slots]
     map_ptr: tl.tensor,  # [EXPERTS.total], or None
+    frames_ptr: tl.tensor,  # [EXPERTS.local], or None
     sorted_ids_ptr: tl.tensor,  # [blocks, BLOCK_M]: each block's slots, then -1
-    block_experts_ptr: tl.tensor,  # [blocks]: each block's expert, or -1
+    block_experts_ptr: tl.tensor,  # [blocks]: each block's expert, as `frame_of` gives it, or -1
     expert: tl.tensor,
     slots: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -39,7 +28,7 @@ def sort_slots(
 
     earlier = tl.zeros([WIDTH], tl.int32)
     for first in range(0, slots, WIDTH):
-        owner = _owners(ids_ptr, map_ptr, first + index, slots, EXPERTS)
+        owner = experts_of(ids_ptr, map_ptr, first + index, slots, EXPERTS)
         earlier += ((owner >= 0) & (owner < expert)).to(tl.int32)
     start = tl.sum(earlier)
     # Each earlier expert wastes less than one block, so this needs no other program's count.
@@ -48,7 +37,7 @@ def sort_slots(
 
     count = 0
     for first in range(0, slots, WIDTH):
-        owner = _owners(ids_ptr, map_ptr, first + index, slots, EXPERTS)
+        owner = experts_of(ids_ptr, map_ptr, first + index, slots, EXPERTS)
         mine = (owner == expert).to(tl.int32)
         tl.store(sorted_ids_ptr + count + tl.cumsum(mine) - 1, first + index, mine != 0)
         count += tl.sum(mine)
@@ -60,7 +49,7 @@ def sort_slots(
     blocks = end // BLOCK_M + expert + 1 - first_block
     for first in range(0, blocks, WIDTH):
         block = first + index
-        owner = tl.where(block * BLOCK_M < count, expert, -1)
+        owner = tl.where(block * BLOCK_M < count, frame_of(expert, frames_ptr), -1)
         tl.store(block_experts_ptr + first_block + block, owner, block < blocks)
 
 

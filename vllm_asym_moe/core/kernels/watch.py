@@ -7,14 +7,24 @@ from typing import Any
 
 import torch
 
+from vllm_asym_moe.core.kernels.admit import admit_kernel
 from vllm_asym_moe.core.kernels.decode import decode_kernel
 from vllm_asym_moe.core.kernels.dequantize import dequantize_kernel
+from vllm_asym_moe.core.kernels.fetch import fetch_kernel
 from vllm_asym_moe.core.kernels.grouped import grouped_kernel
 from vllm_asym_moe.core.kernels.prepare import prepare_kernel
 from vllm_asym_moe.core.kernels.states import States
 from vllm_asym_moe.core.kernels.topk_sum import topk_sum_kernel
 
-_KERNELS = (prepare_kernel, decode_kernel, grouped_kernel, topk_sum_kernel, dequantize_kernel)
+_KERNELS = (
+    admit_kernel,
+    fetch_kernel,
+    prepare_kernel,
+    decode_kernel,
+    grouped_kernel,
+    topk_sum_kernel,
+    dequantize_kernel,
+)
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def moe(
     for chunk in chunks(len(x), scratch):
         inputs, y = as_input(x[chunk], layout.gate_up), in_own_storage(out[chunk])
         ids, weights = (in_own_storage(t[chunk].contiguous()) for t in (topk_ids, topk_weights))
-        routing = Routing(ids, expert_map, experts.num_experts)
+        routing = Routing(ids, expert_map, experts.num_experts, experts.frames)
         adapted = Adapted(adapter, layout, chunk) if adapter else None
         delta = adapted.gate_up(x, routing.slots) if adapted else None
         gate_up = Gemm(experts.gate_up, activation, layout.gated, order=experts.order, delta=delta)
