@@ -208,6 +208,19 @@ def lds_access(instruction, direction, paired, stride64, item, half):
     return _counted("ds", run, sum(footprint for _, footprint in parts))
 
 
+def lds_add(instruction):
+    (address, data), constant = instruction.operands, instruction.modifiers.pop("offset", 0)
+
+    def run(waves):
+        if (lanes := _active(waves)).any():
+            addresses = (waves.read(address, "u32") + np.uint32(constant))[lanes]
+            programs = np.broadcast_to(waves.program, lanes.shape)[lanes]
+            lds, offsets = waves.memory.locate_lds(addresses, programs, 4)
+            np.add.at(lds.view(np.uint32), offsets // 4, waves.read(data, "u32")[lanes])
+
+    return _counted("ds", run, 0)
+
+
 def lds_permute(instruction):
     target, address, source = instruction.operands
     constant = instruction.modifiers.pop("offset", 0)
@@ -240,6 +253,7 @@ DECODERS = {
     re.compile(r"scratch_(load|store)_b(?:32|64|96|128)"): spill,
     re.compile(rf"s_load_{_ITEM}"): scalar_load,
     re.compile(rf"ds_(load|store)(_2addr)?(_stride64)?_{_ITEM}(_d16(?:_hi)?)?"): lds_access,
+    re.compile(r"ds_add_u32"): lds_add,
     re.compile(r"ds_bpermute_b32"): lds_permute,
     re.compile(r"ds_swizzle_b32"): lds_swizzle,
 }

@@ -1,6 +1,7 @@
 """Compile a layer through the real launch code, and count instructions for each weight."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
@@ -8,7 +9,7 @@ from testing.absent_gpu import Launch, absent_gpu
 from testing.machine_code import hot_loop
 from testing.machine_code.vllm_layer import VllmLayer, VllmMatrix
 from testing.machine_code.vllm_source import read_vllm
-from vllm_asym_moe import PackedExperts, fused_moe
+from vllm_asym_moe import ExpertCache, PackedExperts, fused_moe
 from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix, plan_experts
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.weight import Grouping
@@ -28,6 +29,11 @@ def meta_experts(shape: LayerShape, bias: bool = False) -> PackedExperts:
     return PackedExperts(layout, gate_up, down)
 
 
+def meta_cache(shape: LayerShape, layers: int, capacity: int, bias: bool = False) -> ExpertCache:
+    with mock.patch.object(ExpertCache, "clear"):  # which copies from the device
+        return ExpertCache([meta_experts(shape, bias)] * layers, capacity, "meta")
+
+
 def meta_inputs(shape: LayerShape, tokens: int) -> tuple[torch.Tensor, ...]:
     """x, topk_weights, topk_ids"""
     x = torch.empty(tokens, shape.hidden, dtype=shape.dtype, device="meta")
@@ -35,9 +41,11 @@ def meta_inputs(shape: LayerShape, tokens: int) -> tuple[torch.Tensor, ...]:
     return x, weights, torch.empty_like(weights, dtype=torch.int32)
 
 
-def compile_layer(arch: str, shape: LayerShape, tokens: int, bias=False, **options) -> list[Launch]:
+def compile_layer(
+    arch: str, shape: LayerShape, tokens: int, bias=False, experts=None, **options
+) -> list[Launch]:
     x, weights, ids = meta_inputs(shape, tokens)
-    experts = meta_experts(shape, bias)
+    experts = experts or meta_experts(shape, bias)
     with absent_gpu(arch) as launches:
         fused_moe(
             x, experts, weights, ids, activation=shape.activation, backend="triton", **options

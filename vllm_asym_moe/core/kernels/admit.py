@@ -12,7 +12,6 @@ from vllm_asym_moe.core.kernels.routing import Routing, experts_of
 from vllm_asym_moe.core.kernels.target import FUSED
 
 MAX_CAPACITY = tl.constexpr(policy.MAX_CAPACITY)
-MEMORY = tl.constexpr(policy.MEMORY)
 KEPT = tl.constexpr(policy.KEPT)
 
 
@@ -20,6 +19,14 @@ class DirectoryConstants(NamedTuple):
     layers: int
     width: int
     capacity: int
+
+
+@triton.jit
+def _as_tensor(VALUES: tl.constexpr) -> tl.tensor:
+    index, values = tl.arange(0, len(VALUES)), tl.zeros([len(VALUES)], tl.float32)
+    for i in tl.static_range(len(VALUES)):
+        values = tl.where(index == i, VALUES[i], values)
+    return values
 
 
 @triton.jit
@@ -49,14 +56,18 @@ def admit_kernel(
     weight: tl.float32,
     EXPERTS: tl.constexpr,
     SIZES: tl.constexpr,  # DirectoryConstants
+    SPANS: tl.constexpr,
+    SHARES: tl.constexpr,
     IDS_AT_ONCE: tl.constexpr,
 ) -> None:
     """One program. Warps may load the same entry, so a barrier parts its loads from its store."""
     WIDTH: tl.constexpr = SIZES.width
     expert, which = tl.arange(0, WIDTH), tl.arange(0, 2)
     entry = layer * WIDTH + expert
-    frame, usage = tl.load(directory.frames + entry), tl.load(directory.usage + entry)
-    seen, counts = tl.load(directory.seen + layer), tl.load(directory.counts + which)
+    span = layer * len(SPANS) + tl.arange(0, len(SPANS))
+    averages_ptr = directory.averages + span[:, None] * WIDTH + expert[None, :]
+    frame, counts = tl.load(directory.frames + entry), tl.load(directory.counts + which)
+    averages, seen = tl.load(averages_ptr), tl.load(directory.seen + span)
 
     # Find the experts that the call uses, and those of them that are absent.
     choices = tl.zeros([WIDTH], tl.int32)
@@ -69,12 +80,15 @@ def admit_kernel(
     tl.debug_barrier()
 
     # Count the call.
-    seen += weight * (1 - seen / MEMORY)
-    tl.store(directory.seen + layer, seen)
-    tl.store(directory.usage + entry, usage + (used - usage) * (weight / seen))
+    seen += weight * (1 - seen / _as_tensor(SPANS))
+    averages += (used[None, :] - averages) * (weight / seen)[:, None]
+    tl.store(directory.seen + span, seen)
+    tl.store(averages_ptr, averages)
+    tl.store(directory.usage + entry, tl.sum(averages * _as_tensor(SHARES)[:, None], 0))
     counts += tl.where(which == 0, uses - misses, misses)
     tl.store(directory.counts + which, counts)
-    tl.store(mirror_ptr + which, counts, layer == 0)
+    if layer == 0:  # a store to the host is slow to finish
+        tl.store(mirror_ptr + which, counts)
     tl.store(directory.missed + expert, -1, expert >= misses)
 
     # Take a frame for each absent expert. A turn costs far less than the copy that follows it.
@@ -108,6 +122,8 @@ def admit(
         slots=routing.slots,
         weight=weight,
         SIZES=sizes,
+        SPANS=policy.SPANS,
+        SHARES=policy.SHARES,
         IDS_AT_ONCE=64 * warps,
         num_warps=warps,
         **FUSED,

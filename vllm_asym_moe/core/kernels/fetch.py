@@ -21,11 +21,10 @@ _BLOCK = 4096  # words
 def fetch_kernel(
     sources: tl.tuple,  # an expert's tensors, each int32 [experts, WORDS[i]], in host memory
     targets: tl.tuple,  # each int32 [capacity, WORDS[i]]
-    missed_ptr: tl.tensor,  # [WIDTH]: experts, then -1
+    missed_ptr: tl.tensor,  # experts, then -1
     frames_ptr: tl.tensor,  # [experts]
     WORDS: tl.constexpr,
     STARTS: tl.constexpr,  # each tensor's first program, and then their count
-    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program for each BLOCK words of an expert, which it copies for every missed one."""
@@ -39,7 +38,7 @@ def fetch_kernel(
                 words = tl.load(sources[i] + expert.to(tl.int64) * WORDS[i] + word, inside)
                 tl.store(targets[i] + frame.to(tl.int64) * WORDS[i] + word, words, inside)
         turn += 1
-        expert = tl.load(missed_ptr + turn, turn < WIDTH, -1)
+        expert = tl.load(missed_ptr + turn)
 
 
 def fetch(
@@ -50,7 +49,7 @@ def fetch(
 ) -> None:
     words = tuple(each.shape[1] for each in targets)
     starts = _starts(words)
-    constants = {"WORDS": words, "STARTS": starts, "WIDTH": len(missed), "BLOCK": _BLOCK}
+    constants = {"WORDS": words, "STARTS": starts, "BLOCK": _BLOCK}
     fetch_kernel[(starts[-1],)](sources, targets, missed, frames, **constants, num_warps=8, **FUSED)
 
 
