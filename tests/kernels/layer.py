@@ -55,9 +55,9 @@ def _set_to_zero_point(weight, column):
 class Layer:
     """In OUTLIER_COLUMNS, the weights of gate and up equal their zero points."""
 
-    def __init__(self, shape, device="cpu", bias=False, orders=0):
+    def __init__(self, shape, device="cpu", bias=False, orders=0, seed=0):
         """With `orders`, gate and up are reordered: alike, or each in its own way if it is 2."""
-        self.shape, self.random = shape, torch.Generator(device).manual_seed(0)
+        self.shape, self.random = shape, torch.Generator(device).manual_seed(seed)
         self.weights = random_projections(shape, self.random)
         for name, weight in self.weights.items():
             for column in OUTLIER_COLUMNS if name != "down" else ():

@@ -59,10 +59,10 @@ class ExpertCache:
         with torch.inference_mode(False):  # or only calls in that mode could write to them
             self.pool = replace(_moved(self.layers[0], frames_for), order=None)
             self.directory = Directory.empty(len(counts), max(counts), self.capacity, device)
-            self._mirror = pinned_empty((2,), torch.int64)
+            self._mirror, self._targets = pinned_empty((2,), torch.int64), _words(self.pool)
         self._orders = [None if (o := each.order) is None else o.to(device) for each in self.layers]
         self._frames = [self.directory.frames[index, :n] for index, n in enumerate(counts)]
-        self._sources, self._targets = list(map(_words, self.layers)), _words(self.pool)
+        self._sources = list(map(_words, self.layers))
         self.clear()
 
     def __len__(self) -> int:
@@ -105,21 +105,34 @@ class ExpertCache:
         self, index: int, topk_ids: torch.Tensor, expert_map: torch.Tensor | None, on_triton: bool
     ) -> None:
         """Bring the experts of one call of a layer into the pool."""
-        count, sources = self.layers[index].num_experts, self._sources[index]
+        count = len(self._frames[index])
         weight = weight_of(topk_ids.numel(), count if expert_map is None else len(expert_map))
-        if on_triton:
-            from vllm_asym_moe.core.kernels.admit import admit  # imports Triton
-            from vllm_asym_moe.core.kernels.fetch import fetch
-            from vllm_asym_moe.core.kernels.routing import Routing
+        by = self._by_kernels if on_triton else self._by_torch
+        try:
+            by(index, topk_ids, expert_map, weight)
+        except BaseException:
+            self.directory.clear()  # frames may have been given out and not filled
+            raise
 
-            ids, table = (t if t is None else t.contiguous() for t in (topk_ids, expert_map))
-            admit(self.directory, self._mirror, index, Routing(ids, table, count), weight)
-            fetch(sources, self._targets, self.directory.missed, self._frames[index])
-            return
-        ids = local_ids(topk_ids, expert_map)
-        for expert in self.directory.admit(index, ids[(ids >= 0) & (ids < count)], weight):
-            frame = int(self._frames[index][expert])
-            for source, target in zip(sources, self._targets, strict=True):
+    def _by_kernels(
+        self, index: int, topk_ids: torch.Tensor, expert_map: torch.Tensor | None, weight: float
+    ) -> None:
+        from vllm_asym_moe.core.kernels.admit import admit  # imports Triton
+        from vllm_asym_moe.core.kernels.fetch import fetch
+        from vllm_asym_moe.core.kernels.routing import Routing
+
+        frames, table = self._frames[index], None if expert_map is None else expert_map.contiguous()
+        routing = Routing(topk_ids.contiguous(), table, len(frames))
+        admit(self.directory, self._mirror, index, routing, weight)
+        fetch(self._sources[index], self._targets, self.directory.missed, frames)
+
+    def _by_torch(
+        self, index: int, topk_ids: torch.Tensor, expert_map: torch.Tensor | None, weight: float
+    ) -> None:
+        frames, ids = self._frames[index], local_ids(topk_ids, expert_map)
+        for expert in self.directory.admit(index, ids[(ids >= 0) & (ids < len(frames))], weight):
+            frame = int(frames[expert])
+            for source, target in zip(self._sources[index], self._targets, strict=True):
                 target[frame].copy_(source[expert])
         if index == 0:
             self._mirror.copy_(self.directory.counts)
