@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.kernels.cached import Model, assert_consistent, assert_same_bits, on_host
+from tests.kernels.cached import Model, assert_consistent, assert_same_bits
 from tests.kernels.cards import at_release, each_kernel, on_cards
 from tests.kernels.layer import RAGGED
 from tests.kernels.qwen3 import qwen3
@@ -35,7 +35,7 @@ def test_seeded_calls_give_the_bits_of_resident_layers(card, kernel, name):
 def test_every_step_from_a_pool_of_over_2_gib(card):
     """Triton compiles other loads for it. Frames past that size are taken first."""
     layer = qwen3(card, "int4-bf16")
-    cache = ExpertCache([on_host(layer.experts)] * 400, 1536, card.device)
+    cache = ExpertCache([layer.experts] * 12, 1536, card.device)
     assert cache.pool.gate_up.codes.nbytes > 2**31
     cache.directory.owners[:1400] = 0  # as if the first layer held them
     for plan, tokens in card.steps_with_tokens(layer):
