@@ -24,6 +24,8 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     except OSError as error:
         raise MemoryError(f"the host has no {nbytes:,} bytes to pin: {error}") from None
     mapping.madvise(mmap.MADV_DONTFORK)  # or a fork would have to copy every page
+    with suppress(OSError):  # a kernel may lack huge pages, and the driver's work is by the page
+        mapping.madvise(mmap.MADV_HUGEPAGE)
     owner = memoryview(mapping)  # the tensor's storage keeps it alive
     tensor = torch.frombuffer(owner, dtype=dtype).view(tuple(shape))
     if code := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), nbytes, _PORTABLE)):
