@@ -1,6 +1,9 @@
 """Pinning against a stand-in for the driver. tests/gpu has the real one."""
 
 import ctypes
+import mmap
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -28,6 +31,14 @@ def test_the_exact_size_is_pinned_until_the_last_view_goes(driver):
     del row
     driver.cudaHostUnregister.assert_called_once_with(address)
     assert last_bytes == [b"\7\7"]  # it was still mapped then
+
+
+def test_the_pages_are_locked_too(driver):
+    def locked_kib():
+        return int(re.search(r"VmLck:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    before, tensor = locked_kib(), pinned_empty((4, mmap.PAGESIZE), torch.uint8)
+    assert locked_kib() - before == tensor.nbytes // 1024
 
 
 def test_a_refusal_is_a_memory_error_and_no_later_launch_gets_it(driver):

@@ -1,5 +1,6 @@
 """Host memory that a GPU's kernels can read. torch's own rounds each size up to a power of two."""
 
+import ctypes
 import math
 import mmap
 import weakref
@@ -28,6 +29,9 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         mapping.madvise(mmap.MADV_HUGEPAGE)
     owner = memoryview(mapping)  # the tensor's storage keeps it alive
     tensor = torch.frombuffer(owner, dtype=dtype).view(tuple(shape))
+    # AMD's driver lets Linux swap and move the pages, and stalls the GPU meanwhile. The lock
+    # fails past `ulimit -l`, which costs only speed.
+    ctypes.CDLL(None).mlock(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(nbytes))
     if code := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), nbytes, _PORTABLE)):
         # The runtime keeps the error for the next launch to report, so let that be a spare one.
         with suppress(RuntimeError):
