@@ -15,12 +15,15 @@ DENSE = "model.layers.0.self_attn.o_proj"
 
 @pytest.fixture
 def start(tmp_path):
-    def load(make_offloader, **form):
+    def load(make_offloader, offload="vllm", **form):
         groups = group(targets=[r"re:.*\.experts\."]), group(8, targets=[DENSE])
         save(tmp_path, checkpoint(0, **form)[2], quantization_config=section(*groups))
         offloading.set_offloader(make_offloader())
         with Card():
-            model = Model(tmp_path, dtype="float16", load_config__device=CARD)
+            options = dict(additional_config={"asym_moe": {"offload": offload}})
+            model = Model(
+                tmp_path, "asym_moe", dtype="float16", load_config__device=CARD, **options
+            )
             offloading.get_offloader().post_init()
         return model
 

@@ -25,6 +25,7 @@ def settings(given):
         ({"kernels": "amd"}, "must be one of auto, portable, torch, not 'amd'"),
         ({"kernels": ["torch"]}, "must be one of"),
         ({"dense": "int4"}, "dense must be one of auto, int8, not 'int4'"),
+        ({"offload": "cache"}, "offload must be one of auto, vllm, not 'cache'"),
         ({"optional_weights": NORM}, "must be a list of names"),
     ],
 )

@@ -1,6 +1,6 @@
 """What was decided for a layer as vLLM built it, which its tensors must then be made to fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from vllm_asym_moe.formats.base import WeightScheme
@@ -9,6 +9,7 @@ from vllm_asym_moe.plugin.source import Source
 
 if TYPE_CHECKING:
     from vllm_asym_moe.plugin.load import StagedMethod
+    from vllm_asym_moe.plugin.moe.placement import Placement
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Claim:
     prefix: str
     # Where the method is ours. `layer.quant_method` may be a wrapper of vLLM's around it.
     method: "StagedMethod | None"
+    placement: "Placement | None" = field(default=None, kw_only=True)  # of the model's experts
 
 
 @dataclass

@@ -38,6 +38,7 @@ class AsymMoEConfig(CompressedTensorsConfig):
     """
 
     is_asked_for = True  # by the flag
+    logs_stats = True  # only the process that reads the options knows
     summary: Summary
     experts_layouts: set[ExpertsLayout]  # of the layers so far
     _stored: QuantConfig  # in the files' names
@@ -85,6 +86,7 @@ class AsymMoEConfig(CompressedTensorsConfig):
             self._vllm_schemes = {s: _vllm_scheme(g, config.get("format")) for s, g in left.items()}
         self._stored = self.renamed = parsed
         self.summary, self.experts_layouts = Summary(), set()
+        self.logs_stats = not getattr(compat.engine_arguments(), "disable_log_stats", False)
         return self
 
     def maybe_update_config(
@@ -132,14 +134,20 @@ class AsymMoEConfig(CompressedTensorsConfig):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm_asym_moe.plugin.dense.build import dense_method
         from vllm_asym_moe.plugin.moe.build import experts_method
+        from vllm_asym_moe.plugin.moe.placement import placement_of
 
         self._watch_models()
         self.source.check_layer(prefix)
+        placement = placement_of(self)
         if isinstance(layer, RoutedExperts):
-            return experts_method(self, layer, prefix)
-        if isinstance(layer, LinearBase | VocabParallelEmbedding):
-            return dense_method(self, layer, prefix)
-        return self.vllm_method(layer, prefix)
+            method = experts_method(self, layer, prefix)
+        elif isinstance(layer, LinearBase | VocabParallelEmbedding):
+            method = dense_method(self, layer, prefix)
+        else:
+            return self.vllm_method(layer, prefix)
+        if claim := claim_of(layer):
+            claim.placement = placement
+        return method
 
     def vllm_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         """The method that vLLM has for the layer, in the scheme of its claim."""

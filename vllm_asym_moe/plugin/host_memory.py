@@ -1,5 +1,6 @@
 """How much of the host's memory the server may pin. `check` asks too, so vLLM is not imported."""
 
+import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -21,8 +22,16 @@ def share_to_pin(available: int, ranks: int) -> int:
     return max(0, available * 9 // 10 // ranks - _RESERVE_PER_RANK)
 
 
+def host_id() -> str:
+    """The same for all ranks that share memory, whichever container each is in."""
+    with suppress(OSError):
+        return (_PROC / "sys/kernel/random/boot_id").read_text()
+    return socket.gethostname()
+
+
 def _room_in_cgroups() -> Iterator[int]:
-    for line in (_PROC / "self/cgroup").read_text().splitlines():
+    groups = _PROC / "self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue

@@ -38,6 +38,9 @@ class StagedMethod:
     def parameters_to_watch(self, layer: Any) -> Iterable[tuple[str, torch.Tensor]]:
         raise NotImplementedError
 
+    def begin(self, layer: Any) -> None:
+        """Before each load of the model, whether or not it brings this layer."""
+
     def fit(self, parameter: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """A watched tensor, as vLLM's weight loader can copy it into that parameter."""
         return tensor
@@ -104,6 +107,7 @@ class LayerLoad:
                 self.watched.add(name)
         if self.method:
             self.method.load = self
+            self.method.begin(self.layer)
 
     def absent(self, parameter: str) -> list[Part]:
         """The parts of a parameter that have not arrived, optional ones too."""

@@ -99,6 +99,9 @@ class ModelLoader:
                 _NESTED.add(inner)
                 if isinstance(vars(inner).get("load_weights"), ModelLoader):
                     del inner.load_weights, inner.eval
+        claims = filter(None, map(claim_of, model.modules()))
+        for placement in dict.fromkeys(claim.placement for claim in claims if claim.placement):
+            placement.settle()
         with reported():
             self._stream = stream = WeightStream(model)
         self._path, self._expected = stream.source.path, Expected(model)

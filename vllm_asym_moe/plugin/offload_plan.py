@@ -3,6 +3,7 @@
 `check` asks too, so vLLM is not imported.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -31,6 +32,20 @@ class OffloadPlan(NamedTuple):
 def plan_offload(layers: Sequence[Layer], offload_bytes: int, host_bytes: int) -> OffloadPlan:
     """Take at least `offload_bytes` off the GPU, and pin at most `host_bytes` for a cache."""
     return _with_caches(layers, offload_bytes, host_bytes) or _in_place(layers, offload_bytes)
+
+
+def offload_to_fit(weights: int, usable: int) -> float:
+    """A value for the flag that leaves a quarter of `usable`, up to 8 GiB, to the KV cache and
+    the activations. It is rounded up to two digits."""
+    gib = (weights - usable + min(usable // 4, 8 * 2**30)) / 2**30
+    if gib <= 0:
+        return 0
+    digits = max(0, 1 - math.floor(math.log10(gib)))
+    return math.ceil(gib * 10**digits) / 10**digits
+
+
+def size_text(nbytes: int) -> str:
+    return f"{nbytes / 2**30:,.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:,.1f} MiB"
 
 
 def _with_caches(layers: Sequence[Layer], offload_bytes: int, room: int) -> OffloadPlan | None:

@@ -8,6 +8,7 @@ from vllm_asym_moe.plugin.errors import AsymMoEError
 
 _KERNELS = ("auto", "portable", "torch")
 _DENSE = ("auto", "int8")
+_OFFLOAD = ("auto", "vllm")
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Settings:
     kernels: str = "auto"
     optional_weights: tuple[str, ...] = ()  # globs of those that the checkpoint may lack
     dense: str = "auto"  # as they are stored
+    offload: str = "auto"  # --cpu-offload-gb makes a cache of experts
 
     @property
     def backend(self) -> str:
@@ -36,11 +38,12 @@ def read_settings(additional_config: Any) -> Settings:
     where, known = f"--additional-config's {NAME}", [each.name for each in fields(Settings)]
     if not isinstance(given, dict) or set(given) - set(known):
         raise AsymMoEError(f"{where} takes the keys {', '.join(known)}, and it is {given!r}")
-    kernels, optional = given.get("kernels", "auto"), given.get("optional_weights", [])
-    dense = given.get("dense", "auto")
-    for key, value, values in (("kernels", kernels, _KERNELS), ("dense", dense, _DENSE)):
+    optional = given.get("optional_weights", [])
+    chosen = {}
+    for key, values in (("kernels", _KERNELS), ("dense", _DENSE), ("offload", _OFFLOAD)):
+        value = chosen[key] = given.get(key, "auto")
         if value not in values:
             raise AsymMoEError(f"{where}.{key} must be one of {', '.join(values)}, not {value!r}")
     if not isinstance(optional, list) or not all(isinstance(each, str) for each in optional):
         raise AsymMoEError(f"{where}.optional_weights must be a list of names, not {optional!r}")
-    return Settings(kernels, tuple(optional), dense)
+    return Settings(optional_weights=tuple(optional), **chosen)

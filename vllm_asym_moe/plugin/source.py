@@ -53,6 +53,7 @@ class Source:
     model: str | None  # as the server was started
     draft_model: str | None  # where speculative decoding takes its weights from
     model_config: Any  # vLLM's, for these files. A reload points it at the new ones
+    is_separate_draft: bool = False  # in files of its own
 
     @property
     def model_type(self) -> str:
@@ -112,6 +113,7 @@ def open_source(
     if not is_asked_for:
         settings.refuse_without_the_flag(getattr(served, "quantization", None))
     draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
+    target = getattr(vllm_config.speculative_config, "target_model_config", None) or served
     config, checkpoint, own = {}, None, None
     with reported():
         if origin is not None:
@@ -139,6 +141,7 @@ def open_source(
         model=origin.model if origin else None,
         draft_model=draft.model if draft else None,
         model_config=own,
+        is_separate_draft=bool(origin and draft and draft.model == origin.model != target.model),
     )
 
 

@@ -23,6 +23,7 @@ from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import not_streamed
 from vllm_asym_moe.plugin.moe.experts import activation_of
 from vllm_asym_moe.plugin.moe.method import AsymMoEMethod
+from vllm_asym_moe.plugin.moe.placement import placement_of
 
 if TYPE_CHECKING:
     from vllm_asym_moe.plugin.config import AsymMoEConfig
@@ -54,13 +55,28 @@ def experts_method(config: "AsymMoEConfig", layer: Any, prefix: str) -> Any:
     if config.is_asked_for and (refusal := conflict or support.untested_format(prefix, schemes)):
         raise AsymMoEError(refusal)
     if reason := conflict or _request_for_vllm(moe) or schemes.unsupported:
+        placement_of(config).hand_over()
         return _hand_over(config, layer, schemes, reason.partition(". ")[0])
     if not config.is_asked_for and (method := _hip_method(config, layer, schemes)):
         return method
     if config.source.settings.kernels == "torch" and _captures_graphs():
         raise AsymMoEError("a graph cannot capture `kernels: torch`. Pass --enforce-eager")
-    claim.method = AsymMoEMethod(config, moe, schemes)
+    claim.method = AsymMoEMethod(config, moe, schemes, _scale_dtypes(config, prefix))
     return claim.method
+
+
+def _scale_dtypes(config: "AsymMoEConfig", prefix: str) -> dict[str, torch.dtype]:
+    """By matrix, as far as the files' headers tell."""
+    stored, dtypes = config.matcher.experts(prefix) if config.matcher else None, {}
+    for module in stored.modules if stored else ():
+        entry = module.spec and module.tensors.get(module.spec.format.scale)
+        if entry and entry.torch_dtype in ("float16", "bfloat16", "float32"):
+            matrix, dtype = (
+                "w2" if "down" in module.roles else "w13",
+                getattr(torch, entry.torch_dtype),
+            )
+            dtypes[matrix] = torch.promote_types(dtype, dtypes.get(matrix, dtype))
+    return dtypes
 
 
 def _schemes(config: "AsymMoEConfig", layer: Any, prefix: str) -> ExpertSchemes | None:

@@ -11,6 +11,7 @@ from vllm_asym_moe.formats.base import BIAS, REDOWNLOAD
 from vllm_asym_moe.formats.compressed_tensors.tensors import GROUP_INDEX, PACK_QUANTIZED, PACKED
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import LayerLoad
+from vllm_asym_moe.plugin.moe.host import host_of
 from vllm_asym_moe.plugin.moe.staging import Projection
 
 # gpt-oss's loader passes gate and up as one tensor, under shard ids of its own.
@@ -127,13 +128,14 @@ class ExpertLoader:
             with reported(about=name):
                 tensors = spec.format.split_rows(suffix, tensor, spec, self._interleaved)
         for each, own in zip(shard_ids, tensors, strict=True):
-            self._stage(load.scratch, _Piece(own, suffix, param, each, expert))
+            self._stage(load, _Piece(own, suffix, param, each, expert))
         return True
 
-    def _stage(self, scratch: dict[Any, Any], piece: _Piece) -> None:
+    def _stage(self, load: LayerLoad, piece: _Piece) -> None:
         """Put a checked tensor where it waits to be repacked, once its orders are known."""
         tensor, suffix, param, shard_id, expert = piece
         projection, logical = self.projections[shard_id], self.logical(expert)
+        scratch: dict[Any, Any] = load.scratch
         spec = projection.spec(logical)
         served = spec.format.renamed(suffix, PACK_QUANTIZED)
         # Down's inputs are gate and up's outputs, so sorting their rows spares down a gather.
@@ -154,14 +156,15 @@ class ExpertLoader:
         # Made once for all experts: a view costs as much as a small copy.
         view = ("view", param.data_ptr(), param.dtype, shard_id, served, spec.scheme)
         if view not in scratch:
-            scratch[view] = projection.staged(param, served, spec.scheme)
+            memory = host.behind(param) if (host := host_of(load.layer)) else param
+            scratch[view] = projection.staged(memory, served, spec.scheme)
         target = scratch[view][self._local_index(expert)]
         if any(needs) or spec.format != PACK_QUANTIZED:  # so that the GPU moves the codes about
             tensor = spec.format.pack_quantized(suffix, tensor.to(param.device), spec)
         if served == GROUP_INDEX:
             scratch["order", expert, shard_id] = target.copy_(column_order(tensor))
             for waiting in scratch.pop(("waiting", expert), ()):
-                self._stage(scratch, waiting)
+                self._stage(load, waiting)
             return
         with reported(ValueError, about=self._name(expert, projection, suffix)):
             orders = map(scratch.get, needs)

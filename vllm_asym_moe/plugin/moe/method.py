@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,8 +12,11 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
+from vllm_asym_moe.core.cache import form_of
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.packing import pack_experts
 from vllm_asym_moe.core.selfcheck import KernelCheckError, check_experts
@@ -22,10 +26,13 @@ from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import LayerLoad, StagedMethod, not_streamed
 from vllm_asym_moe.plugin.moe.experts import AsymExperts, LayerTensors, activation_of
+from vllm_asym_moe.plugin.moe.host import host_of
 from vllm_asym_moe.plugin.moe.loader import ExpertLoader
 from vllm_asym_moe.plugin.moe.lora import Helpers, lora_refusal
 from vllm_asym_moe.plugin.moe.orders import Orders
+from vllm_asym_moe.plugin.moe.placement import placement_of
 from vllm_asym_moe.plugin.moe.staging import plan_share
+from vllm_asym_moe.plugin.offload_plan import Layer
 from vllm_asym_moe.plugin.parts import EXPONENT, OF_EXPERTS, SUFFIXES, loaded_parameters
 
 if TYPE_CHECKING:
@@ -37,8 +44,15 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
 
     supports_eplb = True  # every tensor of an expert is one slice of an expert-first parameter
 
-    def __init__(self, config: "AsymMoEConfig", moe: Any, schemes: ExpertSchemes) -> None:
+    def __init__(
+        self,
+        config: "AsymMoEConfig",
+        moe: Any,
+        schemes: ExpertSchemes,
+        scale_dtypes: dict[str, torch.dtype],
+    ) -> None:
         super().__init__(moe)
+        self._placement, self._stored_dtypes = placement_of(config), scale_dtypes
         self.source, self.summary, self.schemes = config.source, config.summary, schemes
         self.moe_kernel: Any = None
         self._layouts = config.experts_layouts
@@ -64,8 +78,11 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
                 )
             self._lora = Helpers(moe, self.layout)
         self.loader = ExpertLoader(layer, projections, params_dtype, self._staging_load)
-        for matrix, layout in self._matrices().items():
-            self._register(layer, matrix, layout, num_experts)
+        self._count = num_experts
+        self._is_deferred = not self._placement.add(layer, self.size().nbytes)
+        count = 0 if self._is_deferred else num_experts
+        for matrix, empty in self._empty(count, torch.get_default_device()).items():
+            self._register(layer, matrix, empty)
         self.orders = Orders(layer, self.loader, num_experts)
 
         widening = sum(each.widening_bytes for each in projections.values())
@@ -73,6 +90,35 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
         self.summary.moe_layers += 1
         self.summary.held_bytes += num_experts * self.layout.nbytes()
         self.summary.widening_bytes += num_experts * round(widening)
+
+    def size(self) -> Layer:
+        one = PackedExperts(self.layout, *self._empty(1, "meta").values())
+        return Layer(form_of(one), self._count, one.nbytes)
+
+    def tensors(self, device: torch.device | str) -> dict[str, torch.Tensor]:
+        """New ones, by their parameters' names."""
+        matrices = self._empty(self._count, device).items()
+        return {f"{m}_{SUFFIXES[field]}": t for m, each in matrices for field, t in each.tensors()}
+
+    def allocate(self, layer: Any, device: torch.device) -> None:
+        """If the layer was built without memory."""
+        if not self._is_deferred:
+            return
+        tensors = host.views if (host := host_of(layer)) else self.tensors(device)
+        for name, parameter in layer.named_parameters(recurse=False):
+            parameter.data = tensors.get(name, parameter.data)
+        with device:
+            record_metadata_for_reloading(layer)
+
+    def free(self, layer: Any) -> None:
+        self._is_deferred = True
+        for name in self.tensors("meta").keys() & layer._parameters.keys():
+            parameter = getattr(layer, name)
+            parameter.data = parameter.data.new_empty(0)
+
+    def begin(self, layer: Any) -> None:
+        if host := host_of(layer):
+            host.forget()  # a sleep may have spoilt the pool
 
     def parameters_to_watch(self, layer: Any) -> Iterable[tuple[str, torch.Tensor]]:
         """The experts' own have a loader that counts by itself."""
@@ -82,6 +128,21 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
         return self.loader.lacking(load)
 
     def repack(self, layer: Any, load: LayerLoad | None) -> None:
+        self._placement.settle()  # with dummy weights, nothing has asked before
+        host = host_of(layer)
+        with host.on_device(layer) if host else nullcontext():
+            if load is None and self._is_deferred:  # vLLM found nothing to fill
+                for name, parameter in layer.named_parameters(recurse=False):
+                    if name.startswith(OF_EXPERTS):
+                        initialize_single_dummy_weight(parameter.data)
+            self._pack(layer)
+        self._holds_staged_tensors = False
+        if self.moe_kernel is None and host:
+            self._placement.repacked(layer)  # which makes the kernels, once it has the caches
+        elif self.moe_kernel is None:
+            self.make_kernel(layer)
+
+    def _pack(self, layer: Any) -> None:
         for matrix, layout in self._matrices().items():
             self._add_exponents(layer, matrix, layout)
             scale = getattr(layer, f"{matrix}_weight_scale")
@@ -99,9 +160,6 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
             )
             with reported(ValueError, about=f"this rank's share of {layer.layer_name}"):
                 pack_experts(gate=gate[0] if gate else None, up=up, down=down, out=experts)
-        self._holds_staged_tensors = False
-        if self.moe_kernel is None:
-            self._make_kernel(layer, experts)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         return FusedMoEQuantConfig.make()  # as vLLM sees it, nothing needs quantizing on the way
@@ -143,6 +201,10 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
         gate_up, down = (_packed_matrix(layer, *each) for each in self._matrices().items())
         return PackedExperts(self.layout, gate_up, down, self.orders.gathered(layer))
 
+    def _served(self, layer: Any) -> PackedExperts:
+        host = host_of(layer)
+        return host.cached if host and host.cached else self.packed(layer)
+
     def _staging_load(self) -> LayerLoad:
         if self.load is None:
             raise not_streamed(self.loader.layer_name)
@@ -156,15 +218,21 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
                 "Update weights through vLLM's reload_weights"
             )
         return LayerTensors(
-            self.packed(layer), compat.expert_map(layer), self.orders.of_channels(layer)
+            self._served(layer), compat.expert_map(layer), self.orders.of_channels(layer)
         )
 
     def _matrices(self) -> dict[str, MatrixLayout]:
         return {"w13": self.layout.gate_up, "w2": self.layout.down}
 
-    def _register(self, layer: Any, matrix: str, layout: MatrixLayout, count: int) -> None:
-        device = torch.get_default_device()
-        empty = PackedMatrix.empty(layout, count, self.loader.dtype, device, self.moe.has_bias)
+    def _empty(self, count: int, device: torch.device | str) -> dict[str, PackedMatrix]:
+        """With the scales' dtype that the load has shown, or else that the headers foretell."""
+        dtypes, bias = self._stored_dtypes | self.loader.scale_dtypes, self.moe.has_bias
+        return {
+            name: PackedMatrix.empty(each, count, dtypes.get(name, self.loader.dtype), device, bias)
+            for name, each in self._matrices().items()
+        }
+
+    def _register(self, layer: Any, matrix: str, empty: PackedMatrix) -> None:
         held = {SUFFIXES[field]: each for field, each in empty.tensors() if field != "exponent"}
         symmetric = all(each.symmetric for each in self.schemes.distinct)
         for suffix, tensor in held.items():
@@ -182,7 +250,8 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
             shape, dtype = layout.tensor_specs(self.loader.dtype)["exponent"]
             replace_parameter(layer, name, codes.data.new_empty(len(codes), *shape, dtype=dtype))
 
-    def _make_kernel(self, layer: Any, experts: PackedExperts) -> None:
+    def make_kernel(self, layer: Any) -> None:
+        experts = self._served(layer)
         with reported(KernelCheckError, about=layer.layer_name):
             plan = check_experts(
                 experts,

@@ -1,0 +1,262 @@
+"""Where one model's experts lie on this rank: on the GPU, or in host memory behind a cache.
+
+The plan needs all layers, and vLLM builds and offloads one at a time. So under --cpu-offload-gb our
+layers are built without memory, vLLM's offloader is held back, and `settle` places them all before
+the first weight is read. So are the last layers on a GPU that is nearly full, to be weighed first.
+"""
+
+import logging
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_rank
+
+from vllm_asym_moe.core.cache import ExpertCache
+from vllm_asym_moe.core.log import logger
+from vllm_asym_moe.plugin import compat, host_memory, offload_compat
+from vllm_asym_moe.plugin.card_memory import CardMemory, shares_host_memory
+from vllm_asym_moe.plugin.hit_rate import HitRate
+from vllm_asym_moe.plugin.moe.host import HostExperts, host_of
+from vllm_asym_moe.plugin.offload_plan import Layer, OffloadPlan, plan_offload, size_text
+
+if TYPE_CHECKING:
+    from vllm_asym_moe.plugin.config import AsymMoEConfig
+
+# Not an attribute of the config, which vLLM copies and pickles.
+_PLACEMENTS: "weakref.WeakKeyDictionary[AsymMoEConfig, Placement]" = weakref.WeakKeyDictionary()
+
+
+def placement_of(config: "AsymMoEConfig") -> "Placement":
+    """For the model that is being built. A draft may be given its target's config."""
+    if config not in _PLACEMENTS or _PLACEMENTS[config].is_settled:
+        _PLACEMENTS[config] = Placement(config, get_current_vllm_config())
+    return _PLACEMENTS[config]
+
+
+class Placement:
+    """Holds no strong reference to a layer, and none to a tensor."""
+
+    def __init__(self, config: "AsymMoEConfig", vllm_config: Any) -> None:
+        self.is_settled = self._is_holding = self._meets_ranks = False
+        self._budget, self._summary = offload_compat.Budget(), config.summary
+        self._layers: list[weakref.ref[Any]] = []
+        self._held: list[tuple[weakref.ref[Any], tuple[Any, ...]]] = []  # back from vLLM
+        self._card: CardMemory | None = None
+        self._device = torch.get_default_device()
+        self._deferred, self._freed = 0, 0  # bytes of our layers that have no memory
+        source, model = config.source, vllm_config.model_config
+        if not config.is_asked_for or model is None or source.is_separate_draft:
+            return
+        device = vllm_config.load_config.device or vllm_config.device_config.device
+        # vLLM notes the parameters' forms before it lets us settle dummy weights.
+        self._may_defer = source.load_format != "dummy"
+        self._device = device = torch.device(device)
+        is_unified = shares_host_memory(device)
+        if not (device.type == "cpu" or is_unified or compat.prefetches_weights()):
+            self._card = CardMemory(vllm_config, device)
+
+        stored = source.checkpoint and source.checkpoint.expert_layers.values()
+        has_experts = model.is_moe if stored is None else any(each.schemes for each in stored)
+        if not has_experts or source.settings.offload == "vllm":
+            return
+        if compat.prefetches_weights():
+            self.leave_to_vllm("--offload-group-size chooses its other offloader")
+        elif self._budget.is_first:  # a draft comes second, and gets what its target has left
+            if obstacle := self._budget.obstacle(vllm_config, device):
+                self.leave_to_vllm(obstacle)
+                return
+            self._meets_ranks = True
+            self._sleeps = model.enable_sleep_mode
+            self._kv_on_host = int((vllm_config.cache_config.kv_offloading_size or 0) * 2**30)
+            self._logs_stats = config.logs_stats and get_tensor_model_parallel_rank() == 0
+            if is_unified:
+                self.leave_to_vllm("this GPU shares the host's memory")
+            else:
+                self._hold()
+
+    def add(self, layer: Any, nbytes: int) -> bool:
+        """One of our layers, as it is built. Returns whether it is to get its memory now."""
+        if torch.get_default_device().type == "meta":  # in a part that vLLM does without
+            return True
+        defers, card = self._is_holding or self._deferred > 0, self._card
+        if card and not (self._is_holding or self._budget.left):
+            defers |= self._may_defer and card.is_nearly_full(nbytes)
+            if not self._freed and card.cannot_take(self._deferred + nbytes):
+                used, defers = card.used, True
+                for earlier in self._alive():  # so that the dense layers to come find room
+                    _method(earlier).free(earlier)
+                self._freed = used - card.used
+        self._layers.append(weakref.ref(layer))
+        self._deferred += nbytes * defers
+        return not defers
+
+    def hand_over(self) -> None:
+        """A layer of quantized experts is not ours."""
+        if self._is_holding and not self._layers:
+            self.leave_to_vllm("its own kernels serve the experts")
+
+    def leave_to_vllm(self, reason: str) -> None:
+        line = f"asym_moe has no cache of experts, and leaves offloading to vLLM, because {reason}"
+        self._summary.log_once(logging.WARNING, line)
+        if self._is_holding:
+            self._release()
+
+    def settle(self) -> None:
+        """Once the model is built. Raises AsymMoEError if its weights cannot fit."""
+        if self.is_settled:
+            return
+        self.is_settled, was_holding, layers = True, self._is_holding, self._alive()
+        if was_holding:
+            self._release()
+        room = self._host_room(layers if was_holding else []) if self._meets_ranks else 0
+        if was_holding and layers:
+            self._place(layers, room)
+        elif layers:
+            self._refuse_unless_fits(self._deferred + self._freed)
+            for layer in layers:
+                _method(layer).allocate(layer, self._device)
+
+    def repacked(self, layer: Any) -> None:
+        """A layer in host memory, for the first time. After the last, the forms are certain."""
+        self._waiting.discard(layer)
+        if self._waiting:
+            return
+        layers = [each for each in self._alive() if host_of(each)]
+        sizes = [_method(each).size() for each in layers]
+        plan = plan_offload(sizes, self._offload_bytes, sum(size.nbytes for size in sizes))
+        by_form: dict[Hashable, list[Any]] = defaultdict(list)
+        for index in plan.on_host if plan.capacities else ():
+            by_form[sizes[index].form].append(layers[index])
+
+        caches = []
+        for form, group in by_form.items():
+            experts = (_method(each).packed(_plain(each)) for each in group)
+            caches.append(cache := ExpertCache(experts, plan.capacities[form], self._device))
+            for index, each in enumerate(group):
+                each.asym_moe_host.join(each, cache[index])
+        for each in layers:
+            _method(each).make_kernel(each)
+        for cache in caches:
+            cache.clear()  # of the self-check's calls
+        self._announce(sizes, plan)
+        if caches:
+            seconds = envs.VLLM_LOG_STATS_INTERVAL if self._logs_stats else None
+            offload_compat.after_warm_up(HitRate(caches, seconds).start)
+
+    def _alive(self) -> list[Any]:
+        return [layer for each in self._layers if (layer := each()) is not None]
+
+    def _hold(self) -> None:
+        self._is_holding, placement = True, weakref.ref(self)
+
+        def on_registration(_: Any, __: str, child: Any) -> None:
+            # The stack is whole. Its model may go on to take views of its weights.
+            if (self := placement()) and any(held() is child for held, _ in self._held):
+                self._give_the_rest()
+
+        self._budget.hold(self._keep)
+        self._hook = register_module_module_registration_hook(on_registration)
+
+    def _keep(self, module: torch.nn.Module, *arguments: Any) -> torch.nn.Module:
+        if self._card and self._card.is_nearly_full():
+            self._offload(module, arguments, sparing=0)  # even without the experts
+        else:
+            self._held.append((weakref.ref(module), arguments))
+        return module
+
+    def _release(self) -> None:
+        self._is_holding = False
+        self._hook.remove()
+        self._budget.release()
+        self._give_the_rest()
+
+    def _give_the_rest(self) -> None:
+        """vLLM offloads what the experts cannot give."""
+        held, self._held = self._held, []
+        ours = sum(_method(layer).size().nbytes for layer in self._alive())
+        for module, arguments in held:
+            if module() is not None and self._budget.left > ours:
+                self._offload(module(), arguments, sparing=ours)
+
+    def _offload(self, module: Any, arguments: tuple[Any, ...], sparing: int) -> None:
+        layers = self._alive()
+        parameters = [layer._parameters for layer in layers]
+        for layer in layers:  # vLLM is not to see them
+            layer._parameters = {}
+        try:
+            self._budget.offload(module, *arguments, sparing=sparing)
+        finally:
+            for layer, own in zip(layers, parameters, strict=True):
+                layer._parameters = own
+
+    def _host_room(self, layers: list[Any]) -> int:
+        """What this rank may pin. Every rank measures before any pins, and after all are built."""
+        own = host_memory.host_id(), host_memory.available_bytes(), bool(layers)
+        here = [each for each in offload_compat.from_every_rank(own) if each[0] == own[0]]
+        available = min(each[1] for each in here) - self._kv_on_host
+        room = host_memory.share_to_pin(available, max(1, sum(each[2] for each in here)))
+        if self._sleeps:  # which pins a copy of what is on the GPU
+            experts = sum(_method(layer).size().nbytes for layer in layers)
+            room -= max(0, experts - self._budget.left) + (self._card.used if self._card else 0)
+        return room
+
+    def _place(self, layers: list[Any], room: int) -> None:
+        sizes = [_method(layer).size() for layer in layers]
+        total, self._offload_bytes = sum(size.nbytes for size in sizes), self._budget.left
+        plan = plan_offload(sizes, self._offload_bytes, room)
+        self._refuse_unless_fits(total - plan.host_bytes + plan.pool_bytes)
+        self._limit = "the host has too little free memory" if room < total else None
+
+        hosts: dict[int, HostExperts] = {}
+        try:
+            for index in plan.on_host:
+                hosts[index] = HostExperts(_method(layers[index]).tensors("meta"), self._device)
+        except MemoryError as error:
+            self._limit, pinned = str(error), [sizes[index] for index in hosts]
+            room = sum(size.nbytes for size in pinned) * 9 // 10  # vLLM pins buffers of its own
+            plan = plan_offload(pinned, self._offload_bytes, room)
+            hosts = dict(list(hosts.items())[each] for each in plan.on_host)
+
+        self._budget.spend(plan.host_bytes - plan.pool_bytes)
+        self._waiting = weakref.WeakSet(layers[index] for index in hosts)
+        for index, layer in enumerate(layers):
+            layer.asym_moe_host = hosts.get(index)
+            _method(layer).allocate(layer, self._device)
+            if index not in hosts and self._budget.left:  # vLLM pins in another way
+                self._budget.offload(torch.nn.ModuleDict({"experts": layer}))
+        if not hosts:
+            self.leave_to_vllm(self._limit or "other layers have taken all of --cpu-offload-gb")
+
+    def _refuse_unless_fits(self, nbytes: int) -> None:
+        if self._card:
+            self._card.refuse_unless_it_takes(nbytes, self._budget.total)
+
+    def _announce(self, sizes: list[Layer], plan: OffloadPlan) -> None:
+        pinned = size_text(sum(size.nbytes for size in sizes))
+        layers = f"{len(sizes)} of {len(self._layers)} MoE layers"
+        if plan.capacities:
+            held, experts = sum(plan.capacities.values()), sum(size.experts for size in sizes)
+            line = f"asym_moe caches {held:,} of {experts:,} experts in "
+            line += f"{size_text(plan.pool_bytes)} on the GPU; {layers} lie in {pinned} of "
+            line += "pinned host memory" + (f", since {self._limit}" if self._limit else "")
+            logger.info("%s", line)
+            return
+        reason = self._limit or "--cpu-offload-gb leaves less than a layer of them on the GPU"
+        line = "asym_moe has no cache of experts, because %s: the GPU reads %s from %s of pinned "
+        logger.warning(line + "host memory", reason, layers, pinned)
+
+
+def _plain(layer: Any) -> Any:
+    """Its parameters' tensors. The parameters know their cache, which so must not know them."""
+    return SimpleNamespace(**{name: each.data for name, each in layer.named_parameters()})
+
+
+def _method(layer: Any) -> Any:
+    return layer.asym_moe_claim.method
