@@ -5,7 +5,7 @@ import re
 
 from safetensors.torch import load_file
 
-from tests.engine.engine import FIXTURE, Completion
+from tests.engine.engine import FIXTURE, Completion, call
 from tests.engine.reference import load_reference, logprob_gaps, with_one_wrong_zero_point
 from tests.engine.test_engines import TOLERANCE
 from tests.engine.test_other_libraries import with_one_wrong_code
@@ -33,6 +33,27 @@ def on_int8_grid(tensors):
 
     dense = re.compile(r"(self_attn\..*_proj|shared_expert.*_proj|eh_proj|head)\.weight$")
     return {name: on_grid(each) if dense.search(name) else each for name, each in tensors.items()}
+
+
+CACHE_COUNTS = [call("cache_counts")]
+
+
+def with_a_cache(model, share, ranks=1):
+    """The flags that take about this share of the experts' bytes off each of the ranks."""
+    tensors = load_file(model / "model.safetensors")
+    nbytes = sum(tensor.nbytes for name, tensor in tensors.items() if ".experts." in name)
+    flags = ["--cpu-offload-gb", f"{share * nbytes / ranks / 2**30:.9f}"]
+    return [*flags, "--worker-extension-cls", "tests.engine.workers.CacheCounts"]
+
+
+def assert_cached(responses, caches=(1,)):
+    """Of the answer to CACHE_COUNTS: each rank has so many caches, and all were too small."""
+    ranks = [rank["caches"] for rank in responses[0]["results"]]
+    assert tuple(map(len, ranks)) == caches
+    for hits, misses, capacity, experts in (cache for rank in ranks for cache in rank):
+        assert hits > 0
+        assert misses > capacity
+        assert capacity < experts
 
 
 def rounded_layers(log):

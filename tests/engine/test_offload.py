@@ -11,7 +11,7 @@ pytest.importorskip("vllm_cpu_host")
 pytestmark = pytest.mark.release
 
 OFFLOADERS = {
-    "uva": (["--cpu-offload-gb", "1"], {}),
+    "uva": (["--cpu-offload-gb", "1"], {}),  # more than the experts, so vLLM takes the rest
     "copying": (["--cpu-offload-gb", "1"], {"VLLM_WEIGHT_OFFLOADING_DISABLE_UVA": "1"}),
     "prefetch": (["--offload-group-size", "1"], {}),
 }
@@ -41,5 +41,7 @@ def test_offloaded_layers(tmp_path, offloader, name, dtype):
     made_later = r"exponent$|shared_expert.*zero_point$"
     names = resident["results"][0]["names"]
     kept = [name for name in names if ".layers." in name and "weight" in name]
-    assert any(name.endswith("w13_weight_exponent") for name in kept)
+    assert any(name.endswith("proj.weight_exponent") for name in kept)
+    assert any(name.endswith("w13_weight_exponent") for name in kept) == (offloader != "uva")
+    assert log.count("asym_moe has no cache of experts") == 1
     assert [name for name in kept if not re.search(made_later, name)] == []

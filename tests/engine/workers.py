@@ -9,6 +9,18 @@ from vllm_cpu_host.sleep import POISON
 from vllm_cpu_host.worker import HostWorker
 
 from tests.plugin.card import CARD, Card, card_services, resident
+from vllm_asym_moe.plugin.moe.host import caches_in
+
+
+class CacheCounts:
+    """For `--worker-extension-cls`."""
+
+    def cache_counts(self):
+        caches = caches_in(self.model_runner.model)
+        held = [sum(layer.num_experts for layer in each.layers) for each in caches]
+        return {
+            "caches": [(c.hits, c.misses, c.capacity, n) for c, n in zip(caches, held, strict=True)]
+        }
 
 
 class DraftWorker(HostWorker):

@@ -1,7 +1,7 @@
 """The demo's model in a vLLM engine, with experts and int8 dense layers as gfx1201 machine code.
 
-The engine runs on the CPU host and completes one prompt twice: on the torch path, and then with
-the kernels compiled for RDNA4 and executed in the emulator.
+On the CPU host, one engine completes a prompt with resident experts, on the torch path. A second has
+half of them in a cache, and its kernels are compiled for RDNA4 and executed in the emulator.
 """
 
 import os
@@ -22,6 +22,7 @@ from vllm_asym_moe import fused_moe
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.panels import from_panels
+from vllm_asym_moe.plugin.moe.host import caches_in
 
 ARCH = "gfx1201"
 DTYPE = torch.bfloat16
@@ -59,9 +60,10 @@ class Emulated:
 class EmulatedExperts(Emulated):
     site = "vllm_asym_moe.plugin.moe.experts.fused_moe"
 
-    def __call__(self, x, *arguments, out, backend, **options) -> torch.Tensor:
-        expected = fused_moe(x.float(), *arguments, backend="torch", **options)
-        return self.run(expected, fused_moe, x, *arguments, out=out, **options)
+    def __call__(self, x, experts, *routing, out, backend, **options) -> torch.Tensor:
+        # Past the cache, or the torch path would have done the machine code's copying.
+        expected = fused_moe(x.float(), experts.resident(), *routing, backend="torch", **options)
+        return self.run(expected, fused_moe, x, experts, *routing, out=out, **options)
 
 
 class EmulatedDense(Emulated):
@@ -77,7 +79,7 @@ class EmulatedDense(Emulated):
         return y
 
 
-def start_engine(checkpoint: Path):
+def start_engine(checkpoint: Path, **options):
     from vllm import LLM
 
     return LLM(
@@ -87,7 +89,7 @@ def start_engine(checkpoint: Path):
         dtype=DTYPE,
         enforce_eager=True,
         max_model_len=64,
-        enable_prefix_caching=False,  # the second run has to compute the prompt again
+        **options,
     )
 
 
@@ -98,10 +100,16 @@ def complete(engine) -> str:
     return engine.generate(PROMPT, greedy, use_tqdm=False)[0].outputs[0].text
 
 
+def experts_bytes(model) -> int:
+    return sum(each.nbytes for name, each in model.named_parameters() if "experts.w" in name)
+
+
 def compare(checkpoint: Path) -> None:
-    engine = start_engine(checkpoint)
-    calls = engine.model_config.hf_config.num_hidden_layers * NEW_TOKENS
-    torch_answer = complete(engine)
+    resident = start_engine(checkpoint)
+    torch_answer, (nbytes,) = complete(resident), resident.apply_model(experts_bytes)
+    engine = start_engine(checkpoint, cpu_offload_gb=nbytes / 2 / 2**30)
+    ((cache,),) = engine.apply_model(caches_in)
+    calls = len(cache) * NEW_TOKENS
     with tqdm(total=calls * (1 + DENSE_LAYERS), desc=f"Emulating {ARCH}", unit="call") as progress:
         experts, dense = EmulatedExperts(progress), EmulatedDense(progress)
         with mock.patch(experts.site, experts), mock.patch(dense.site, dense):
@@ -110,8 +118,15 @@ def compare(checkpoint: Path) -> None:
     print(f"\nPrompt:       {PROMPT!r}")
     print(f"Torch path:   {torch_answer!r}")
     print(f"Machine code: {answer!r}")
+    held = sum(layer.num_experts for layer in cache.layers)
+    print(
+        f"Cache:        {cache.capacity} of {held} experts; {cache.hits} hits, {cache.misses} misses"
+    )
     experts.report("Experts", calls, "the torch path")
     dense.report("Dense layers", calls * DENSE_LAYERS, "float64")
+    assert 2 * cache.capacity == held
+    assert cache.hits > 0
+    assert cache.misses > cache.capacity
     assert answer == torch_answer
     assert "Paris" in answer
 

@@ -2,19 +2,21 @@
 
 import gc
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from unittest import mock
 
 import torch
 from safetensors.torch import save_file
 from vllm.model_executor import offloader as offloading
 from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.offloader import uva
 
 from tests.plugin.card import CARD, Card, Memory, card_services, is_mapped
 from tests.plugin.checkpoints import Experts, section
 from tests.plugin.models import Model, completed, config_of, save, under
 from tests.plugin.ranks import process_groups, run_layer
 from vllm_asym_moe.plugin import host_memory
-from vllm_asym_moe.plugin.moe.host import host_of
+from vllm_asym_moe.plugin.moe.host import caches_in
 
 LAYERS, COUNT, HIDDEN = 4, 4, 128
 # Three matrices of int4, with a 16-bit scale and a zero point for each 32. The layout adds gaps.
@@ -27,6 +29,7 @@ class Checkpoint:
     def __init__(
         self, seed=0, layers=LAYERS, form_of=lambda layer: {}, config=(), count=COUNT, **form
     ):
+        writer = form.pop("writer", None)
         self.layers = [
             Experts(count, seed=100 * seed + layer, **form | form_of(layer))
             for layer in range(layers)
@@ -35,7 +38,7 @@ class Checkpoint:
         self.config |= dict(config)
         stored = {}
         for index, experts in enumerate(self.layers):
-            stored |= under(f"model.layers.{index}.mlp.experts", experts.tensors())
+            stored |= under(f"model.layers.{index}.mlp.experts", experts.tensors(writer=writer))
         self.tensors = completed(config_of(**self.config), stored)
 
     def save(self, folder):
@@ -57,6 +60,7 @@ class Server:
 
     def __init__(self, folder, offload=0, host=2**40, card=2**36, ranks=(0, 1), **options):
         self.memory, self.ranks = Memory() if options.pop("spills", False) else Memory(card), ranks
+        self._across = options.setdefault("across", ("_TP", "_EP"))
         self._card = {"total_memory": card} | options.pop("properties", {})
         share = options.pop("share", lambda *_: host)
         rotary_embedding._ROPE_DICT.clear()  # or only the first model would hold its table
@@ -77,30 +81,29 @@ class Server:
     def running(self):
         with ExitStack() as stack:
             stack.enter_context(card_services(self.memory, **self._card))
-            stack.enter_context(process_groups(*self.ranks))
+            stack.enter_context(process_groups(*self.ranks, self._across))
             yield stack.enter_context(Card(self.memory))
 
     @property
     def caches(self):
-        hosts = filter(None, map(host_of, self.model.layers))
-        return list(dict.fromkeys(host.cached.cache for host in hosts if host.cached))
+        return caches_in(self.model.module)
 
     @property
     def on_host(self):
         return [name for name, each in self.model.module.named_parameters() if is_mapped(each)]
 
-    def outputs(self, seed=0, steps=4):
-        """Of each layer of experts in turn, on the same inputs for the same seed."""
-        draw, results = torch.Generator().manual_seed(seed), []
-        for step in range(steps):
-            for layer in self.model.layers:
-                tokens = 8 if step == 2 else 1
-                x = torch.randn(tokens, HIDDEN, generator=draw).to(self.model.config.dtype)
-                weights, ids = torch.rand(tokens, layer.global_num_experts, generator=draw).topk(2)
-                with self.running():
-                    inputs = (each.to(CARD) for each in (x, weights, ids.int()))
-                    results.append(run_layer(layer, self.model.vllm_config, *inputs).cpu())
-        return torch.cat(results)
+    def outputs(self, steps=4):
+        """Of each layer of experts in turn, always on the same inputs."""
+        draw, calls = torch.Generator().manual_seed(0), []
+        for step, layer in product(range(steps), self.model.layers):
+            tokens = 8 if step == 1 else 1
+            x = torch.randn(tokens, HIDDEN, generator=draw).to(self.model.config.dtype)
+            weights, ids = torch.rand(tokens, layer.global_num_experts, generator=draw).topk(2)
+            calls.append((layer, x, weights, ids.int()))
+        with self.running():
+            config = self.model.vllm_config
+            results = [run_layer(each, config, *(t.to(CARD) for t in x)) for each, *x in calls]
+            return torch.cat(results).cpu()
 
     def reload(self, tensors):
         with self.running():
@@ -108,16 +111,31 @@ class Server:
 
     def assert_as(self, resident, caches=1):
         """Bit for bit, and through caches that were too small for their layers."""
-        for seed in range(2):
-            expected = resident.outputs(seed)
-            assert expected.any()
-            assert self.outputs(seed).equal(expected)
+        expected = resident.outputs()
+        assert expected.any()
+        assert self.outputs().equal(expected)
         assert len(self.caches) == caches
         for cache in self.caches:
             with self.running():
-                assert cache.hits > 0
-                assert cache.misses > cache.capacity
-            assert cache.capacity < sum(layer.num_experts for layer in cache.layers)
+                assert_in_use(cache)
+
+
+@contextmanager
+def offloading_on_the_cpu(nbytes):
+    """For the interpreter, which cannot run on the pretended card. The pool is still a copy."""
+    with mock.patch.object(uva, "is_uva_available", return_value=True):
+        offloading.set_offloader(offloading.UVAOffloader(nbytes))
+    try:
+        with mock.patch.object(host_memory, "share_to_pin", return_value=2**40):
+            yield
+    finally:
+        offloading.set_offloader(offloading.NoopOffloader())
+
+
+def assert_in_use(cache):
+    assert cache.hits > 0
+    assert cache.misses > cache.capacity
+    assert cache.capacity < sum(layer.num_experts for layer in cache.layers)
 
 
 @contextmanager

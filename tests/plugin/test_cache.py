@@ -241,7 +241,8 @@ def test_a_deleted_model_frees_its_pool_and_its_pinned_memory(folder):
     held = [weakref.ref(each) for each in (pinned, *server.caches)]
     config.compilation_config.static_forward_context.clear()  # as vLLM's runner does
     del server, layer, pinned
-    gc.collect()
+    gc.collect()  # the model
+    gc.collect()  # the layers that vLLM's record of the reload had kept
     assert [each() is None for each in held] == [True, True]
 
 
@@ -278,7 +279,8 @@ def test_weights_that_cannot_fit_name_a_value_that_starts(tmp_path, offload, opt
 def test_only_what_vllm_could_not_start_is_refused(folder, resident, share, options, starts):
     start = partial(Server, folder, card=int(resident.memory.used / share), spills=True, **options)
     if starts:
-        assert (server := start()).outputs().equal(resident.outputs())
+        server = start()
+        assert server.outputs().equal(resident.outputs())
         server.reload(Checkpoint(1).tensors)  # its last layers got their memory late
         resident.reload(Checkpoint(1).tensors)
         assert server.outputs().equal(resident.outputs())

@@ -102,6 +102,7 @@ class ModelLoader:
         claims = filter(None, map(claim_of, model.modules()))
         for placement in dict.fromkeys(claim.placement for claim in claims if claim.placement):
             placement.settle()
+            weakref.finalize(model, placement.let_go).atexit = False
         with reported():
             self._stream = stream = WeightStream(model)
         self._path, self._expected = stream.source.path, Expected(model)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm.distributed import parallel_state
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.offloader import UVAOffloader, get_offloader
 from vllm.utils import torch_utils
 
@@ -75,6 +76,11 @@ class Budget:
 def device_view(tensor: torch.Tensor) -> torch.Tensor:
     """Pinned memory, as a tensor of the GPU."""
     return torch_utils.get_accelerator_view_from_cpu_tensor(tensor)
+
+
+def forget_reloads(layer: torch.nn.Module) -> None:
+    """After a layerwise update, vLLM's record of a layer keeps it alive for good."""
+    layerwise.LAYERWISE_INFO.pop(layer, None)
 
 
 def usable_share(vllm_config: Any) -> float | None:

@@ -87,3 +87,8 @@ class _CachedParameter(torch.nn.Parameter):
 
 def host_of(layer: Any) -> HostExperts | None:
     return vars(layer).get("asym_moe_host")
+
+
+def caches_in(model: torch.nn.Module) -> list[ExpertCache]:
+    hosts = filter(None, map(host_of, model.modules()))
+    return list(dict.fromkeys(host.cached.cache for host in hosts if host.cached))

@@ -150,6 +150,11 @@ class Placement:
             seconds = envs.VLLM_LOG_STATS_INTERVAL if self._logs_stats else None
             offload_compat.after_warm_up(HitRate(caches, seconds).start)
 
+    def let_go(self) -> None:
+        """The model is gone, and its pinned memory is to go too."""
+        for layer in filter(host_of, self._alive()):
+            offload_compat.forget_reloads(layer)
+
     def _alive(self) -> list[Any]:
         return [layer for each in self._layers if (layer := each()) is not None]
 
