@@ -75,14 +75,16 @@ class ExpertLoader:
                         f"{len(experts)}. {REDOWNLOAD}"
                     )
                 pieces = list(zip(experts, loaded_weight, strict=True))
+            elif 0 <= expert_id < self._num_physical and self._local_index(expert_id) < 0:
+                # Another rank's. A layerwise update may have repacked this layer already.
+                return False if return_success else None
             else:
                 pieces = [(expert_id, loaded_weight)]
             load = self._current_load()
             with load.owner.dropped_on_failure(), reported():
-                loaded = [
-                    self._load(load, _Piece(t, suffix, param, shard_id, e)) for e, t in pieces
-                ]
-            return any(loaded) if return_success else None
+                for expert, tensor in pieces:
+                    self._load(load, _Piece(tensor, suffix, param, shard_id, expert))
+            return bool(pieces) if return_success else None
 
         load_expert_tensor.supports_moe_loading = True  # type: ignore[attr-defined]
         return load_expert_tensor
@@ -94,7 +96,7 @@ class ExpertLoader:
                     if (expert, shard_id) not in load.arrived[suffix]:
                         yield self._name(expert, projection, suffix)
 
-    def _load(self, load: LayerLoad, piece: _Piece) -> bool:
+    def _load(self, load: LayerLoad, piece: _Piece) -> None:
         tensor, suffix, param, shard_id, expert = piece
         if shard_id not in self.projections and shard_id != _GATE_UP:
             raise AsymMoEError(f"{self.layer_name} has no projection for shard {shard_id!r}")
@@ -103,8 +105,6 @@ class ExpertLoader:
                 f"the checkpoint holds an expert {expert} for {self.layer_name}, but the model's "
                 f"config gives it {self._num_physical}. {REDOWNLOAD}"
             )
-        if self._local_index(expert) < 0:
-            return False
         shard_ids = ("w1", "w3") if shard_id == _GATE_UP else (shard_id,)
         projection = self.projections[shard_ids[0]]
         spec = projection.spec(self.logical(expert))
@@ -118,7 +118,7 @@ class ExpertLoader:
             for each in shard_ids:
                 share = self.projections[each].region(param)[0]
                 share.copy_(torch.empty_like(share))
-            return True
+            return
 
         replace(spec, rows=len(shard_ids) * spec.rows).check(name, suffix, tensor, self.dtype)
         if suffix == spec.format.scale:
@@ -129,7 +129,6 @@ class ExpertLoader:
                 tensors = spec.format.split_rows(suffix, tensor, spec, self._interleaved)
         for each, own in zip(shard_ids, tensors, strict=True):
             self._stage(load, _Piece(own, suffix, param, each, expert))
-        return True
 
     def _stage(self, load: LayerLoad, piece: _Piece) -> None:
         """Put a checked tensor where it waits to be repacked, once its orders are known."""
