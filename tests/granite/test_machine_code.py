@@ -1,7 +1,7 @@
 """The demo's model in a vLLM engine, with experts and int8 dense layers as gfx1201 machine code.
 
-On the CPU host, one engine completes a prompt with resident experts, on the torch path. A second has
-half of them in a cache, and its kernels are compiled for RDNA4 and executed in the emulator.
+On the CPU host, one engine completes a prompt with resident experts, on the torch path. A second
+has half of them in a cache, and its kernels are compiled for RDNA4 and executed in the emulator.
 """
 
 import os
@@ -119,9 +119,8 @@ def compare(checkpoint: Path) -> None:
     print(f"Torch path:   {torch_answer!r}")
     print(f"Machine code: {answer!r}")
     held = sum(layer.num_experts for layer in cache.layers)
-    print(
-        f"Cache:        {cache.capacity} of {held} experts; {cache.hits} hits, {cache.misses} misses"
-    )
+    counts = f"{cache.hits} hits, {cache.misses} misses"
+    print(f"Cache:        {cache.capacity} of {held} experts; {counts}")
     experts.report("Experts", calls, "the torch path")
     dense.report("Dense layers", calls * DENSE_LAYERS, "float64")
     assert 2 * cache.capacity == held

@@ -17,6 +17,7 @@ from tests.plugin.cached import (
     Checkpoint,
     Server,
     of_groups,
+    offloading_on_the_cpu,
     quick_collection,
 )
 from tests.plugin.card import CARD
@@ -188,6 +189,8 @@ def naming(*names):
     [
         (without("pin_memory"), "pinned memory is turned off"),
         (naming("experts", "o_proj"), "--cpu-offload-params"),
+        (without("uva_offloading"), "UVA or pinned memory"),
+        ({"model_share_config": SimpleNamespace()}, "other processes share"),
         ({"parallel_config__enable_dbo": True}, "micro-batches overlap"),
         ({"parallel_config__enable_elastic_ep": True}, "--enable-elastic-ep"),
         ({"weight_transfer_config": SimpleNamespace(backend="sparse_nccl")}, "sparse updates"),
@@ -200,7 +203,17 @@ def test_what_cannot_work_is_left_to_vllm(folder, log, options, reason):
     assert "leaves offloading to vLLM" in line
     assert reason in line
     assert not server.caches
-    assert server.on_host == Server(folder, HALF, **options | AS_BEFORE).on_host != []
+    before = Server(folder, HALF, **options | AS_BEFORE)
+    assert server.on_host == before.on_host
+    assert server.memory.used == before.memory.used
+    assert server.offloader.cpu_offload_bytes >= HALF
+
+
+def test_load_balancing_is_left_to_vllm():
+    options = SimpleNamespace(enable_eplb=True, enable_elastic_ep=False, use_ubatching=False)
+    config = SimpleNamespace(parallel_config=options, weight_transfer_config=None)
+    with offloading_on_the_cpu(1):
+        assert "--enable-eplb" in offload_compat.Budget().obstacle(config, torch.device("cpu"))
 
 
 def test_experts_may_be_named(folder, resident):

@@ -58,7 +58,8 @@ TWO = {"parallel_config__tensor_parallel_size": 2, "ranks": (1, 2)}
 SPLITS = {
     "one rank": {},
     "tensor": TWO,
-    "expert": TWO | {"parallel_config__enable_expert_parallel": True},
+    # Its layers are whole, and repacked, before the other rank's experts have passed.
+    "expert": TWO | {"parallel_config__enable_expert_parallel": True, "ranks": (0, 2)},
     "pipeline": {"parallel_config__pipeline_parallel_size": 2, "ranks": (1, 2), "across": ["_PP"]},
 }
 
@@ -102,10 +103,10 @@ class Pair:
 
     def fail_and_repair(self, seed):
         tensors = self.checkpoint(seed + 50).tensors
-        last = [name for name in of_layers(tensors, [5]) if "scale" in name][-1]
+        last = {n: t * torch.nan for n, t in of_layers(tensors, [5]).items() if "scale" in n}
         for server in (self.resident, self.cached):
             with pytest.raises(AsymMoEError):
-                server.reload(tensors | {last: tensors[last] * torch.nan})
+                server.reload(tensors | last)
         self._both(self.checkpoint(seed).tensors)
 
     def sleep_and_reload(self, seed):

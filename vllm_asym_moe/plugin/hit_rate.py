@@ -38,6 +38,6 @@ class HitRate:
                 last = 0, 0
             hits, misses = hits + now[0] - last[0], misses + now[1] - last[1]
             copied += (now[1] - last[1]) * cache.pool.nbytes // cache.capacity
-        if reads := hits + misses:
+        if (reads := hits + misses) > 0:
             line = "asym_moe expert cache hit rate: %.1f%% of %s reads; %s copied to the GPU"
             logger.info(line, 100 * hits / reads, f"{reads:,}", size_text(copied))

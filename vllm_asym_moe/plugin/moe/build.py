@@ -67,7 +67,8 @@ def experts_method(config: "AsymMoEConfig", layer: Any, prefix: str) -> Any:
 
 def _scale_dtypes(config: "AsymMoEConfig", prefix: str) -> dict[str, torch.dtype]:
     """By matrix, as far as the files' headers tell."""
-    stored, dtypes = config.matcher.experts(prefix) if config.matcher else None, {}
+    stored = config.matcher.experts(prefix) if config.matcher else None
+    dtypes: dict[str, torch.dtype] = {}
     for module in stored.modules if stored else ():
         entry = module.spec and module.tensors.get(module.spec.format.scale)
         if entry and entry.torch_dtype in ("float16", "bfloat16", "float32"):

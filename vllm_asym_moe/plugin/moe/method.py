@@ -92,7 +92,8 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
         self.summary.widening_bytes += num_experts * round(widening)
 
     def size(self) -> Layer:
-        one = PackedExperts(self.layout, *self._empty(1, "meta").values())
+        gate_up, down = self._empty(1, "meta").values()
+        one = PackedExperts(self.layout, gate_up, down)
         return Layer(form_of(one), self._count, one.nbytes)
 
     def tensors(self, device: torch.device | str) -> dict[str, torch.Tensor]:

@@ -62,7 +62,7 @@ class Placement:
         if not (device.type == "cpu" or is_unified or compat.prefetches_weights()):
             self._card = CardMemory(vllm_config, device)
 
-        stored = source.checkpoint and source.checkpoint.expert_layers.values()
+        stored = source.checkpoint.expert_layers.values() if source.checkpoint else None
         has_experts = model.is_moe if stored is None else any(each.schemes for each in stored)
         if not has_experts or source.settings.offload == "vllm":
             return
@@ -217,7 +217,8 @@ class Placement:
         total, self._offload_bytes = sum(size.nbytes for size in sizes), self._budget.left
         plan = plan_offload(sizes, self._offload_bytes, room)
         self._refuse_unless_fits(total - plan.host_bytes + plan.pool_bytes)
-        self._limit = "the host has too little free memory" if room < total else None
+        is_short = plan != plan_offload(sizes, self._offload_bytes, total)
+        self._limit = "the host has too little free memory" if is_short else None
 
         hosts: dict[int, HostExperts] = {}
         try:
