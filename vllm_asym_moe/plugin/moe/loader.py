@@ -11,6 +11,7 @@ from vllm_asym_moe.formats.base import BIAS, REDOWNLOAD
 from vllm_asym_moe.formats.compressed_tensors.tensors import GROUP_INDEX, PACK_QUANTIZED, PACKED
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import LayerLoad
+from vllm_asym_moe.plugin.moe.host import host_of
 from vllm_asym_moe.plugin.moe.staging import Projection
 
 # gpt-oss's loader passes gate and up as one tensor, under shard ids of its own.
@@ -74,14 +75,16 @@ class ExpertLoader:
                         f"{len(experts)}. {REDOWNLOAD}"
                     )
                 pieces = list(zip(experts, loaded_weight, strict=True))
+            elif 0 <= expert_id < self._num_physical and self._local_index(expert_id) < 0:
+                # Another rank's. A layerwise update may have repacked this layer already.
+                return False if return_success else None
             else:
                 pieces = [(expert_id, loaded_weight)]
             load = self._current_load()
             with load.owner.dropped_on_failure(), reported():
-                loaded = [
-                    self._load(load, _Piece(t, suffix, param, shard_id, e)) for e, t in pieces
-                ]
-            return any(loaded) if return_success else None
+                for expert, tensor in pieces:
+                    self._load(load, _Piece(tensor, suffix, param, shard_id, expert))
+            return bool(pieces) if return_success else None
 
         load_expert_tensor.supports_moe_loading = True  # type: ignore[attr-defined]
         return load_expert_tensor
@@ -93,7 +96,7 @@ class ExpertLoader:
                     if (expert, shard_id) not in load.arrived[suffix]:
                         yield self._name(expert, projection, suffix)
 
-    def _load(self, load: LayerLoad, piece: _Piece) -> bool:
+    def _load(self, load: LayerLoad, piece: _Piece) -> None:
         tensor, suffix, param, shard_id, expert = piece
         if shard_id not in self.projections and shard_id != _GATE_UP:
             raise AsymMoEError(f"{self.layer_name} has no projection for shard {shard_id!r}")
@@ -102,8 +105,6 @@ class ExpertLoader:
                 f"the checkpoint holds an expert {expert} for {self.layer_name}, but the model's "
                 f"config gives it {self._num_physical}. {REDOWNLOAD}"
             )
-        if self._local_index(expert) < 0:
-            return False
         shard_ids = ("w1", "w3") if shard_id == _GATE_UP else (shard_id,)
         projection = self.projections[shard_ids[0]]
         spec = projection.spec(self.logical(expert))
@@ -117,7 +118,7 @@ class ExpertLoader:
             for each in shard_ids:
                 share = self.projections[each].region(param)[0]
                 share.copy_(torch.empty_like(share))
-            return True
+            return
 
         replace(spec, rows=len(shard_ids) * spec.rows).check(name, suffix, tensor, self.dtype)
         if suffix == spec.format.scale:
@@ -127,13 +128,13 @@ class ExpertLoader:
             with reported(about=name):
                 tensors = spec.format.split_rows(suffix, tensor, spec, self._interleaved)
         for each, own in zip(shard_ids, tensors, strict=True):
-            self._stage(load.scratch, _Piece(own, suffix, param, each, expert))
-        return True
+            self._stage(load, _Piece(own, suffix, param, each, expert))
 
-    def _stage(self, scratch: dict[Any, Any], piece: _Piece) -> None:
+    def _stage(self, load: LayerLoad, piece: _Piece) -> None:
         """Put a checked tensor where it waits to be repacked, once its orders are known."""
         tensor, suffix, param, shard_id, expert = piece
         projection, logical = self.projections[shard_id], self.logical(expert)
+        scratch: dict[Any, Any] = load.scratch
         spec = projection.spec(logical)
         served = spec.format.renamed(suffix, PACK_QUANTIZED)
         # Down's inputs are gate and up's outputs, so sorting their rows spares down a gather.
@@ -154,14 +155,15 @@ class ExpertLoader:
         # Made once for all experts: a view costs as much as a small copy.
         view = ("view", param.data_ptr(), param.dtype, shard_id, served, spec.scheme)
         if view not in scratch:
-            scratch[view] = projection.staged(param, served, spec.scheme)
+            memory = host.behind(param) if (host := host_of(load.layer)) else param
+            scratch[view] = projection.staged(memory, served, spec.scheme)
         target = scratch[view][self._local_index(expert)]
         if any(needs) or spec.format != PACK_QUANTIZED:  # so that the GPU moves the codes about
             tensor = spec.format.pack_quantized(suffix, tensor.to(param.device), spec)
         if served == GROUP_INDEX:
             scratch["order", expert, shard_id] = target.copy_(column_order(tensor))
             for waiting in scratch.pop(("waiting", expert), ()):
-                self._stage(scratch, waiting)
+                self._stage(load, waiting)
             return
         with reported(ValueError, about=self._name(expert, projection, suffix)):
             orders = map(scratch.get, needs)
