@@ -132,13 +132,12 @@ def test_expert_memory_is_what_packing_takes(tmp_path, tp):
     assert memory["our_experts_bytes"] == 2 * pack_experts(gate=up, up=up, down=down).nbytes
 
 
-def test_too_few_and_too_small_gpus_are_warned_of(tmp_path, monkeypatch):
-    machine = Machine("0.36.0", "3.8.0", False, [Card("small", "sm_90", 1000)])
+def test_too_few_gpus_are_warned_of(tmp_path, monkeypatch):
+    machine = Machine("0.36.0", "3.8.0", False, [Card("H100", "sm_90", 80 * 2**30)])
     monkeypatch.setattr(checking, "this_machine", lambda: machine)
     monkeypatch.setattr(checking, "add_vllm_kernels", lambda *_: None)
-    few, small = passing_report(moe_checkpoint(), tmp_path, "--tp", 2)["warnings"]
+    (few,) = passing_report(moe_checkpoint(), tmp_path, "--tp", 2)["warnings"]
     assert "shows 1" in few
-    assert "do not fit" in small
 
 
 @pytest.mark.parametrize("module", [EXPERT, ATTENTION])

@@ -7,8 +7,6 @@ import pytest
 
 from tests.checkpoint.builder import EXPERTS, HIDDEN, LAYERS, check, moe_checkpoint, run
 from vllm_asym_moe.plugin.settings import read_settings
-from vllm_asym_moe.tools.check import run as checking
-from vllm_asym_moe.tools.machine import Card, Machine
 
 VOCABULARY = 1000  # which vLLM pads to 1024
 ATTENTION = {"q": HIDDEN, "k": 64, "v": 64, "o": HIDDEN}
@@ -107,12 +105,3 @@ def test_without_a_top_k_there_is_no_figure(report):
     checkpoint = as_published()
     del checkpoint.config["num_experts_per_tok"]
     assert report(checkpoint)["step_bytes"] is None
-
-
-@pytest.mark.parametrize(("room", "fits"), [(2**19, False), (2**19 + 2**17, True)])
-def test_a_model_that_fits_only_with_the_option_is_told_so(report, monkeypatch, room, fits):
-    machine = Machine("0.36.0", "3.8.0", True, [Card("Small", "gfx1201", room)])
-    monkeypatch.setattr(checking, "this_machine", lambda: machine)
-    monkeypatch.setattr(checking, "add_vllm_kernels", lambda *_: None)
-    (warning,) = (each for each in report(as_published())["warnings"] if "do not fit" in each)
-    assert ("--additional-config" in warning) == fits

@@ -13,12 +13,10 @@ FAILED = 1
 WRONG_CALL = 2
 MOST_PROBLEMS_SHOWN = 10
 
-TpOption = Annotated[
-    int,
-    typer.Option(
-        "--tensor-parallel-size", "-tp", "--tp", min=1, max=4096, help="As for `vllm serve`."
-    ),
-]
+TP_OPTION = typer.Option(
+    "--tensor-parallel-size", "-tp", "--tp", min=1, max=4096, help="As for `vllm serve`."
+)
+TpOption = Annotated[int, TP_OPTION]
 
 # Left out of our requirements, so that installing us cannot replace a ROCm image's builds.
 _PACKAGES_THAT_VLLM_BRINGS = {

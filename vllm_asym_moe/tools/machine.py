@@ -1,10 +1,13 @@
 """The software and the GPUs that are installed here."""
 
 import platform
+import re
 from collections import Counter
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,7 +18,9 @@ from vllm_asym_moe.plugin.compat import NEWEST_VLLM, Release, parse_release
 # ROCm builds of Triton go by other distribution names.
 _TRITON_NAMES = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 _SYSTEM = ("Python", "ROCm", "HIP", "CUDA", "Linux", "driver")
-_KERNEL_MODULES = Path("/sys/module")
+_KERNEL_MODULES, _PCI_DEVICES = Path("/sys/module"), Path("/sys/bus/pci/devices")
+_APUS = re.compile(r"gfx(90[29c]|103[3-7]|1103|115\d)")  # in case HIP does not call them integrated
+GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,14 @@ class Card:
     name: str
     architecture: str
     memory_bytes: int
+    used_bytes: int = 0  # if `with_memory_in_use` has looked
+    is_integrated: bool = False
+    dedicated_bytes: int = 0  # of an integrated GPU: what the firmware keeps from the host
+    index: int = 0  # torch's, once a plan needs it
+
+    @property
+    def free_bytes(self) -> int:
+        return self.memory_bytes - self.used_bytes
 
 
 @dataclass(frozen=True)
@@ -50,12 +63,21 @@ def this_machine() -> Machine:
     )
 
 
+def with_memory_in_use(machine: Machine) -> Machine:
+    """As a worker of vLLM's would find it. Asking takes a context on each card."""
+    cards = list(machine.gpus)
+    for index, card in enumerate(cards if torch.cuda.is_available() else ()):
+        free = 0
+        with suppress(RuntimeError):  # not even room for the context
+            free = torch.cuda.mem_get_info(index)[0]
+        cards[index] = replace(card, used_bytes=max(0, card.memory_bytes - free))
+    return replace(machine, gpus=cards)
+
+
 def versions(machine: Machine) -> dict[str, str | None]:
     """All that a bug report needs. None: it is not installed."""
-    cards = [
-        f"{count} x {gpu.name} ({gpu.architecture}, {gpu.memory_bytes / 2**30:.0f} GiB)"
-        for gpu, count in Counter(machine.gpus).items()
-    ]
+    kinds = (f"{c.name} ({c.architecture}, {c.memory_bytes / GIB:.0f} GiB)" for c in machine.gpus)
+    cards = [f"{count} x {kind}" for kind, count in Counter(kinds).items()]
     return {
         "vllm-asym-moe": __version__,
         "Python": platform.python_version(),
@@ -114,7 +136,13 @@ def _version(distribution: str) -> str | None:
 
 
 def _gpu(index: int) -> Card:
-    card = torch.cuda.get_device_properties(index)
-    if torch.version.hip:
-        return Card(card.name, card.gcnArchName.partition(":")[0], card.total_memory)
-    return Card(card.name, f"sm_{card.major}{card.minor}", card.total_memory)
+    card: Any = torch.cuda.get_device_properties(index)
+    on_rocm = torch.version.hip is not None
+    kind = card.gcnArchName.partition(":")[0] if on_rocm else f"sm_{card.major}{card.minor}"
+    if not (getattr(card, "is_integrated", False) or _APUS.fullmatch(kind)):
+        return Card(card.name, kind, card.total_memory)
+    dedicated = 0
+    with suppress(AttributeError, OSError, ValueError):
+        address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        dedicated = int((_PCI_DEVICES / address / "mem_info_vram_total").read_text())
+    return Card(card.name, kind, card.total_memory, is_integrated=True, dedicated_bytes=dedicated)

@@ -8,8 +8,9 @@ NOT_SHOWN_BY_HEADERS = (
     "the tensors' values: a scale that is not finite, or too large for float16, stops the server",
     "whether this vLLM knows the architecture, and needs the same tensors as transformers does",
     "whether the kernels compile and give right results on this GPU, which is tested at startup",
-    "memory for the KV cache and the activations",
 )
+NOT_PLANNED = "memory for the KV cache and the activations"
+ESTIMATED = "memory for activations and graphs is an estimate. If short, pass --max-model-len auto"
 
 
 @dataclass
@@ -59,6 +60,40 @@ class StepBytes:
 
 
 @dataclass
+class HostMemory:
+    """For all ranks together, with their processes and any n-gram table."""
+
+    least_bytes: int
+    full_cache_bytes: int | None  # None: no cache, however much there is
+    table_bytes: int
+    available_bytes: int | None
+    is_shared_with_gpu: bool  # then `least_bytes` counts the GPU's needs too
+
+
+@dataclass
+class Plan:
+    gpus: list[int]
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    layer_partition: list[int] | None  # here and below, None leaves it to vLLM
+    max_model_len: int
+    default_max_model_len: int | None
+    max_num_seqs: int | None
+    gpu_memory_utilization: float | None
+    cpu_offload_gb: float
+    offloaded_bytes: int  # from all cards together
+    # On the tightest card, where weights, overhead and KV cache add up to what is usable.
+    usable_bytes: int
+    weight_bytes: int
+    expert_cache_bytes: int  # which `weight_bytes` includes
+    host_expert_bytes: int
+    overhead_bytes: int
+    kv_cache_bytes: int
+    kv_cache_tokens: int
+    host: HostMemory
+
+
+@dataclass
 class Report:
     model: str
     tp: int
@@ -72,12 +107,15 @@ class Report:
     dense_layers: dict[str, int] = field(default_factory=dict)  # counted by format
     memory_per_rank: Memory | None = None
     step_bytes: StepBytes | None = None
+    widened_bytes: int = 0
+    plan: Plan | None = None
+    int8_plan: Plan | None = None
     serve_command: str | None = None
     int8_command: str | None = None  # where int8 dense layers save enough
     bench_command: str | None = None  # where vLLM's own kernel may be the faster
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    not_checked: tuple[str, ...] = NOT_SHOWN_BY_HEADERS
+    not_checked: tuple[str, ...] = (*NOT_SHOWN_BY_HEADERS, NOT_PLANNED)
 
     @property
     def ok(self) -> bool:

@@ -3,8 +3,10 @@
 import gc
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 from vllm_asym_moe.checkpoint.description import Checkpoint, read_checkpoint
 from vllm_asym_moe.checkpoint.files import (
@@ -22,40 +24,51 @@ from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.plugin import NAME, compat, support
 from vllm_asym_moe.tools.check import completeness
 from vllm_asym_moe.tools.check.layers import add_layers
-from vllm_asym_moe.tools.check.report import Report
+from vllm_asym_moe.tools.check.memory import (
+    Wishes,
+    plan_warnings,
+    planner_for,
+    serve_command,
+    serving_cards,
+    why_nothing_fits,
+)
+from vllm_asym_moe.tools.check.placement import Model
+from vllm_asym_moe.tools.check.report import ESTIMATED, NOT_SHOWN_BY_HEADERS, Memory, Report
+from vllm_asym_moe.tools.check.step import step_bytes
 from vllm_asym_moe.tools.check.vllm_kernels import add_vllm_kernels
-from vllm_asym_moe.tools.machine import this_machine, versions
+from vllm_asym_moe.tools.check.weights import widened_bytes
+from vllm_asym_moe.tools.machine import this_machine, versions, with_memory_in_use
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-_INT8_OPTION = ("--additional-config", json.dumps({NAME: {"dense": "int8"}}))
+_NO_WISHES = Wishes()
 
 
-def check(model: str, tp: int = 1, revision: str | None = None) -> Report:
+def check(model: str, revision: str | None = None, wishes: Wishes = _NO_WISHES) -> Report:
     """Raises NoSuchModel. Whatever is wrong with a model that exists is in the report."""
     location = locate(model, revision)
-    machine = this_machine()
-    report = Report(model, tp, machine, versions(machine))
+    machine = this_machine() if wishes.vram else with_memory_in_use(this_machine())
+    report = Report(model, wishes.tp or 1, machine, versions(machine))
     if reason := compat.too_old(report.machine.vllm or ""):
         report.problems.append(f"{reason}. Upgrade it, or convert the model with export-awq.")
         return report
+    model = f"./{model}" if model.startswith("-") else model  # or it would be an option
+    words = ["vllm", "serve", model, "--quantization", NAME]
+    words += ["--revision", revision] if revision else []
     try:
         with _without_cycle_collection():
-            _examine(checkpoint := read_checkpoint(location), report)
+            sizes = _examine(checkpoint := read_checkpoint(location), report)
+            if sizes and report.ok:
+                _add_commands(sizes, report, wishes, words)
     except (FileFault, CheckpointError) as error:
         report.problems.append(str(error))
-    report.warnings += _machine_warnings(report)
+    report.warnings += _machine_warnings(report, wishes)
     if report.ok:
-        model = f"./{model}" if model.startswith("-") else model  # or it would be an option
-        words = ["vllm", "serve", model, "--quantization", NAME]
-        words += ["--tensor-parallel-size", str(tp)] if tp > 1 else []
-        words += ["--revision", revision] if revision else []
-        report.serve_command = shell_line(words)
-        if (step := report.step_bytes) and 5 * step.saved >= step.total > 0:
-            report.int8_command = shell_line([*words, *_INT8_OPTION])
         add_vllm_kernels(checkpoint, report)
-        if any(each.without_plugin and each.without_plugin.is_hip for each in report.expert_groups):
-            words = ["vllm-asym-moe", "bench", model, *(["--tp", str(tp)] if tp > 1 else [])]
-            report.bench_command = shell_line(words)
+        kernels = (group.without_plugin for group in report.expert_groups)
+        has_cache = report.plan and report.plan.expert_cache_bytes  # which vLLM's kernels lack
+        if any(kernel and kernel.is_hip for kernel in kernels) and not has_cache:
+            words = ["vllm-asym-moe", "bench", model]
+            report.bench_command = shell_line(words + ["--tp", str(report.tp)] * (report.tp > 1))
     return report
 
 
@@ -71,7 +84,8 @@ def _without_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _examine(checkpoint: Checkpoint, report: Report) -> None:
+def _examine(checkpoint: Checkpoint, report: Report) -> Model | None:
+    sizes = None
     report.method = checkpoint.quant_config.method
     report.formats = list(dict.fromkeys(map(str, checkpoint.quant_config.schemes)))
     report.tensors, report.shards = len(checkpoint.shards.tensors), len(checkpoint.shards.files)
@@ -84,11 +98,53 @@ def _examine(checkpoint: Checkpoint, report: Report) -> None:
         check_leftovers(checkpoint)
         was_sound = not checkpoint.problems
         add_layers(checkpoint, report)
+        groups = (group for group in report.expert_groups if group.served_by == "asym_moe")
+        sizes = Model(
+            checkpoint, {name for group in groups for name in group.layers}, report.machine.release
+        )
+        checkpoint.problems += sizes.weights(report.tp).problems
+        _add_sizes(sizes, report)
         if was_sound:  # or each fault would be named twice
             _compare_with_model(checkpoint, report)
     report.problems += checkpoint.problems
     report.warnings += [f"Only for speculative decoding: {p}" for p in checkpoint.draft_problems]
     report.warnings += _file_warnings(checkpoint)
+    return sizes
+
+
+def _add_sizes(model: Model, report: Report) -> None:
+    checkpoint, weights = model.checkpoint, model.weights(report.tp)
+    ours = sum(weights.held[prefix] for prefix in weights.experts)
+    report.memory_per_rank = Memory(ours, sum(weights.held.values()) - ours)
+    if not checkpoint.problems:
+        report.widened_bytes = widened_bytes(checkpoint)
+        with suppress(CheckpointError):  # a size that is no number, which transformers judges
+            report.step_bytes = step_bytes(checkpoint, weights.held, report.tp)
+
+
+def _add_commands(model: Model, report: Report, wishes: Wishes, words: list[str]) -> None:
+    if wishes.context and wishes.context > (limit := model.default_context or wishes.context):
+        raise CheckpointError(f"--max-model-len {wishes.context} exceeds the model's {limit}.")
+    command = partial(serve_command, words, wishes, on_rocm=report.machine.rocm)
+    if planner := planner_for(model, report.machine, wishes):
+        report.not_checked = (*NOT_SHOWN_BY_HEADERS, ESTIMATED)
+        report.plan, with_int8 = planner.plan(), replace(planner, int8=True)
+        if report.plan is None:
+            report.problems += why_nothing_fits(planner)
+            if plan := with_int8.plan():
+                report.problems.append(
+                    f"With int8 dense layers it fits: {command(plan, int8=True)}"
+                )
+            return
+        report.warnings += plan_warnings(planner, report.plan)
+        if report.tp != report.plan.tensor_parallel_size:
+            report.tp = report.plan.tensor_parallel_size
+            _add_sizes(model, report)
+    report.serve_command = command(report.plan)
+    if (step := report.step_bytes) and 5 * step.saved >= step.total > 0:
+        report.int8_plan = with_int8.plan() if planner else None
+        if report.int8_plan or not planner:
+            report.int8_command = command(report.int8_plan, int8=True)
 
 
 def _compare_with_model(checkpoint: Checkpoint, report: Report) -> None:
@@ -138,25 +194,15 @@ def _not_plain_utf8(location: Location, names: Iterable[str]) -> Iterator[str]:
             )
 
 
-def _machine_warnings(report: Report) -> Iterator[str]:
+def _machine_warnings(report: Report, wishes: Wishes) -> Iterator[str]:
     machine = report.machine
     if machine.vllm is None:
         yield "vLLM is not installed in this Python environment. This assumes its newest release."
     elif warning := compat.untested(machine.vllm):
         yield f"{warning}."
-    if not machine.gpus:
-        yield "No GPU is visible here."
-        return
-    if len(machine.gpus) < report.tp:
-        yield (
-            f"--tensor-parallel-size {report.tp} needs that many GPUs, "
-            f"and this machine shows {len(machine.gpus)}."
-        )
-    room = min(gpu.memory_bytes for gpu in machine.gpus[: report.tp])
-    if (memory := report.memory_per_rank) and memory.total_bytes > room:
-        fits = report.step_bytes and memory.total_bytes - report.step_bytes.saved <= room
-        yield (
-            f"The weights do not fit in the GPU's {room / 2**30:.1f} GiB. "
-            "Raise --tensor-parallel-size"
-            + (f", or pass {shell_line(_INT8_OPTION)}." if fits else ".")
-        )
+    cards = len(wishes.vram) or len(serving_cards(machine))
+    if not cards:
+        yield "No GPU is visible here. To plan memory for a card, pass --vram GIB."
+    elif cards < report.tp and len(wishes.vram) != 1:  # one size stands for every rank
+        shown = "--vram gives" if wishes.vram else "this machine shows"
+        yield f"--tensor-parallel-size {report.tp} needs that many GPUs, and {shown} {cards}."

@@ -7,7 +7,7 @@ from vllm_asym_moe.checkpoint.model_config import declared_size
 from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import LANGUAGE
 from vllm_asym_moe.tools.check.report import StepBytes
-from vllm_asym_moe.tools.dense_layers import plain_layers
+from vllm_asym_moe.tools.check.weights import rounded_bytes
 
 
 def step_bytes(checkpoint: Checkpoint, held: Mapping[str, int], tp: int) -> StepBytes | None:
@@ -29,12 +29,9 @@ def step_bytes(checkpoint: Checkpoint, held: Mapping[str, int], tp: int) -> Step
         del read[table.name]
 
     saved = 0
-    for layer, parts in plain_layers(checkpoint).items():
-        if layout := layer.rounded(tp, config):
-            # Not the files' bytes, since vLLM pads, repeats and casts them.
-            read |= dict.fromkeys((each.name for each in parts), 0)
-            read[layer.name] = 2 * layout.rows * layout.columns
-            saved += read[layer.name] - layout.nbytes()
+    for names, plain, rounded in rounded_bytes(checkpoint, tp):
+        read |= dict.fromkeys(names, 0) | {names[0]: plain}
+        saved += plain - rounded
     total = experts + sum(read.values())
     return StepBytes(total, experts, total - saved)
 
