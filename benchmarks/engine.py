@@ -2,6 +2,7 @@
 
     python -m benchmarks.engine MODEL
     python -m benchmarks.engine --random-layers 48 --engines plugin,stock,marlin --side-by-side
+    python -m benchmarks.engine MODEL --engines plugin,uncached --options '{"cpu_offload_gb": 9}'
 
 Each engine has a process of its own. docs/benchmarks.md says what the figures mean.
 """
@@ -22,6 +23,8 @@ from benchmarks.engine_process import DECODE_PROMPT, LOGPROB_PROMPT
 from benchmarks.engine_table import as_markdown
 
 PLUGIN, STOCK, ENTRY_POINT = "plugin", "stock", "asym_moe"
+UNCACHED = "uncached"  # the plugin's kernels, with vLLM's own offload
+OURS = (PLUGIN, UNCACHED)
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -43,12 +46,12 @@ class Engine:
         job = {key: getattr(arguments, key) for key in shared} | {
             "model": str(arguments.model),
             "options": engine_options(name, arguments),
-            "plugin": name == PLUGIN,
+            "plugin": name in OURS,
             "result": str(self._result),
         }
         (path := scratch / f"{name}.job.json").write_text(json.dumps(job))
         environment = os.environ | ENVIRONMENT
-        if name != PLUGIN:  # on ROCm it would take the checkpoint unasked
+        if name not in OURS:  # on ROCm it would take the checkpoint unasked
             environment["VLLM_PLUGINS"] = ",".join(set(plugins()) - {ENTRY_POINT})
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
@@ -101,8 +104,14 @@ def engine_options(name: str, arguments: argparse.Namespace) -> dict:
     }
     if arguments.side_by_side:  # vLLM cannot measure the free memory while others take it
         options |= {"kv_cache_memory_bytes": 2**31, "gpu_memory_utilization": 0.05}
-    own = {PLUGIN: {"quantization": ENTRY_POINT}, STOCK: {}}.get(name, {"moe_backend": name})
-    return options | arguments.options | own
+    options |= arguments.options
+    if name == UNCACHED:
+        given = options.get("additional_config", {})
+        settings = given.get(ENTRY_POINT, {}) | {"offload": "vllm"}
+        options["additional_config"] = given | {ENTRY_POINT: settings}
+    if name in OURS:
+        return options | {"quantization": ENTRY_POINT}
+    return options if name == STOCK else options | {"moe_backend": name}
 
 
 def positive(text: str) -> int:
@@ -132,7 +141,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("model", nargs="?", type=Path, help="a folder")
     add("--random-layers", type=positive, help="write a random Qwen3-30B-A3B, into MODEL if given")
-    add("--engines", type=names, default="plugin,stock", help="these two, or a moe_backend's name")
+    add("--engines", type=names, default="plugin,stock", help="also uncached, or a moe_backend")
     add("--options", type=json_object, default={}, help="more keywords for vllm.LLM, as JSON")
     add("--requests", type=counts, default="1,4,16,64", help="requests at once")
     add("--prompt-lengths", type=counts, default="128,512,4096", help="for the first token")
@@ -147,7 +156,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{arguments.model or 'MODEL'} is no folder. Give one, or --random-layers")
     if arguments.new_tokens < 2:
         parser.error("--new-tokens must be at least 2")
-    if PLUGIN in arguments.engines and ENTRY_POINT not in plugins():
+    if UNCACHED in arguments.engines and not arguments.options.get("cpu_offload_gb"):
+        parser.error(f"""{UNCACHED} needs --options '{{"cpu_offload_gb": N}}'""")
+    if set(OURS) & set(arguments.engines) and ENTRY_POINT not in plugins():
         parser.error("vllm-asym-moe is not installed, or VLLM_PLUGINS leaves it out")
     for folder in filter(None, [arguments.logs, arguments.json and arguments.json.parent]):
         folder.mkdir(parents=True, exist_ok=True)
@@ -185,7 +196,7 @@ def main() -> int:
     print(as_markdown(results, arguments.side_by_side))
     # That vLLM refuses a checkpoint without the plugin is a result.
     failed = {name for name, result in results.items() if "error" in result}
-    return int(PLUGIN in failed or failed == set(results))
+    return int(bool(failed & set(OURS)) or failed == set(results))
 
 
 if __name__ == "__main__":

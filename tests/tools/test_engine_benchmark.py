@@ -36,6 +36,22 @@ def test_an_engine_that_fails_leaves_the_others_figures(tmp_path):
     assert f"stock failed: {stock['error']}" in result.stdout
 
 
+@pytest.mark.release
+def test_the_cache_beside_vllms_offload(tmp_path):
+    write_checkpoint(tmp_path, layers=3, **TINY)
+    sizes = "--requests 1 --prompt-lengths 8 --new-tokens 8 --repeats 1 --engines plugin,uncached"
+    command = [sys.executable, "-m", "vllm_cpu_host", sys.executable, "-m", "benchmarks.engine"]
+    command += [tmp_path, *sizes.split(), "--logs", tmp_path]
+    command += ["--options", '{"enforce_eager": true, "cpu_offload_gb": 0.0001}']
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    logs = [(tmp_path / f"{name}.log").read_text() for name in ("plugin", "uncached")]
+    assert ["asym_moe caches" in log for log in logs] == [True, False]
+    rows = {row.pop(""): row for row in table(result.stdout)}
+    assert rows["Experts"]["uncached"] == "AsymMoEMethod"
+    assert rows["Mean and largest gap to plugin, of 31"]["uncached"] == "0.000, 0.000"
+
+
 def test_the_table_shows_how_far_the_engines_agree():
     facts = {"start_s": 9.0, "experts": ["Kernel"], "dense": []}
     results = {
@@ -56,6 +72,7 @@ def test_the_table_shows_how_far_the_engines_agree():
         (". --options [1]", "--options"),
         (". --requests 0", "--requests"),
         (". --new-tokens 1", "at least 2"),
+        (". --engines plugin,uncached", "cpu_offload_gb"),
     ],
 )
 def test_a_wrong_call_names_its_cause(line, cause, monkeypatch, capsys):
