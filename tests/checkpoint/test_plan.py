@@ -270,7 +270,7 @@ def test_without_a_card_nothing_is_planned(published, on):
     assert "--vram" in report["warnings"][0]
 
 
-@pytest.mark.parametrize("length", [None, "long", -1, [1]])
+@pytest.mark.parametrize("length", [None, "long", -1, [1], 10**30])
 def test_a_context_that_the_config_does_not_settle_is_left_to_vllm(tmp_path, length):
     checkpoint = moe_checkpoint(layers=1)
     checkpoint.config |= {"max_position_embeddings": length, "auto_map": {}}

@@ -90,7 +90,7 @@ def default_context(model_config: Mapping[str, Any], release: Release) -> int | 
     if "yarn" in config or "gemma3" in str(config.get("model_type")):  # with rules of their own
         return None
     lengths = {old} if release <= OLDEST_READ else {new} if release >= NEWEST_VLLM else {old, new}
-    return lengths.pop() if len(lengths) == 1 and min(lengths) > 0 else None
+    return lengths.pop() if len(lengths) == 1 and 0 < min(lengths) < 2**31 else None
 
 
 def _scaled(length: float, ropes: list[Mapping[str, Any]], scales_yarn: bool) -> float:
