@@ -28,6 +28,8 @@ from vllm_asym_moe.checkpoint.locations import locate
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools.check.kv_cache import default_context
 from vllm_asym_moe.tools.check.placement import Model, even_partition
+from vllm_asym_moe.tools.check.planner import Planner
+from vllm_asym_moe.tools.machine import Card
 
 BATCH = 2048
 FP8 = {"kv_cache_scheme": {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True}}
@@ -174,6 +176,7 @@ def test_no_architecture_needs_more_or_lacks_the_stages_that_are_planned(tmp_pat
         planned = model.pool(1).needed_bytes(layers, context, 2 * BATCH)
         is_loose = model.kv_layers.is_rough or name.startswith("Glm5Next")  # with pooled keys
         assert 1 <= planned / vllm.asks(context)[0] < (1.15 if IS_NEWEST and not is_loose else 6)
+    assert Planner(model, [Card("", "", 16 * 2**30)], None).plan().cpu_offload_gb == 0
     assert model.kv_layers.is_rough == name.startswith("DeepseekV4")
     assert supports_pp(vllm.module) or not model.has_stages
 

@@ -3,6 +3,7 @@
 import random
 import shlex
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -41,9 +42,9 @@ def published(tmp_path_factory):
     return published
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def on(monkeypatch):
-    """Pretends a machine."""
+    """Pretends a machine, at first without a card."""
 
     def on(*cards, host=128, vllm="0.36.0"):
         monkeypatch.setattr(
@@ -113,18 +114,17 @@ def test_qwen3_30b_on_16_gb_offloads_into_a_cache(published, on):
     assert plan.host_expert_bytes == report["memory_per_rank"]["our_experts_bytes"]
     assert options_of(report["int8_command"])["--cpu-offload-gb"] == "7.9"
     assert report["warnings"] == []
-    lines = [" ".join(line.split()) for line in run("check", folder).stdout.splitlines()]
-    for expected in (
-        "GPU memory vLLM can use 13.67 GiB of the card:",  # 2 GiB less than is free
-        "9.59 GiB for weights, with 9 GiB offloaded",
-        f"1.60 GiB left for the KV cache, about {plan.kv_cache_tokens:,} tokens",
-        "Expert cache 6.72 GiB of those weights, which holds 43% of 15.72 GiB",
-        "Context 16,384 tokens, of the model's 40,960",
-        "Host memory needs about 12.17 GiB, and 22.69 GiB for the full cache; 30.00 GiB is "
-        "available",
-        report["serve_command"],
-    ):
-        assert expected in lines
+    assert plan.usable_bytes == RX_9070.free_bytes - 2 * GIB
+    assert "for the full cache; 30.00 GiB is available" in run("check", folder).stdout
+
+
+def test_the_manual_quotes_what_check_prints(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/large-models.md").read_text()
+    command, *quoted = page.split("```console\n")[1].split("\n```")[0].splitlines()
+    _, _, *arguments = command.split()
+    save_published(tmp_path / arguments[1], "Qwen3-30B")
+    monkeypatch.chdir(tmp_path)
+    assert set(quoted) - set(run(*arguments).stdout.splitlines()) == {"..."}
 
 
 def test_a_smaller_host_gets_a_smaller_cache_and_then_none(published):
@@ -225,10 +225,11 @@ def test_on_strix_halo_one_memory_serves_both(published, on):
     on(STRIX_HALO, host=60)
     assert "offloading gains nothing" in refused(folder)
     on(replace(STRIX_HALO, memory_bytes=96 * GIB, dedicated_bytes=96 * GIB), host=28)
-    assert planned(folder)[0].usable_bytes == int(0.92 * 96 * GIB)
+    plan = planned(folder)[0]
+    assert (plan.usable_bytes, plan.host["least_bytes"]) == (int(0.92 * 96 * GIB), 3 * GIB)
 
 
-def test_the_n_gram_table_needs_host_memory(published, on, monkeypatch):
+def test_the_n_gram_table_needs_host_memory(published, on):
     pytest.importorskip("transformers.models.qwen4_exp")
     plain, folder = published("Flash-Next"), published("Flash-Next", extra=TABLE)
     without, plan = (planned(each, "--vram", 32)[0] for each in (plain, folder))
@@ -237,8 +238,19 @@ def test_the_n_gram_table_needs_host_memory(published, on, monkeypatch):
         assert plan.host[key] - without.host[key] == 320_000_000 * 160 * 2
     assert "95.37 GiB of that is the n-gram table" in run("check", folder, "--vram", 32).stdout
     assert "It would fit with 99 GiB of host" in refused(folder, "--vram", 192, "--ram", 64)
-    on(STRIX_HALO, host=120)
-    assert "The n-gram table takes 95.4 GiB" in refused(folder)
+    for dedicated, host in ((0, 120), (96 * GIB, 28)):
+        on(replace(STRIX_HALO, dedicated_bytes=dedicated), host=host)
+        assert "The n-gram table takes 95.4 GiB" in refused(folder)
+
+
+def test_an_encoder_needs_room_for_its_largest_image(tmp_path):
+    checkpoint = moe_checkpoint()
+    del checkpoint.config["architectures"]
+    text_only = planned(checkpoint.save(tmp_path / "text"), "--vram", 16)[0]
+    checkpoint.plain("visual.blocks.0.attn.k_proj", 256, 256)
+    plan = planned(checkpoint.save(tmp_path / "images"), "--vram", 16)[0]
+    assert plan.weight_bytes - text_only.weight_bytes == 2 * 256 * 256
+    assert plan.overhead_bytes - text_only.overhead_bytes > 1.9 * GIB
 
 
 @pytest.mark.parametrize("bits", [2, 3])
@@ -264,7 +276,7 @@ def test_what_else_would_fit_is_named(published):
     assert "exceeds the model's 262144" in refused(folder, "--max-model-len", 262145)
 
 
-def test_without_a_card_nothing_is_planned(published, on):
+def test_without_a_card_nothing_is_planned(published):
     status, report = check(published("Qwen3.5-122B"))
     assert (status, report["plan"], options_of(report["serve_command"])) == (0, None, {})
     assert "--vram" in report["warnings"][0]

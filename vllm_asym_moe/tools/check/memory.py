@@ -87,7 +87,7 @@ def plan_warnings(planner: Planner, plan: Plan) -> Iterator[str]:
             "so each token reads the offloaded weights over PCIe."
         )
     if plan.cpu_offload_gb and planner.model.overhead.has_encoder:
-        yield "If you send only text, add --language-model-only and offload about 1 GiB less."
+        yield "If you send only text, --language-model-only frees the encoder's memory."
 
 
 def why_nothing_fits(planner: Planner) -> Iterator[str]:

@@ -87,8 +87,7 @@ class Planner:
     def _host_holds(self, plan: Plan) -> bool:
         """A server that pins nothing is given the benefit of the doubt."""
         pins = plan.cpu_offload_gb or plan.host.table_bytes
-        is_limited = pins and not self.is_unified and self.host_bytes is not None
-        return not is_limited or plan.host.least_bytes <= (self.host_bytes or 0)
+        return not pins or self.host_bytes is None or plan.host.least_bytes <= self.host_bytes
 
     def _beside_host(self, card: Card) -> Card:
         """An integrated GPU has what the firmware set aside, and what the host can spare."""
@@ -116,7 +115,8 @@ class Planner:
         tightest = min(range(len(stages)), key=lambda n: left[n] / max(1, needed[n]))
         # torch rounds each tensor that vLLM's offloader pins up to a power of two.
         least_host = base + tp * sum(each.host_bytes + 2 * each.rest for each in least)
-        if self.is_unified:
+        is_shared = self.is_unified and stages[0].usable_bytes > placement.cards[0].dedicated_bytes
+        if is_shared:
             least_host += tp * (sum(held) + sum(needed)) + ranks * overhead
         pinned = max(each.host_bytes * bool(each.capacities) for each in full)
         for_cache = bisect_left(range(_UNLIMITED), pinned, key=lambda n: share_to_pin(n, ranks))
@@ -144,7 +144,7 @@ class Planner:
                 max(least_host, base + for_cache) if pinned else None,
                 self.model.table_bytes,
                 host,
-                self.is_unified,
+                is_shared,
             ),
         )
 
