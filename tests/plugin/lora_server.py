@@ -43,7 +43,6 @@ class LoraServer:
         split="tensor",
         load_format="auto",
         flag="asym_moe",
-        options=(),
         **lora,
     ):
         self.twins, self.folder, self._numbers = twins, folder, count(2)
@@ -56,8 +55,7 @@ class LoraServer:
         }
         config = LoRAConfig(lora_dtype=torch.float32, max_loras=2, **lora)
         saved = twins.save(folder / "model")
-        options = self._options | dict(options)
-        self.model = Model(saved, flag, load_format, lora_config=config, **options)
+        self.model = Model(saved, flag, load_format, lora_config=config, **self._options)
         module, vllm_config = self.model.module, self.model.vllm_config
         with self.running():
             device = torch.device("cpu")
