@@ -26,7 +26,7 @@ OLDEST_PYTEST := $(call PYTEST_IN,$(OLDEST_ENV))
 INTERPRET := TRITON_INTERPRET=1
 
 VLLM_TESTS := tests/plugin tests/registry tests/checkpoint/test_export_in_vllm.py \
-	tests/tools/test_other_formats.py
+	tests/checkpoint/test_kv_cache.py tests/tools/test_other_formats.py
 TWO_ENGINES := $(addprefix tests/engine/test_engines.py::, \
 	test_reloaded_llm_compressor_checkpoint_through_the_triton_kernels \
 	test_tensor_parallel_with_a_split_group_a_shared_expert_and_int8_dense_layers)

@@ -23,9 +23,10 @@ from tests.plugin.cached import (
 from tests.plugin.card import CARD
 from tests.plugin.checkpoints import group
 from tests.plugin.ranks import assert_close, run_layer
-from vllm_asym_moe.plugin import host_memory, offload_compat
+from vllm_asym_moe.core.selfcheck import KernelCheckError
+from vllm_asym_moe.plugin import compat, host_memory, offload_compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
-from vllm_asym_moe.plugin.moe import host
+from vllm_asym_moe.plugin.moe import host, method
 
 HALF = LAYERS * LAYER_BYTES // 2
 AS_BEFORE = {"additional_config": {"asym_moe": {"offload": "vllm"}}}
@@ -220,11 +221,52 @@ def test_experts_may_be_named(folder, resident):
     Server(folder, HALF, **naming("experts")).assert_as(resident)
 
 
-@pytest.mark.parametrize("options", [AS_BEFORE, {"quantization": None}], ids=["vllm", "no flag"])
-def test_the_old_behaviour(folder, resident, log, options):
-    server = Server(folder, HALF, **options)
+def test_the_old_behaviour(folder, resident, log):
+    server = Server(folder, HALF, **AS_BEFORE)
     assert "model.layers.0.self_attn.qkv_proj.weight" in server.on_host
     assert not any("cache" in line for line in log())
+    server.assert_as(resident, caches=0)
+
+
+def test_a_checkpoint_that_is_taken_without_the_flag_has_a_cache_too(folder, resident):
+    server = Server(folder, HALF, quantization=None)
+    assert not server.model.vllm_config.quant_config.is_asked_for
+    server.assert_as(resident)
+    Server(folder, HALF, quantization=None, **AS_BEFORE).assert_as(resident, caches=0)
+
+
+def test_experts_that_keep_a_hip_kernel_are_offloaded_as_by_vllm_alone(tmp_path):
+    groups = group(symmetric=True, targets=["re:.*experts.*"]), group(targets=["nothing"])
+    folder = Checkpoint(symmetric=True, config=of_groups(*groups)).save(tmp_path)
+    with mock.patch.object(compat, "is_hip", return_value=True):
+        taken, alone = (
+            Server(folder, 2 * HALF, quantization=each, dtype="float16")
+            for each in (None, "compressed-tensors")
+        )
+    assert not taken.model.vllm_config.quant_config.is_asked_for
+    assert taken.on_host == alone.on_host != []
+    assert taken.memory.used == alone.memory.used
+
+
+def test_a_pipeline_stage_without_layers_is_not_waited_for(folder, log, monkeypatch):
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "4,0")
+    stages = {"parallel_config__pipeline_parallel_size": 2, "ranks": (0, 2), "across": ["_PP"]}
+    with mock.patch.object(offload_compat, "from_every_rank") as meeting:
+        server = Server(folder, HALF, **stages)
+    assert server.on_host
+    assert not meeting.called
+    assert sum("stage has no layers" in line for line in log()) == 1
+
+
+def test_a_cache_that_fails_the_check_gives_way(folder, resident, log):
+    def check(experts, **_):
+        if experts.frames is not None:
+            raise KernelCheckError("no kernel works")
+
+    with mock.patch.object(method, "check_experts", check):
+        server = Server(folder, HALF)
+    assert sum("fail their check here (no kernel works)" in line for line in log()) == 1
+    assert freed(server, resident) >= HALF
     server.assert_as(resident, caches=0)
 
 
@@ -285,7 +327,7 @@ def test_weights_that_cannot_fit_name_a_value_that_starts(tmp_path, offload, opt
         (0.97, {}, False),
         (0.97, {"cache_config__gpu_memory_utilization": 0.98}, True),
         (0.97, {"cache_config__kv_cache_memory_bytes": 1}, True),
-        (0.97, {"quantization": None}, True),
+        (0.97, {"quantization": None}, False),
         (1.5, {"properties": {"is_integrated": True}}, True),
     ],
 )

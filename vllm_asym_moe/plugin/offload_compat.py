@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.offloader import UVAOffloader, get_offloader
@@ -58,6 +59,7 @@ class Budget:
         """Why no cache can work under these options. It is the same on every rank."""
         offloader, parallel = self._offloader, vllm_config.parallel_config
         transfer = getattr(vllm_config.weight_transfer_config, "backend", "")
+        partition = envs.VLLM_PP_LAYER_PARTITION or "1"
         reasons = {
             "this vLLM's offloader is not as we know it": not hasattr(offloader, _TAKE),
             "--cpu-offload-params names more than `experts`": offloader.cpu_offload_params
@@ -69,6 +71,8 @@ class Budget:
             "micro-batches overlap, and a cache serves one at a time": parallel.use_ubatching,
             "sparse updates write to the weights unseen": "sparse" in str(transfer),
             "other processes share the weights": getattr(vllm_config, "model_share_config", None),
+            # It would not come to `from_every_rank`.
+            "a pipeline stage has no layers": 0 in map(int, partition.split(",")),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 

@@ -150,6 +150,7 @@ def _hip_method(config: "AsymMoEConfig", layer: Any, schemes: ExpertSchemes) -> 
         return None
     line = f"asym_moe leaves experts to vLLM's {kernel.__name__}, unless --quantization is {NAME}"
     config.summary.log_once(logging.INFO, line)
+    placement_of(config).hand_over()
     return method
 
 

@@ -20,6 +20,7 @@ from vllm_asym_moe.core.cache import form_of
 from vllm_asym_moe.core.layout import MatrixLayout, PackedExperts, PackedMatrix
 from vllm_asym_moe.core.packing import pack_experts
 from vllm_asym_moe.core.selfcheck import KernelCheckError, check_experts
+from vllm_asym_moe.core.tiling.plan import Plan
 from vllm_asym_moe.formats.compressed_tensors.tensors import ZERO_POINT
 from vllm_asym_moe.formats.experts import ExpertSchemes
 from vllm_asym_moe.plugin import compat
@@ -251,18 +252,21 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
             shape, dtype = layout.tensor_specs(self.loader.dtype)["exponent"]
             replace_parameter(layer, name, codes.data.new_empty(len(codes), *shape, dtype=dtype))
 
+    def checked_plan(self, layer: Any, experts: PackedExperts) -> Plan | None:
+        return check_experts(
+            experts,
+            dtype=self.loader.dtype,
+            top_k=self.moe.experts_per_token,
+            activation=self.activation,
+            expert_map=compat.expert_map(layer),
+            lora=self._lora is not None,
+            **self.source.settings.check_options,
+        )
+
     def make_kernel(self, layer: Any) -> None:
         experts = self._served(layer)
         with reported(KernelCheckError, about=layer.layer_name):
-            plan = check_experts(
-                experts,
-                dtype=self.loader.dtype,
-                top_k=self.moe.experts_per_token,
-                activation=self.activation,
-                expert_map=compat.expert_map(layer),
-                lora=self._lora is not None,
-                **self.source.settings.check_options,
-            )
+            plan = self.checked_plan(layer, experts)
         self.summary.announce(experts.device, plan)
 
         self.moe_quant_config = quant_config = self.get_fused_moe_quant_config(layer)

@@ -20,6 +20,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 
 from vllm_asym_moe.core.cache import ExpertCache
 from vllm_asym_moe.core.log import logger
+from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.plugin import compat, host_memory, offload_compat
 from vllm_asym_moe.plugin.card_memory import CardMemory, shares_host_memory
 from vllm_asym_moe.plugin.hit_rate import HitRate
@@ -46,13 +47,16 @@ class Placement:
     def __init__(self, config: "AsymMoEConfig", vllm_config: Any) -> None:
         self.is_settled = self._is_holding = self._meets_ranks = False
         self._budget, self._summary = offload_compat.Budget(), config.summary
+        self._level = logging.WARNING if config.is_asked_for else logging.INFO
         self._layers: list[weakref.ref[Any]] = []
         self._held: list[tuple[weakref.ref[Any], tuple[Any, ...]]] = []  # back from vLLM
         self._card: CardMemory | None = None
         self._device = torch.get_default_device()
         self._deferred, self._freed = 0, 0  # bytes of our layers that have no memory
+        self._waiting: weakref.WeakSet[Any] = weakref.WeakSet()  # on the host, and not yet repacked
+        self._limit: str | None = None  # what keeps the caches smaller than the option allows
         source, model = config.source, vllm_config.model_config
-        if not config.is_asked_for or model is None or source.is_separate_draft:
+        if model is None or source.is_separate_draft:
             return
         device = vllm_config.load_config.device or vllm_config.device_config.device
         # vLLM notes the parameters' forms before it lets us settle dummy weights.
@@ -104,7 +108,7 @@ class Placement:
 
     def leave_to_vllm(self, reason: str) -> None:
         line = f"asym_moe has no cache of experts, and leaves offloading to vLLM, because {reason}"
-        self._summary.log_once(logging.WARNING, line)
+        self._summary.log_once(self._level, line)
         if self._is_holding:
             self._release()
 
@@ -135,10 +139,12 @@ class Placement:
         for index in plan.on_host if plan.capacities else ():
             by_form[sizes[index].form].append(layers[index])
 
-        caches = []
-        for form, group in by_form.items():
-            experts = (_method(each).packed(_plain(each)) for each in group)
-            caches.append(cache := ExpertCache(experts, plan.capacities[form], self._device))
+        try:
+            caches = [self._cache(group, plan.capacities[form]) for form, group in by_form.items()]
+        except KernelCheckError as error:  # raised again below, unless the cache is to blame
+            caches, plan = [], plan._replace(capacities={})
+            self._limit = f"its kernels fail their check here ({error})"
+        for cache, group in zip(caches, by_form.values(), strict=False):
             for index, each in enumerate(group):
                 each.asym_moe_host.join(each, cache[index])
         for each in layers:
@@ -157,6 +163,12 @@ class Placement:
 
     def _alive(self) -> list[Any]:
         return [layer for each in self._layers if (layer := each()) is not None]
+
+    def _cache(self, layers: list[Any], capacity: int) -> ExpertCache:
+        experts = (_method(each).packed(_plain(each)) for each in layers)
+        cache = ExpertCache(experts, capacity, self._device)
+        _method(layers[0]).checked_plan(layers[0], cache[0])
+        return cache
 
     def _hold(self) -> None:
         self._is_holding, placement = True, weakref.ref(self)
@@ -231,7 +243,7 @@ class Placement:
             hosts = dict(list(hosts.items())[each] for each in plan.on_host)
 
         self._budget.spend(plan.host_bytes - plan.pool_bytes)
-        self._waiting = weakref.WeakSet(layers[index] for index in hosts)
+        self._waiting.update(layers[index] for index in hosts)
         for index, layer in enumerate(layers):
             layer.asym_moe_host = hosts.get(index)
             _method(layer).allocate(layer, self._device)
