@@ -13,6 +13,7 @@ from tests.checkpoint.builder import check, moe_checkpoint, run
 from tests.checkpoint.published import save_published
 from vllm_asym_moe.checkpoint.description import read_checkpoint
 from vllm_asym_moe.checkpoint.locations import locate
+from vllm_asym_moe.plugin.offload_plan import offload_to_fit
 from vllm_asym_moe.tools import machine
 from vllm_asym_moe.tools.check import memory
 from vllm_asym_moe.tools.check import run as checking
@@ -95,6 +96,19 @@ def test_75_gib_on_a_32_gb_card_takes_an_offload_and_a_host_that_holds_it(publis
     assert int(options["--max-num-seqs"]) * 12 * 4 * 2**20 <= plan.kv_cache_bytes
     for vram in ("32,32,32,32", "96"):
         assert "--cpu-offload-gb" not in planned(folder, "--vram", vram)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "vram"),
+    [
+        *(("Qwen3-30B", gib) for gib in (8, 12, 16)),
+        *(("Qwen3.5-122B", gib) for gib in (24, 32, 72)),
+    ],
+)
+def test_the_value_that_a_server_names_is_enough_for_a_short_context(published, name, vram):
+    plan, *_ = planned(published(name), "--vram", vram, "--max-model-len", 2048)
+    named = offload_to_fit(plan.weight_bytes + plan.offloaded_bytes, plan.usable_bytes)
+    assert plan.cpu_offload_gb <= named < plan.cpu_offload_gb + 4
 
 
 def test_qwen3_coder_on_an_r9700_gets_the_context_that_fits(published, on):

@@ -1,5 +1,6 @@
 """--cpu-offload-gb makes a cache of experts: what lies where, and what is left to vLLM."""
 
+import copy
 import gc
 import re
 import weakref
@@ -9,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.config import KVTransferConfig
 from vllm.model_executor import offloader as offloading
 
 from tests.plugin.cached import (
@@ -22,9 +24,9 @@ from tests.plugin.cached import (
 )
 from tests.plugin.card import CARD
 from tests.plugin.checkpoints import group
-from tests.plugin.ranks import assert_close, run_layer
+from tests.plugin.ranks import assert_close, job, run_layer
 from vllm_asym_moe.core.selfcheck import KernelCheckError
-from vllm_asym_moe.plugin import compat, host_memory, offload_compat
+from vllm_asym_moe.plugin import card_memory, compat, host_memory, offload_compat
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.moe import host, method
 
@@ -46,6 +48,11 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def resident(folder):
     return Server(folder)
+
+
+def used_by(server):
+    """While it lives: a deleted model gives its memory back at once."""
+    return server.memory.used
 
 
 def freed(server, resident):
@@ -126,7 +133,7 @@ def test_vllm_offloads_only_what_the_experts_cannot_give(folder, resident, log):
 
 def test_dense_layers_that_overfill_the_card_go_as_they_are_built(tmp_path):
     folder = Checkpoint(layers=8, config={"num_attention_heads": 16}).save(tmp_path)
-    size = Server(folder).memory.used
+    size = used_by(Server(folder))
     for options in (AS_BEFORE, {}):
         server = Server(folder, size * 9 // 10, card=size * 3 // 4, **options)
         assert server.memory.used < size // 10
@@ -173,6 +180,26 @@ def test_sleep_needs_host_memory_for_what_is_on_the_card(folder):
     assert not Server(folder, HALF, host=room, model_config__enable_sleep_mode=True).caches
 
 
+def connector(**extra):
+    return KVTransferConfig(
+        kv_connector="OffloadingConnector", kv_role="kv_both", kv_connector_extra_config=extra
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cache_config__kv_offloading_size": 2 * HALF / 2**30},
+        {"kv_transfer_config": connector(cpu_bytes_to_use=2 * HALF)},
+        {"load_config__safetensors_load_strategy": "eager"},
+    ],
+)
+def test_host_memory_that_is_taken_later_is_left_free(folder, options):
+    with mock.patch.object(host_memory, "available_bytes", return_value=3 * HALF):
+        assert Server(folder, HALF, share=lambda nbytes, _: nbytes).caches
+        assert not Server(folder, HALF, share=lambda nbytes, _: nbytes, **options).caches
+
+
 def without(attribute):
     def make(nbytes):
         setattr(offloader := offloading.UVAOffloader(nbytes), attribute, False)
@@ -196,6 +223,8 @@ def naming(*names):
         ({"parallel_config__enable_elastic_ep": True}, "--enable-elastic-ep"),
         ({"weight_transfer_config": SimpleNamespace(backend="sparse_nccl")}, "sparse updates"),
         ({"properties": {"is_integrated": True}}, "shares the host's memory"),
+        ({"properties": {"gcnArchName": "gfx1151"}}, "shares the host's memory"),
+        ({"kv_transfer_config": connector()}, "a KV connector"),
     ],
 )
 def test_what_cannot_work_is_left_to_vllm(folder, log, options, reason):
@@ -211,10 +240,19 @@ def test_what_cannot_work_is_left_to_vllm(folder, log, options, reason):
 
 
 def test_load_balancing_is_left_to_vllm():
-    options = SimpleNamespace(enable_eplb=True, enable_elastic_ep=False, use_ubatching=False)
-    config = SimpleNamespace(parallel_config=options, weight_transfer_config=None)
-    with offloading_on_the_cpu(1):
-        assert "--enable-eplb" in offload_compat.Budget().obstacle(config, torch.device("cpu"))
+    with offloading_on_the_cpu(1), job(parallel_config__enable_eplb=True) as config:
+        obstacle = offload_compat.Budget(config).obstacle(config, torch.device("cpu"))
+    assert "--enable-eplb" in obstacle
+
+
+def test_a_runner_that_ignores_the_option_still_has_a_cache(folder, resident, log):
+    server = Server(folder, HALF, offloader=lambda _: offloading.NoopOffloader())
+    assert_frees(server, resident, HALF, within=LAYER_BYTES // 3)
+    assert sum("VLLM_USE_V2_MODEL_RUNNER=0" in line for line in log()) == 1
+    server.assert_as(resident)
+    with server.running():
+        draft = offload_compat.Budget(copy.copy(server.model.vllm_config))
+    assert (draft.is_first, draft.left) == (False, 0)
 
 
 def test_experts_may_be_named(folder, resident):
@@ -308,8 +346,8 @@ def test_a_deleted_model_frees_its_pool_and_its_pinned_memory(folder):
 def test_weights_that_cannot_fit_name_a_value_that_starts(tmp_path, offload, options):
     small = {"num_attention_heads": 1, "num_key_value_heads": 1}
     folder = Checkpoint(count=32, layers=5, config=small).save(tmp_path)
-    options = options | {"dtype": "float16"}
-    size = Server(folder, **options).memory.used
+    options = options | {"dtype": "float16", "cache_config__enable_extensible_kv_cache": False}
+    size = used_by(Server(folder, **options))
     everything = {"cache_config__gpu_memory_utilization": 1.0, "spills": "load_format" in options}
     reading = mock.patch("vllm_asym_moe.plugin.stream.WeightStream.__call__")
     with reading as read, pytest.raises(AsymMoEError, match="--cpu-offload-gb") as error:
@@ -317,7 +355,18 @@ def test_weights_that_cannot_fit_name_a_value_that_starts(tmp_path, offload, opt
     assert not read.called
     value = float(re.search(r"--cpu-offload-gb (\S+)", str(error.value))[1])
     server = Server(folder, int(value * 2**30), card=size * 3 // 4, spills=True, **options)
-    assert 0.6 < server.memory.used / (size * 3 // 4) < 0.76  # a quarter is left
+    assert 0.35 < server.memory.used / (size * 3 // 4) < 0.51  # so small a card keeps half free
+
+
+def test_the_value_to_pass_leaves_the_margin_of_a_kv_cache_that_grows(folder, resident):
+    size, values = resident.memory.used, []
+    for grows in (False, True):
+        options = {"cache_config__enable_extensible_kv_cache": grows, "spills": True}
+        margin = mock.patch.object(card_memory, "free_margin", return_value=size // 4)
+        with margin, pytest.raises(AsymMoEError, match="--cpu-offload-gb") as error:
+            Server(folder, card=size * 3 // 4, **options)
+        values += re.findall(r"--cpu-offload-gb (\S+)", str(error.value))
+    assert float(values[0]) < float(values[1])
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_drawn_plans_free_what_was_asked_within_what_the_host_has():
 
 
 @pytest.mark.parametrize(
-    ("weights", "usable", "value"), [(18.6, 14.6, 7.7), (75, 29, 54), (100, 90, 18), (8, 16, 0)]
+    ("weights", "usable", "value"), [(18.6, 13.5, 9.5), (75, 29, 52), (100, 90, 22), (8, 16, 0)]
 )
 def test_the_value_to_pass(weights, usable, value):
     assert offload_to_fit(int(weights * GIB), int(usable * GIB)) == value

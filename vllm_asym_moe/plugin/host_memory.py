@@ -1,15 +1,24 @@
 """How much of the host's memory the server may pin. `check` asks too, so vLLM is not imported."""
 
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 # The files of cgroup v2 and v1 for the limit and the use, and the keys of the page cache.
 _V2 = "memory.max", "memory.current", ("active_file", "inactive_file")
 _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
 _RESERVE_PER_RANK = 2 * 2**30  # for the load's buffers, the compilers, and requests
+_APUS = re.compile(r"gfx(90[29c]|103[3-7]|1103|115\d)")  # in case HIP does not call them integrated
+
+
+def is_shared_with(gpu: Any) -> bool:
+    """As on Strix Halo. `gpu` is torch's record of its properties."""
+    architecture = getattr(gpu, "gcnArchName", "").partition(":")[0]
+    return bool(getattr(gpu, "is_integrated", False) or _APUS.fullmatch(architecture))
 
 
 def available_bytes() -> int:

@@ -8,7 +8,7 @@ import torch
 from vllm import envs
 from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader.reload import layerwise
-from vllm.model_executor.offloader import UVAOffloader, get_offloader
+from vllm.model_executor.offloader import NoopOffloader, UVAOffloader, get_offloader
 from vllm.utils import torch_utils
 
 from vllm_asym_moe.plugin.compat import callers
@@ -19,8 +19,15 @@ _TAKE = "_maybe_offload_to_cpu"  # the offloader's method for one module
 class Budget:
     """What is left of --cpu-offload-gb. vLLM's offloader keeps the count, for a draft too."""
 
-    def __init__(self) -> None:
+    def __init__(self, vllm_config: Any) -> None:
         self._offloader: Any = get_offloader()
+        options = vllm_config.offload_config
+        nbytes = int(options.uva.cpu_offload_gb * 2**30)
+        # As by the V2 runner of 0.27. A stand-in then keeps the count, and sees only our layers.
+        self.is_ignored = isinstance(self._offloader, NoopOffloader) and nbytes > 0
+        if self.is_ignored:
+            stand_in = UVAOffloader(nbytes, options.uva.cpu_offload_params)
+            self._offloader = vars(options).setdefault("asym_moe_offloader", stand_in)
         self.is_first = isinstance(self._offloader, UVAOffloader) and not hasattr(
             self._offloader, "asym_moe_has_asked"
         )
@@ -71,10 +78,21 @@ class Budget:
             "micro-batches overlap, and a cache serves one at a time": parallel.use_ubatching,
             "sparse updates write to the weights unseen": "sparse" in str(transfer),
             "other processes share the weights": getattr(vllm_config, "model_share_config", None),
+            "a KV connector may need the host's memory": kv_bytes_on_host(vllm_config) is None,
             # It would not come to `from_every_rank`.
             "a pipeline stage has no layers": 0 in map(int, partition.split(",")),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def kv_bytes_on_host(vllm_config: Any) -> int | None:
+    """What all ranks' KV connector will take after the load. None: it does not say."""
+    if gib := vllm_config.cache_config.kv_offloading_size:
+        return int(gib * 2**30)
+    if not getattr(transfer := vllm_config.kv_transfer_config, "kv_connector", None):
+        return 0
+    nbytes = transfer.kv_connector_extra_config.get("cpu_bytes_to_use")
+    return int(nbytes) if nbytes else None
 
 
 def device_view(tensor: torch.Tensor) -> torch.Tensor:

@@ -34,10 +34,15 @@ def plan_offload(layers: Sequence[Layer], offload_bytes: int, host_bytes: int) -
     return _with_caches(layers, offload_bytes, host_bytes) or _in_place(layers, offload_bytes)
 
 
+def free_margin(on_rocm: bool) -> int:
+    """What vLLM's extensible KV cache leaves free of a card, at the least."""
+    return (2 if on_rocm else 1) * 2**30
+
+
 def offload_to_fit(weights: int, usable: int) -> float:
-    """A value for the flag that leaves a quarter of `usable`, up to 8 GiB, to the KV cache and
-    the activations. It is rounded up to two digits."""
-    gib = (weights - usable + min(usable // 4, 8 * 2**30)) / 2**30
+    """A value for the flag, rounded up to two digits. It leaves room for the KV cache and the
+    activations, of which vLLM's default batch has more on a larger card."""
+    gib = (weights - usable + min(usable // 2, 3 * 2**30 + usable // 10)) / 2**30
     if gib <= 0:
         return 0
     digits = max(0, 1 - math.floor(math.log10(gib)))

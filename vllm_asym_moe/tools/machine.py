@@ -1,7 +1,6 @@
 """The software and the GPUs that are installed here."""
 
 import platform
-import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,12 +13,12 @@ import torch
 from vllm_asym_moe import __version__
 from vllm_asym_moe.core.arguments import interpreting
 from vllm_asym_moe.plugin.compat import NEWEST_VLLM, Release, parse_release
+from vllm_asym_moe.plugin.host_memory import is_shared_with
 
 # ROCm builds of Triton go by other distribution names.
 _TRITON_NAMES = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 _SYSTEM = ("Python", "ROCm", "HIP", "CUDA", "Linux", "driver")
 _KERNEL_MODULES, _PCI_DEVICES = Path("/sys/module"), Path("/sys/bus/pci/devices")
-_APUS = re.compile(r"gfx(90[29c]|103[3-7]|1103|115\d)")  # in case HIP does not call them integrated
 GIB = 2**30
 
 
@@ -139,7 +138,7 @@ def _gpu(index: int) -> Card:
     card: Any = torch.cuda.get_device_properties(index)
     on_rocm = torch.version.hip is not None
     kind = card.gcnArchName.partition(":")[0] if on_rocm else f"sm_{card.major}{card.minor}"
-    if not (getattr(card, "is_integrated", False) or _APUS.fullmatch(kind)):
+    if not is_shared_with(card):
         return Card(card.name, kind, card.total_memory)
     dedicated = 0
     with suppress(AttributeError, OSError, ValueError):

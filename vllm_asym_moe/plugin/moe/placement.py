@@ -7,7 +7,7 @@ the first weight is read. So are the last layers on a GPU that is nearly full, t
 
 import logging
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -18,11 +18,12 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank
 
+from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.core.cache import ExpertCache
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.plugin import compat, host_memory, offload_compat
-from vllm_asym_moe.plugin.card_memory import CardMemory, shares_host_memory
+from vllm_asym_moe.plugin.card_memory import CardMemory
 from vllm_asym_moe.plugin.hit_rate import HitRate
 from vllm_asym_moe.plugin.moe.host import HostExperts, host_of
 from vllm_asym_moe.plugin.offload_plan import Layer, OffloadPlan, plan_offload, size_text
@@ -30,6 +31,10 @@ from vllm_asym_moe.plugin.offload_plan import Layer, OffloadPlan, plan_offload, 
 if TYPE_CHECKING:
     from vllm_asym_moe.plugin.config import AsymMoEConfig
 
+_IGNORED = (
+    "this vLLM's model runner ignores --cpu-offload-gb, so at most asym_moe's experts are "
+    "offloaded. VLLM_USE_V2_MODEL_RUNNER=0 chooses one that obeys it"
+)
 # Not an attribute of the config, which vLLM copies and pickles.
 _PLACEMENTS: "weakref.WeakKeyDictionary[AsymMoEConfig, Placement]" = weakref.WeakKeyDictionary()
 
@@ -46,7 +51,7 @@ class Placement:
 
     def __init__(self, config: "AsymMoEConfig", vllm_config: Any) -> None:
         self.is_settled = self._is_holding = self._meets_ranks = False
-        self._budget, self._summary = offload_compat.Budget(), config.summary
+        self._budget, self._summary = offload_compat.Budget(vllm_config), config.summary
         self._level = logging.WARNING if config.is_asked_for else logging.INFO
         self._layers: list[weakref.ref[Any]] = []
         self._held: list[tuple[weakref.ref[Any], tuple[Any, ...]]] = []  # back from vLLM
@@ -62,12 +67,15 @@ class Placement:
         # vLLM notes the parameters' forms before it lets us settle dummy weights.
         self._may_defer = source.load_format != "dummy"
         self._device = device = torch.device(device)
-        is_unified = shares_host_memory(device)
-        if not (device.type == "cpu" or is_unified or compat.prefetches_weights()):
+        on_gpu = device.type != "cpu"
+        is_unified = on_gpu and host_memory.is_shared_with(torch.cuda.get_device_properties(device))
+        if on_gpu and not (is_unified or compat.prefetches_weights()):
             self._card = CardMemory(vllm_config, device)
 
         stored = source.checkpoint.expert_layers.values() if source.checkpoint else None
         has_experts = model.is_moe if stored is None else any(each.schemes for each in stored)
+        if has_experts and self._budget.is_ignored:
+            self._summary.log_once(logging.WARNING, _IGNORED)
         if not has_experts or source.settings.offload == "vllm":
             return
         if compat.prefetches_weights():
@@ -78,7 +86,8 @@ class Placement:
                 return
             self._meets_ranks = True
             self._sleeps = model.enable_sleep_mode
-            self._kv_on_host = int((vllm_config.cache_config.kv_offloading_size or 0) * 2**30)
+            self._kv_on_host = offload_compat.kv_bytes_on_host(vllm_config) or 0
+            self._read_buffers = _read_buffers(source.checkpoint, vllm_config.load_config)
             self._logs_stats = config.logs_stats and get_tensor_model_parallel_rank() == 0
             if is_unified:
                 self.leave_to_vllm("this GPU shares the host's memory")
@@ -219,6 +228,7 @@ class Placement:
         here = [each for each in offload_compat.from_every_rank(own) if each[0] == own[0]]
         available = min(each[1] for each in here) - self._kv_on_host
         room = host_memory.share_to_pin(available, max(1, sum(each[2] for each in here)))
+        room -= self._read_buffers
         if self._sleeps:  # which pins a copy of what is on the GPU
             experts = sum(_method(layer).size().nbytes for layer in layers)
             room -= max(0, experts - self._budget.left) + (self._card.used if self._card else 0)
@@ -269,6 +279,15 @@ class Placement:
         reason = self._limit or "--cpu-offload-gb leaves less than a layer of them on the GPU"
         line = "asym_moe has no cache of experts, because %s: the GPU reads %s from %s of pinned "
         logger.warning(line + "host memory", reason, layers, pinned)
+
+
+def _read_buffers(checkpoint: Checkpoint | None, load_config: Any) -> int:
+    """The eager loader holds a file's bytes, and its tensors beside them."""
+    files: Counter[str] = Counter()
+    if checkpoint and load_config.safetensors_load_strategy == "eager":
+        for entry in checkpoint.shards.tensors.values():
+            files[entry.file] += entry.nbytes
+    return 2 * max(files.values(), default=0)
 
 
 def _plain(layer: Any) -> Any:

@@ -9,13 +9,13 @@ from vllm_asym_moe.checkpoint.model_config import declared_size, text_config
 from vllm_asym_moe.checkpoint.names import ENCODER
 from vllm_asym_moe.core.pipeline.chunks import MAX_SCRATCH_BYTES
 from vllm_asym_moe.plugin.compat import Release
+from vllm_asym_moe.plugin.offload_plan import free_margin
 from vllm_asym_moe.tools.check.kv_cache import OLDEST_READ
 from vllm_asym_moe.tools.check.kv_layers import LATENTS, UP_PROJECTIONS, KvLayers
 from vllm_asym_moe.tools.machine import GIB, Card
 
 # vLLM's own figures.
 UTILIZATION = 0.92
-_MARGIN_ON_ROCM, _MARGIN = 2 * GIB, GIB  # that its extensible KV cache leaves free
 _LATENT_WORKSPACE_TOKENS = 2**16
 _INDEXER_BYTES_PER_TOKEN, _INDEXER_LOGITS = 40 * 132, GIB // 2
 
@@ -54,7 +54,7 @@ def usable_bytes(card: Card, utilization: float | None, release: Release, on_roc
     share = int(card.memory_bytes * (UTILIZATION if utilization is None else utilization))
     if release <= OLDEST_READ:
         return share
-    return max(0, min(share, card.free_bytes - (_MARGIN_ON_ROCM if on_rocm else _MARGIN)))
+    return max(0, min(share, card.free_bytes - free_margin(on_rocm)))
 
 
 class Overhead:
