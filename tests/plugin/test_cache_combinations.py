@@ -258,8 +258,12 @@ class Worker(WorkerBase):
     def __init__(self):
         pass
 
+    def get_model(self):
+        pass
+
     def load_model(self, folder):
-        self.server = Server(folder, 2 * LAYER_BYTES)
+        """Inside a method of vLLM's, as a real worker does."""
+        self.server = self.apply_model(lambda _: Server(folder, 2 * LAYER_BYTES))
 
     def compile_or_warm_up_model(self):
         return self.server.outputs()

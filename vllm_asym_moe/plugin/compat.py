@@ -331,10 +331,12 @@ def missing_private_name() -> str | None:
 
 
 def callers() -> Iterator[Any]:
-    """The objects whose methods are on the stack."""
+    """The objects whose methods of vLLM's are on the stack."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        yield frame.f_locals.get("self")
+        # Before Python 3.13, `f_locals` keeps alive what the user's frame goes on to delete.
+        if frame.f_globals.get("__name__", "").startswith("vllm"):
+            yield frame.f_locals.get("self")
 
 
 def engine_arguments() -> Any:
