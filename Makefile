@@ -40,6 +40,8 @@ TRANSFORMERS := transformers==5.27.1
 LLM_COMPRESSOR := llmcompressor==0.15.0
 GPTQ_WRITERS := gptqmodel==7.7.0 auto-round==0.16.1 $(TRANSFORMERS) compressed-tensors==0.21.0
 AWQ_WRITER := autoawq==0.2.9 transformers==4.51.3 compressed-tensors==0.10.2
+QUARK_WRITER := amd-quark==0.13 accelerate==1.16.0 datasets==5.2.0 $(TRANSFORMERS) compressed-tensors==0.21.0
+MODELOPT_WRITER := 'nvidia-modelopt[hf]==0.49.0' transformers==5.23.0 compressed-tensors==0.21.0
 WRITE_WITH = OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(UV) run --no-project --python 3.11 --with torch==2.14.1
 
 .PHONY: demo demo-installed demo-cpu demo-machine-code demo-awq test test-oldest-vllm release-check \
@@ -105,12 +107,15 @@ test-llm-compressor: $(LLM_COMPRESSOR_ENV)/.ready
 
 fixture: $(LLM_COMPRESSOR_ENV)/.ready
 	$(LLM_COMPRESSOR_ENV)/bin/python -m tests.fixtures.make_tiny_qwen3_moe tests/fixtures/tiny-qwen3-moe
+	$(LLM_COMPRESSOR_ENV)/bin/python -m tests.fixtures.make_tiny_float4 tests/fixtures
 
-# AutoAWQ needs an older transformers than the other two.
+# AutoAWQ and ModelOpt each need an older transformers than the others.
 other-fixtures: | $(UV)
 	$(WRITE_WITH) $(addprefix --with ,$(GPTQ_WRITERS)) python -m tests.fixtures.make_tiny_gptq tests/fixtures
 	$(WRITE_WITH) $(addprefix --with ,$(GPTQ_WRITERS)) python -m tests.fixtures.make_tiny_autoround tests/fixtures
 	$(WRITE_WITH) $(addprefix --with ,$(AWQ_WRITER)) python -m tests.fixtures.make_tiny_awq tests/fixtures
+	$(WRITE_WITH) $(addprefix --with ,$(QUARK_WRITER)) python -m tests.fixtures.make_tiny_quark tests/fixtures
+	$(WRITE_WITH) $(addprefix --with ,$(MODELOPT_WRITER)) python -m tests.fixtures.make_tiny_modelopt tests/fixtures
 
 lint: $(ENV)/.ready
 	$(ENV)/bin/ruff check .

@@ -16,6 +16,7 @@ from transformers import (
     AutoConfig,
 )
 
+from tests.engine import float4
 from vllm_asym_moe.checkpoint.description import read_checkpoint
 from vllm_asym_moe.checkpoint.locations import Folder
 from vllm_asym_moe.formats.dense import unpacked
@@ -41,18 +42,34 @@ def decompress(tensors, config):
         tensors[f"{module}.weight"] = weight
 
 
+def quantization_section(folder):
+    return json.loads((folder / "config.json").read_bytes())["quantization_config"]
+
+
+def decode_with_the_plugin(tensors, folder):
+    """AWQ, GPTQ and AutoRound. Returns the quantized modules."""
+    modules = [module for module in read_checkpoint(Folder(folder)).modules() if module.spec]
+    for module in modules:
+        stored = {suffix: tensors.pop(entry.name) for suffix, entry in module.tensors.items()}
+        tensors[f"{module.name}.weight"] = unpacked(stored, module.spec, torch.float32)
+    return [module.name for module in modules]
+
+
 def decode(tensors, folder):
-    """AWQ, GPTQ and AutoRound, whose libraries are not installed: our decoders stand in for them.
+    """For a fixture whose library is not installed: our decoders stand in for it.
 
     Returns the modules whose weight is not, bit for bit, the one that their library recorded.
     """
-    checkpoint, differing = read_checkpoint(Folder(folder)), []
+    section, differing = quantization_section(folder), []
     recorded = json.loads((folder / "dequantized.json").read_bytes())
-    for module in filter(lambda each: each.spec, checkpoint.modules()):
-        stored = {suffix: tensors.pop(entry.name) for suffix, entry in module.tensors.items()}
-        weight = tensors[f"{module.name}.weight"] = unpacked(stored, module.spec, torch.float32)
+    if float4.is_for(section):
+        modules = float4.dequantize(tensors, section)
+    else:
+        modules = decode_with_the_plugin(tensors, folder)
+    for module in modules:
+        weight = tensors[f"{module}.weight"]
         digest = hashlib.sha256((weight + 0.0).contiguous().numpy().tobytes()).hexdigest()
-        differing += [module.name] * (digest != recorded.pop(module.name))
+        differing += [module] * (digest != recorded.pop(module))
     return [*differing, *recorded]
 
 
@@ -85,11 +102,14 @@ def with_one_wrong_zero_point(tensors):
 def load_reference(folder, tensors=None):
     """The model in `folder`; `tensors` stands in for its weight file."""
     is_damaged, tensors = bool(tensors), dict(tensors or load_file(folder / "model.safetensors"))
-    section = json.loads((folder / "config.json").read_bytes())["quantization_config"]
-    if section["quant_method"] == "compressed-tensors":
-        decompress(tensors, section)
-    else:
+    section = quantization_section(folder)
+    if (folder / "dequantized.json").exists():
         assert len(decode(tensors, folder)) == is_damaged
+    elif float4.is_for(section):
+        float4.dequantize(tensors, section)
+    else:
+        assert section["quant_method"] == "compressed-tensors"
+        decompress(tensors, section)
     stack_experts(tensors)
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
