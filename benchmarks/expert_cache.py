@@ -72,7 +72,7 @@ def replay(steps, call):
 
 
 def count(steps, shape, shares):
-    layers, grouping = steps[0].shape[1], [Grouping(shape.bits, shape.group_size)]
+    layers, grouping = steps[0].shape[1], [Grouping(shape.element, shape.group_size)]
     sizes = shape.hidden, shape.intermediate, shape.gated
     megabytes = plan_experts(*sizes, grouping, grouping).nbytes() / 1e6
     reads = replay(steps, lambda _, ids: len(ids.unique())).sum()

@@ -20,7 +20,7 @@ TOKENS = {"decode": 1, "small batch": 16, "large batch": 512}
 
 
 def meta_experts(shape: LayerShape, bias: bool = False) -> PackedExperts:
-    grouping = [Grouping(shape.bits, shape.group_size)]
+    grouping = [Grouping(shape.element, shape.group_size)]
     layout = plan_experts(shape.hidden, shape.intermediate, shape.gated, grouping, grouping)
     gate_up, down = (
         PackedMatrix.empty(matrix, shape.experts, shape.dtype, "meta", bias)

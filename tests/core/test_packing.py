@@ -12,6 +12,7 @@ from vllm_asym_moe import QuantizedWeight, pack_experts
 from vllm_asym_moe.core import packing
 from vllm_asym_moe.core.bitpack import pack_codes, unpack_codes
 from vllm_asym_moe.core.codes import group_count
+from vllm_asym_moe.core.element import INT4
 from vllm_asym_moe.core.layout import plan_experts
 from vllm_asym_moe.core.panels import from_panels
 from vllm_asym_moe.core.weight import Grouping
@@ -142,7 +143,7 @@ def test_out_may_be_the_memory_that_the_codes_came_from(monkeypatch):
 @pytest.mark.parametrize("group", [32, 64, 128])
 @pytest.mark.parametrize("name", PRESETS)
 def test_layout_is_within_two_percent_of_the_checkpoint(name, group):
-    shape, scheme = PRESETS[name], [Grouping(4, group)]
+    shape, scheme = PRESETS[name], [Grouping(INT4, group)]
     hidden, intermediate = shape.hidden, shape.intermediate
 
     def stored(rows, columns):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from vllm_asym_moe.core.element import INT4, INT8
 from vllm_asym_moe.core.layout import MatrixLayout, plan_experts
 from vllm_asym_moe.core.tiling import tuning_file
 from vllm_asym_moe.core.tiling.gpu import Gpu
@@ -51,7 +52,7 @@ PLAN = Plan(
 
 
 def problem_of(shape, tp=1):
-    scheme = [Grouping(shape.bits, shape.group_size)]
+    scheme = [Grouping(shape.element, shape.group_size)]
     layout = plan_experts(shape.hidden, shape.intermediate // tp, shape.gated, scheme, scheme)
     matrices = (layout.gate_up, layout.down)
     return Problem(matrices, shape.dtype, shape.experts, shape.experts, shape.top_k)
@@ -84,7 +85,7 @@ def test_the_heuristic_gives_every_published_shape_a_legal_plan(gpu, tp):
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_heuristic_gives_dense_layers_of_any_size_a_legal_plan(gpu):
     for rows, columns in product((8, 200, 2048, 5120, 151936), (32, 96, 4096, 28672)):
-        problem = Problem((MatrixLayout(rows, columns, 4, 32),), torch.bfloat16)
+        problem = Problem((MatrixLayout(rows, columns, INT4, 32),), torch.bfloat16)
         check_plan(gpu, problem, heuristic_plan(gpu, problem))
 
 
@@ -94,7 +95,7 @@ def test_a_version_1_file_opens(path):
 
 
 def test_a_shard_that_starts_inside_a_group_keeps_the_name_of_its_version_1_file():
-    scheme = [Grouping(4, 64)]
+    scheme = [Grouping(INT4, 64)]
     layout = plan_experts(2688, 464, False, scheme, scheme, first_column=928)
     problem = Problem((layout.gate_up, layout.down), torch.bfloat16, 128, 128, 6)
     assert problem.key == "E128of128-top6_512x2688-int4-g64_2688x496-int4-g64_bfloat16"
@@ -112,7 +113,7 @@ def test_a_version_2_file_opens(path):
 
 
 def test_a_version_3_file_opens_and_is_what_is_saved(path):
-    dense = Problem((MatrixLayout(2048, 4096, 8, 32),), torch.bfloat16)
+    dense = Problem((MatrixLayout(2048, 4096, INT8, 32),), torch.bfloat16)
     path = path.with_name("E1of1-top1_2048x4096-int8-g32_bfloat16.json")
     path.write_text(VERSION_3)
     plan = choose_plan(GPU, dense)
@@ -127,7 +128,7 @@ def test_a_version_3_file_opens_and_is_what_is_saved(path):
 @pytest.mark.parametrize("gpu", [*GPUS, Gpu("gfx90a", 64)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_long_prompts_take_torchs_gemm_unless_it_would_flush_them(gpu, dtype):
-    plan = heuristic_plan(gpu, Problem((MatrixLayout(2048, 4096, 8, 32),), dtype))
+    plan = heuristic_plan(gpu, Problem((MatrixLayout(2048, 4096, INT8, 32),), dtype))
     flushes = (gpu.arch, dtype) == ("gfx90a", torch.float16)
     assert plan.step_for(32).kernel == "grouped"
     assert plan.step_for(2048).kernel == ("grouped" if flushes else "dequantize")

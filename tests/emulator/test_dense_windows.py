@@ -6,6 +6,7 @@ import torch
 from testing.oracle import assert_right
 from tests.kernels.cards import GFX1201
 from tests.plugin.checkpoints import Weight
+from vllm_asym_moe.core.element import INT4
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.share import Share, rank_range
 from vllm_asym_moe.core.tiling.plan import Problem
@@ -19,7 +20,7 @@ from vllm_asym_moe.core.window import plan_window
 def test_every_step(columns, ranks):
     torch.manual_seed(0)
     weight, rank = Weight(64, columns, size=128), ranks - 1
-    window, own = plan_window(Grouping(4, 128), columns, ranks), rank_range(columns, rank, ranks)
+    window, own = plan_window(Grouping(INT4, 128), columns, ranks), rank_range(columns, rank, ranks)
     share = Share((64, columns), range(64), own, 4)
     words = share.codes(weight.tensors()["weight_packed"], 4, "cpu")
     scale, zero = (share.per_group(each, 128)[None] for each in (weight.scale, weight.zero))

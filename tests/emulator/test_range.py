@@ -10,6 +10,7 @@ from tests.core.compressed import Layer
 from tests.kernels.cards import GFX1201
 from vllm_asym_moe import QuantizedWeight, pack_experts
 from vllm_asym_moe.core.accuracy import TOLERANCE, relative_error
+from vllm_asym_moe.core.element import INT4, INT8
 from vllm_asym_moe.core.panels import scale_span
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Step
 
@@ -91,8 +92,8 @@ def worst_error(make, arguments):
 @pytest.mark.parametrize(
     ("make", "arguments"),
     [
-        (span, (4, scale_span(4) - 1)),  # a case's scales differ by up to 2 to begin with
-        release(span, (8, scale_span(8) - 1)),
+        (span, (4, scale_span(INT4) - 1)),  # a case's scales differ by up to 2 to begin with
+        release(span, (8, scale_span(INT8) - 1)),
         release(outlier, (FP16, 1e4)),
         (outlier, (BF16, 1e5)),
         release(outlier, (FP16, 1e4, 8)),

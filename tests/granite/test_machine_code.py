@@ -71,7 +71,7 @@ class EmulatedDense(Emulated):
 
     def __call__(self, x, matrix, **options) -> torch.Tensor:
         held = from_panels(matrix, 0)
-        assert matrix.layout.bits == 8
+        assert matrix.layout.element.bits == 8
         groups = torch.arange(x.shape[1]) // held.group_size
         expected = x.double() @ dequantize(held.codes, held.zero, held.scale, groups)[0].T
         y = self.run(expected, linear, x, matrix, **options)

@@ -56,7 +56,7 @@ def test_cards_without_matrix_cores_do_not_spill(arch, form):
     shape = replace(QWEN, **FORMS[form])
     assert spills(compile_layer(arch, shape, 16)) == 0
     for tokens in (2, 4, 16):
-        layout = MatrixLayout(2048, 4096, shape.bits, 32)
+        layout = MatrixLayout(2048, 4096, shape.element.held, 32)
         assert spills(compile_linear(arch, layout, shape.dtype, tokens)) == 0
 
 

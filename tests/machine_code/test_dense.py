@@ -8,6 +8,7 @@ import torch
 from testing.machine_code import hot_loop
 from testing.machine_code.figures import compile_linear, gemms, measure
 from tests.machine_code.cases import combinations, skip_where_triton_lacks
+from vllm_asym_moe.core.element import integer
 from vllm_asym_moe.core.layout import MatrixLayout
 from vllm_asym_moe.core.rounding import int8_layout
 
@@ -22,7 +23,7 @@ TOKENS = [*range(1, 18), 32, 33, 64, 65, 128, 150, 256, 512, 1024, 1500, 2048, 2
 def test_every_batch_size_fills_the_card(arch, layer, bits):
     rows, columns = LAYERS[layer]
     for tokens in TOKENS:
-        layout = MatrixLayout(rows, columns, bits, 32)
+        layout = MatrixLayout(rows, columns, integer(bits), 32)
         launches = compile_linear(arch, layout, torch.bfloat16, tokens)
         (gemm,) = gemms(launches) or launches  # torch's GEMM follows the one that dequantizes
         assert math.prod(gemm.grid) >= 0.8 * COMPUTE_UNITS[arch], tokens
@@ -39,7 +40,7 @@ def test_every_batch_size_fills_the_card(arch, layer, bits):
     bits=[4, 8],
 )
 def test_partial_sums_are_under_a_quarter_of_the_weights_on_gfx942(layer, bits):
-    layout = MatrixLayout(*layer, bits, 32)
+    layout = MatrixLayout(*layer, integer(bits), 32)
     (gemm,) = gemms(compile_linear("gfx942", layout, torch.bfloat16, 16))
     out, programs = gemm.arguments["out_ptr"], math.prod(gemm.grid)
     assert out.dtype != torch.float32 or out.nbytes < layout.nbytes() / 4
@@ -74,7 +75,9 @@ def test_int8_decode(arch, layer, dtype):
 )
 def test_weights_are_written_out_by_wide_stores(arch, bits):
     skip_where_triton_lacks(arch)
-    launches = compile_linear(arch, MatrixLayout(151936, 2048, bits, 32), torch.bfloat16, 8192)
+    launches = compile_linear(
+        arch, MatrixLayout(151936, 2048, integer(bits), 32), torch.bfloat16, 8192
+    )
     assert len({each.kernel.hash for each in launches}) == 1
     assert sum(len(each.arguments["out_ptr"]) for each in launches) == 151936
     assert launches[0].arguments["out_ptr"].untyped_storage().nbytes() <= 64 * 2**20

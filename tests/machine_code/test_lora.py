@@ -10,6 +10,7 @@ from testing.absent_gpu import absent_gpu
 from testing.machine_code.figures import compile_layer, gemms, measure, meta_inputs
 from tests.machine_code.test_reordering import QWEN, each_card, spills
 from vllm_asym_moe import PackedExperts, fused_moe
+from vllm_asym_moe.core.element import INT4
 from vllm_asym_moe.core.layout import PackedMatrix
 from vllm_asym_moe.core.pipeline import chunks
 from vllm_asym_moe.core.pipeline.experts import BY_KERNEL
@@ -34,7 +35,7 @@ def test_ranks_with_unlike_padding_call_an_adapter_on_the_same_tokens(monkeypatc
     """With --fully-sharded-loras, each call is a collective."""
     monkeypatch.setitem(BY_KERNEL, "grouped", mock.Mock())
     monkeypatch.setattr(chunks, "MAX_SCRATCH_BYTES", 2**24)
-    whole = ExpertsShape(2048, 1368 * 4, True, [Grouping(4, 128)], [Grouping(4, 128)])
+    whole = ExpertsShape(2048, 1368 * 4, True, [Grouping(INT4, 128)], [Grouping(INT4, 128)])
     layouts, calls = [whole.layout(rank, 4) for rank in range(4)], []
     assert len({layout.down.padded_columns for layout in layouts}) > 1
     x, weights, ids = meta_inputs(replace(QWEN, top_k=1), 50_000)

@@ -112,7 +112,7 @@ def test_glm_airs_down_projections(columns, ranks, width, size):
         layer = dense_layer(G128, tensors, shape, rank=rank, size=ranks)
         assert_close(layer(own), own.double() @ values.T)
         layout = layer.quant_method.layout
-        assert (layout.columns, layout.group_size, layout.bits) == (width, size, 4)
+        assert (layout.columns, layout.group_size, layout.element.bits) == (width, size, 4)
 
 
 @pytest.mark.parametrize("bits", [4, 3])

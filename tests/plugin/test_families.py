@@ -107,7 +107,7 @@ def test_patterns_in_the_files_own_names(tmp_path, family):
     anchored = re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(down.removesuffix(".weight")))
     groups = [group(8, targets=[f"re:^{anchored}$"]), group(targets=[r"re:.*\.experts\.\d+\."])]
     model = assert_served_and_passed(compress((config, tensors), groups), tmp_path, family)
-    assert model.layers[-1].quant_method.layout.down.bits == 8
+    assert model.layers[-1].quant_method.layout.down.element.bits == 8
 
 
 @pytest.mark.parametrize("family", [families.minimax_m2, families.gemma4, families.qwen3_vl])

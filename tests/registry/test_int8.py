@@ -12,6 +12,7 @@ from tests.registry.checkpoints import checkpoints_of
 from tests.registry.comparison import differences, is_quantized
 from tests.registry.recipes import RECIPES, save
 from tests.registry.test_architectures import REFUSALS, built
+from vllm_asym_moe.core.element import INT8
 from vllm_asym_moe.core.layout import MatrixLayout
 from vllm_asym_moe.plugin import int8_choice
 from vllm_asym_moe.plugin.dense import int8 as method
@@ -50,7 +51,7 @@ def cases():
 def any_padding(monkeypatch):
     """Rows beyond a whole panel take the saving from a tiny layer, though not from a real one."""
     for module in (int8_choice, method):
-        monkeypatch.setattr(module, "int8_layout", lambda *shape: MatrixLayout(*shape, 8, 64))
+        monkeypatch.setattr(module, "int8_layout", lambda *shape: MatrixLayout(*shape, INT8, 64))
 
 
 def left_in_16_bits(model, architecture):

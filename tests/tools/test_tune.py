@@ -9,6 +9,7 @@ import torch
 
 from testing.absent_gpu import absent_gpu
 from testing.machine_code.figures import meta_experts
+from vllm_asym_moe.core.element import INT4, INT8
 from vllm_asym_moe.core.layout import MatrixLayout, plan_experts
 from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.core.tiling.gpu import Gpu
@@ -71,7 +72,7 @@ def test_serving_takes_the_best_tiles_and_the_crossover(tune):
 class DenseCard(Card):
     """Writing the weights out costs as much as 300 tokens, and halves the time of each."""
 
-    problem = Problem((MatrixLayout(2048, 4096, 8, 32),), SHAPE.dtype)
+    problem = Problem((MatrixLayout(2048, 4096, INT8, 32),), SHAPE.dtype)
 
     def our_seconds(self, batch, plan):
         (tiles,), tokens = plan.steps[0].tiles, len(batch.x)
@@ -144,6 +145,6 @@ def test_it_tunes_the_problems_that_the_ranks_will_look_up(intermediate, group, 
     tuned = {
         workload.workload_of(part).problem for part in shards(replace(shape, group_size=group), tp)
     }
-    width, schemes = intermediate // tp, [Grouping(4, group)]
+    width, schemes = intermediate // tp, [Grouping(INT4, group)]
     layouts = (plan_experts(128, width, True, schemes, schemes, rank * width) for rank in range(tp))
     assert tuned == {Problem((at.gate_up, at.down), shape.dtype, 2, 2, 1) for at in layouts}

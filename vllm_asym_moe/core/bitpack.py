@@ -61,6 +61,13 @@ def unpack_codes(
     return ((window >> (start % 8).short()) & mask).to(torch.uint8)
 
 
+def as_words(octets: torch.Tensor) -> torch.Tensor:
+    """uint8 [..., count] -> int32 [..., words]: the same codes, if none runs across bytes."""
+    if octets.shape[-1] % 4 or octets.storage_offset() % 4:
+        octets = F.pad(octets, (0, -octets.shape[-1] % 4))
+    return octets.reshape(-1).view(torch.int32).view(*octets.shape[:-1], octets.shape[-1] // 4)
+
+
 def as_unsigned(signed: torch.Tensor, bits: int) -> torch.Tensor:
     """int8 -> uint8: plain zero points, with the offset that packed ones carry."""
     return (signed.short() + 2 ** (bits - 1)).to(torch.uint8)

@@ -153,7 +153,7 @@ def _gemm_noise(
     pieces = []
     for piece in reference.pieces(matrix, expert):
         # A weight of zero counts as one step: decode adds a bias to the codes, which must cancel.
-        step = piece.scale[0].abs().repeat_interleave(layout.group_size, 1)
+        step = piece.steps()[0].abs().repeat_interleave(layout.group_size, 1)
         weights, row_size = _squares(
             piece.dequantize()[0].abs().maximum(step[:, : errors.shape[1]])
         )

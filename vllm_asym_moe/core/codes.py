@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.element import INT8, Element
 
 
 def group_count(columns: int, group_size: int | None, first_column: int = 0) -> int:
@@ -23,13 +24,20 @@ def finer_groups(
 
 @dataclass(frozen=True)
 class Codes:
-    """Weights `(codes - zero) * scale`, with one code to a byte."""
+    """Weights `value * scale * row_scale`, with one code to a byte."""
 
     codes: torch.Tensor  # uint8 [E, N, K]
-    scale: torch.Tensor  # float [E, N, groups]
-    zero: torch.Tensor  # uint8 [E, N, groups]
+    scale: torch.Tensor  # [E, N, groups], as `element` holds them
+    zero: torch.Tensor  # uint8 [E, N, groups]: the code whose value is 0
     group_size: int | None
     first_column: int = 0
+    element: Element = INT8  # which reads integers of any width
+    row_scale: torch.Tensor | None = None  # float32 [E, N]
+
+    def steps(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The weight of a value of 1 in each group, [E, N, groups]."""
+        scale = self.element.scales(self.scale).to(dtype)
+        return scale if self.row_scale is None else scale * self.row_scale[..., None].to(dtype)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The weights, [E, N, K]."""
@@ -37,8 +45,8 @@ class Codes:
         lead = self._lead
         size = min(self.group_size or columns, lead + columns)  # a group may be wider than the row
         grouped = F.pad(self.codes, (lead, -(lead + columns) % size)).unflatten(-1, (-1, size))
-        weights = grouped.to(dtype).sub_(self.zero[..., None]).mul_(self.scale[..., None].to(dtype))
-        return weights.flatten(-2)[..., lead : lead + columns]
+        weights = self.element.values(grouped, self.zero[..., None], dtype)
+        return weights.mul_(self.steps(dtype)[..., None]).flatten(-2)[..., lead : lead + columns]
 
     def split_groups(self, group_size: int) -> "Codes":
         """The same weights in smaller groups. `group_size` must divide the present one."""
@@ -63,7 +71,8 @@ class Codes:
         source = torch.arange(group_count(width, self.group_size), device=self.codes.device)
         source = source.clamp(max=self.scale.shape[-1] - 1)
         codes = torch.cat([front, self.codes, back], -1)
-        return Codes(codes, self.scale[..., source], self.zero[..., source], self.group_size)
+        scale, zero = self.scale[..., source], self.zero[..., source]
+        return replace(self, codes=codes, scale=scale, zero=zero, first_column=0)
 
     @property
     def _lead(self) -> int:

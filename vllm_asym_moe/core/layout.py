@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_asym_moe.core.bitpack import ceil_div, round_up
+from vllm_asym_moe.core.element import Element
 from vllm_asym_moe.core.weight import GROUP_MULTIPLE, Grouping
 
 PANEL_ROWS = 64
@@ -32,13 +33,26 @@ class Strides(NamedTuple):
     panel: int
 
 
+class Paneled(NamedTuple):
+    """A tensor that is [experts, panels, depth, width], with gaps."""
+
+    dtype: torch.dtype
+    per_quad: int  # elements
+    depth: int
+    strides: Strides
+
+    @property
+    def width(self) -> int:
+        return PANEL_QUADS * self.per_quad
+
+
 @dataclass(frozen=True)
 class MatrixLayout:
     """Sizes of one expert's matrix. `rows` and `columns` are those that hold weights."""
 
     rows: int
     columns: int
-    bits: int  # 4 or 8
+    element: Element  # one of ELEMENTS
     group_size: int
 
     @property
@@ -56,7 +70,7 @@ class MatrixLayout:
     @property
     def words(self) -> int:
         """The int32 words of codes in a row."""
-        return self.padded_columns * self.bits // 32
+        return self.padded_columns * self.element.bits // 32
 
     @property
     def code_strides(self) -> Strides:
@@ -65,25 +79,39 @@ class MatrixLayout:
 
     @property
     def group_strides(self) -> Strides:
-        """The strides of scales and zero points alike. Gaps are whole groups, sized for float32."""
-        panel = unaliased(self.groups, 4 * PANEL_ROWS)
-        expert = unaliased(self.panels * panel, 4 * PANEL_ROWS)
+        """The strides of scales and zero points alike.
+
+        Gaps are whole groups, sized for the widest scales that the element may have.
+        """
+        group_bytes = self.element.scale_dtype(torch.float32).itemsize * PANEL_ROWS
+        panel = unaliased(self.groups, group_bytes)
+        expert = unaliased(self.panels * panel, group_bytes)
         return Strides(expert * PANEL_QUADS, panel * PANEL_QUADS)
 
     @property
     def used_bytes(self) -> int:
-        """The bytes of one expert with 16-bit scales, without the gaps."""
-        row_bits = 32 * self.words + (16 + self.bits) * self.groups + 8
-        return self.panels * PANEL_ROWS * row_bits // 8
+        """The bytes of one expert with 16-bit float scales, without the gaps."""
+        tensors = self.tensors(torch.float16).values()
+        return self.panels * sum(each.depth * each.width * each.dtype.itemsize for each in tensors)
+
+    def tensors(self, scale_dtype: torch.dtype) -> dict[str, Paneled]:
+        """Those of a PackedMatrix, but for the bias. `scale_dtype` counts only for float scales."""
+        element, groups = self.element, (self.groups, self.group_strides)
+        rows = 1, Strides(self.panels * PANEL_QUADS, PANEL_QUADS)
+        tensors = {
+            "codes": Paneled(torch.int32, 4, self.words, self.code_strides),
+            "scale": Paneled(element.scale_dtype(scale_dtype), 4, *groups),
+        }
+        if element.has_zero:
+            tensors["zero"] = Paneled(torch.uint8, element.bits // 2, *groups)
+        if element.has_row_scale:  # its weights lie in fp16's range as they are
+            return tensors | {"row_scale": Paneled(torch.float32, 4, *rows)}
+        return tensors | {"exponent": Paneled(torch.int8, 4, *rows)}
 
     def tensor_specs(self, scale_dtype: torch.dtype) -> dict[str, TensorSpec]:
-        """Shape and dtype of each tensor of a PackedMatrix, less the experts' axis and the bias."""
-        return {
-            "codes": ((4 * self.code_strides.expert,), torch.int32),
-            "scale": ((4 * self.group_strides.expert,), scale_dtype),
-            "zero": ((self.bits // 2 * self.group_strides.expert,), torch.uint8),
-            "exponent": ((self.panels * PANEL_ROWS,), torch.int8),
-        }
+        """Shape and dtype of each of `tensors`, less the experts' axis."""
+        tensors = self.tensors(scale_dtype).items()
+        return {name: ((t.per_quad * t.strides.expert,), t.dtype) for name, t in tensors}
 
     def nbytes(self, scale_dtype: torch.dtype = torch.float16) -> int:
         """Bytes of one expert."""
@@ -126,10 +154,11 @@ class PackedMatrix:
     # A word holds consecutive columns of one row: the even ones in its low half and the odd ones
     # in its high half, so that one mask yields a pair of 16-bit floats.
     codes: torch.Tensor  # int32 [E, panels, words, 64]
-    scale: torch.Tensor  # float [E, panels, groups, 64]
-    zero: torch.Tensor  # uint8 [E, panels, groups, 64 * bits / 8]
+    scale: torch.Tensor  # [E, panels, groups, 64]
+    zero: torch.Tensor | None = None  # uint8 [E, panels, groups, 64 * bits / 8]
     # Times 2**-exponent, a row's largest possible weight lies at the top of fp16's range.
-    exponent: torch.Tensor  # int8 [E, panels, 1, 64]
+    exponent: torch.Tensor | None = None  # int8 [E, panels, 1, 64]
+    row_scale: torch.Tensor | None = None  # float32 [E, panels, 1, 64]
     bias: torch.Tensor | None = None  # float32 [E, panels * 64]
 
     @property
@@ -138,19 +167,13 @@ class PackedMatrix:
 
     def panels(self, name: str) -> torch.Tensor:
         """A view of one tensor, without its gaps."""
-        layout = self.layout
-        depth, stride, per_quad = {
-            "codes": (layout.words, layout.code_strides.panel, 4),
-            "scale": (layout.groups, layout.group_strides.panel, 4),
-            "zero": (layout.groups, layout.group_strides.panel, layout.bits // 2),
-            "exponent": (1, PANEL_QUADS, 4),
-        }[name]
-        tensor, width = getattr(self, name), PANEL_QUADS * per_quad
-        shape = (len(tensor), layout.panels, depth, width)
-        return tensor.as_strided(shape, (tensor.stride(0), stride * per_quad, width, 1))
+        tensor, form = getattr(self, name), self.layout.tensors(self.scale.dtype)[name]
+        shape = (len(tensor), self.layout.panels, form.depth, form.width)
+        strides = (tensor.stride(0), form.strides.panel * form.per_quad, form.width, 1)
+        return tensor.as_strided(shape, strides)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name in ("codes", "scale", "zero", "exponent", "bias"):
+        for name in ("codes", "scale", "zero", "exponent", "row_scale", "bias"):
             if (tensor := getattr(self, name)) is not None:
                 yield name, tensor
 
@@ -204,17 +227,20 @@ class PackedExperts:
         return self.gate_up.nbytes + self.down.nbytes + order_bytes
 
 
-def held_bits(bits: int) -> int:
-    """The kernels read codes of 4 or 8 bits."""
-    return 4 if bits <= 4 else 8
+def common_element(groupings: Iterable[Grouping]) -> Element:
+    """The one that holds them all without loss. Raises ValueError if there is none."""
+    elements = {grouping.element.held for grouping in groupings}
+    if len({(each.code, each.scale) for each in elements}) > 1:
+        names = " and ".join(sorted(each.name for each in elements))
+        raise ValueError(f"weights in {names} cannot share a matrix")
+    return max(elements, key=lambda each: each.bits)
 
 
 def plan_matrix(rows: int, columns: int, groupings: Iterable[Grouping]) -> MatrixLayout:
     """The layout that holds all of `groupings` without loss: the widest width, the finest group."""
     groupings = list(groupings)
-    bits = held_bits(max(grouping.bits for grouping in groupings))
     group_size = _common_group(groupings) or round_up(columns, COLUMN_MULTIPLE)
-    return MatrixLayout(rows, columns, bits, group_size)
+    return MatrixLayout(rows, columns, common_element(groupings), group_size)
 
 
 def plan_experts(
@@ -231,11 +257,11 @@ def plan_experts(
     padding and more scales, so each size that divides the checkpoint's is weighed.
     """
     gate_up_groupings, down_groupings = list(gate_up_groupings), list(down_groupings)
-    bits, common = max(grouping.bits for grouping in down_groupings), _common_group(down_groupings)
+    element, common = common_element(down_groupings), _common_group(down_groupings)
 
     def with_group(size: int | None) -> ExpertsLayout:
         lead = first_column % size if size else 0
-        down = plan_matrix(hidden_size, lead + intermediate_size, [Grouping(bits, size)])
+        down = plan_matrix(hidden_size, lead + intermediate_size, [Grouping(element, size)])
         rows = down.padded_columns * (2 if gated else 1)
         return ExpertsLayout(plan_matrix(rows, hidden_size, gate_up_groupings), down, gated, lead)
 

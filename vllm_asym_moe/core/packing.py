@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from vllm_asym_moe.core.arguments import check_type
 from vllm_asym_moe.core.bitpack import pack_codes
 from vllm_asym_moe.core.codes import finer_groups
+from vllm_asym_moe.core.element import Element
 from vllm_asym_moe.core.layout import (
     PANEL_ROWS,
     MatrixLayout,
@@ -63,7 +64,8 @@ def pack_experts(
     )
 
     for name in stacks:
-        _check_span(name, stacks[name], (layout.down if name == "down" else layout.gate_up).bits)
+        matrix = layout.down if name == "down" else layout.gate_up
+        _check_scales(name, stacks[name], matrix.element)
 
     def allocate(count: int, where: torch.device | str) -> PackedExperts:
         gate_up = _allocate(layout.gate_up, gate_ups, count, where)
@@ -95,7 +97,7 @@ def pack_linear(weight: QuantizedWeight, layout: MatrixLayout | None = None) -> 
     shape, device = (1, weight.rows, weight.columns), weight.packed.device
     stacks = [_checked("weight", [weight], shape, weight.first_column if layout else 0, device)]
     layout = layout or plan_matrix(weight.rows, weight.columns, [weight.grouping])
-    _check_span("weight", stacks[0], layout.bits)
+    _check_scales("weight", stacks[0], layout.element)
     matrix = _allocate(layout, stacks, 1, device)
     _fill(matrix, stacks, 0)
     return matrix
@@ -110,7 +112,7 @@ def fill_panels(matrix: PackedMatrix, rows_of: Callable[[range], Rows], weights:
     for start in range(0, layout.panels, at_once):
         stop = min(start + at_once, layout.panels)
         rows = rows_of(range(start * PANEL_ROWS, stop * PANEL_ROWS))
-        for name, tensor in to_panels(rows, layout.bits).items():
+        for name, tensor in to_panels(rows, layout).items():
             matrix.panels(name)[:, start:stop] = tensor
 
 
@@ -142,28 +144,35 @@ def _checked(
         raise ValueError(f"{name}: {error}") from None
 
 
-def _check_span(name: str, stacks: _Stacks, bits: int) -> None:
-    """Refuse a row whose smaller scales the grouped kernel would round away."""
-    span, first = 2.0 ** scale_span(bits), 0
+def _check_scales(name: str, stacks: _Stacks, element: Element) -> None:
+    """Refuse a row whose smaller scales the grouped kernel would round away.
+
+    And a byte that stands for NaN, which the kernels would read as a number.
+    """
+    span, first = 2.0 ** scale_span(element), 0
     for stack in stacks:
-        scales = stack.scale
+        scales = stack.held_scale
         # As a rule no scale is so large that any other could be too small beside it.
-        if scales.numel() and not scales.is_meta and not _within(scales, NEGLIGIBLE_SCALE * span):
+        if scales.numel() and not scales.is_meta and not _are_ordinary(scales, element, span):
             for expert, scale in enumerate(scales, first):
-                size = scale.float().abs()
+                size = element.scales(scale).float().abs()
                 largest = size.amax(-1)
+                if element.byte_scale and largest.isnan().any():
+                    raise ValueError(f"{name}: expert {expert} has a scale that is not a number")
                 smallest = size.masked_fill_(size < NEGLIGIBLE_SCALE, torch.inf).amin(-1)
                 for (row,) in (largest > smallest * span).nonzero()[:1].tolist():
                     raise ValueError(
                         f"{name}: in expert {expert}, row {row} has scales from "
                         f"{smallest[row]:.3g} to {largest[row]:.3g}, and the kernels hold a ratio "
-                        f"of at most 2**{scale_span(bits)} within a row"
+                        f"of at most 2**{scale_span(element)} within a row"
                     )
         first += stack.num_experts
 
 
-def _within(tensor: torch.Tensor, limit: float) -> bool:
-    return -limit <= float(tensor.amin()) and float(tensor.amax()) <= limit
+def _are_ordinary(scales: torch.Tensor, element: Element, span: float) -> bool:
+    if element.scale == "e4m3":  # whose whole range is less
+        return bool(element.largest_scale(scales).isfinite())
+    return bool(element.largest_scale(scales) <= NEGLIGIBLE_SCALE * span)
 
 
 def _shapes(experts: PackedExperts) -> list[object]:
@@ -175,7 +184,7 @@ def _allocate(
     layout: MatrixLayout, projections: list[_Stacks], experts: int, device: torch.device | str
 ) -> PackedMatrix:
     stacks = [stack for projection in projections for stack in projection]
-    scale_dtype = reduce(torch.promote_types, (stack.scale.dtype for stack in stacks))
+    scale_dtype = reduce(torch.promote_types, (stack.held_scale.dtype for stack in stacks))
     has_bias = any(stack.bias is not None for stack in stacks)
     return PackedMatrix.empty(layout, experts, scale_dtype, device, has_bias)
 
@@ -200,13 +209,15 @@ def _fill(matrix: PackedMatrix, projections: list[_Stacks], lead: int) -> None:
         return Rows(*(torch.stack(each, 2).flatten(1, 2) for each in zip(*parts, strict=True)))
 
     fill_panels(matrix, interleaved, WEIGHTS_AT_ONCE)
-    if matrix.bias is not None:
-        biases = matrix.bias.unflatten(1, (-1, len(projections))).unbind(2)
-        for target, stacks in zip(biases, projections, strict=True):
+    for name in ("row_scale", "bias"):
+        if (vector := getattr(matrix, name)) is None:
+            continue
+        targets = vector.unflatten(1, (-1, len(projections))).unbind(2)
+        for target, stacks in zip(targets, projections, strict=True):
             pieces = target.split([stack.num_experts for stack in stacks])
             for piece, stack in zip(pieces, stacks, strict=True):
-                if stack.bias is not None:
-                    piece[:, lead : lead + stack.rows] = stack.bias
+                if (values := getattr(stack, name)) is not None:
+                    piece[:, lead : lead + stack.rows] = values
 
 
 def _join(stacks: list[Rows]) -> Rows:
@@ -218,8 +229,12 @@ def _normalise(weight: QuantizedWeight, rows: range, layout: MatrixLayout) -> Ro
     held = slice(max(rows.start, 0), max(rows.stop, 0))
     # One scale serves any column, so such a shard can start wherever the layout wants it.
     first_column = weight.first_column if weight.group_size else layout.columns - weight.columns
-    if (weight.bits, weight.columns) == (layout.bits, layout.padded_columns):
-        words, scale, zero = weight.packed[:, held], weight.scale[:, held], weight.unpack_zero(held)
+    if (weight.element, weight.columns) == (layout.element, layout.padded_columns):
+        words, scale, zero = (
+            weight.words(held),
+            weight.held_scale[:, held],
+            weight.unpack_zero(held),
+        )
         if weight.group_size != layout.group_size:
             source = finer_groups(
                 weight.columns, weight.group_size, first_column, layout.group_size, words.device
@@ -228,7 +243,7 @@ def _normalise(weight: QuantizedWeight, rows: range, layout: MatrixLayout) -> Ro
     else:
         codes = replace(weight.unpack(held), first_column=first_column)
         codes = codes.split_groups(layout.group_size).pad_columns(layout.padded_columns)
-        words, scale, zero = pack_codes(codes.codes, layout.bits), codes.scale, codes.zero
+        words, scale, zero = pack_codes(codes.codes, layout.element.bits), codes.scale, codes.zero
 
     if missing := len(rows) - words.shape[1]:
         before = min(max(-rows.start, 0), len(rows))

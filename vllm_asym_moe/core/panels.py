@@ -6,7 +6,8 @@ import torch
 
 from vllm_asym_moe.core.bitpack import pack_codes, swap_bits, unpack_codes
 from vllm_asym_moe.core.codes import Codes
-from vllm_asym_moe.core.layout import PANEL_ROWS, PackedMatrix
+from vllm_asym_moe.core.element import Element
+from vllm_asym_moe.core.layout import PANEL_ROWS, MatrixLayout, PackedMatrix
 
 # Keeps 2**exponent and its inverse normal numbers in float32.
 _MAX_EXPONENT = 120
@@ -14,45 +15,55 @@ _MAX_EXPONENT = 120
 NEGLIGIBLE_SCALE = 2.0**-24
 
 
-def scale_span(bits: int) -> int:
-    """A row's scales may differ by 2 to this power and all stay normal numbers in fp16.
+def scale_span(element: Element) -> int:
+    """A row's scales may differ by 2 to this power, and its weights stay normal numbers in fp16.
 
-    `exponent` puts the largest at 2**(14 - bits) or above, and normal numbers end at 2**-14.
+    `exponent` puts the largest at 2**(14 - magnitude) or above, and normal numbers end at 2**-14.
+    e2m1 has one bit less of magnitude, and needs it for the value 0.5.
     """
-    return 28 - bits
+    return 28 - element.bits
 
 
 class Rows(NamedTuple):
     """Rows of a weight, at a layout's width, groups and padded columns."""
 
     words: torch.Tensor  # int32 [E, N, words], columns in ascending order
-    scale: torch.Tensor  # float [E, N, groups]
+    scale: torch.Tensor  # [E, N, groups], as the element holds them
     zero: torch.Tensor  # uint8 [E, N, groups]
 
 
-def to_panels(weight: Rows, bits: int) -> dict[str, torch.Tensor]:
-    """The tensors of a PackedMatrix, for a weight of whole panels. Overwrites `weight.words`."""
-    # The largest scale is under 2**magnitude and |code - zero| under 2**bits.
-    magnitude = torch.frexp(weight.scale.abs().amax(-1).float()).exponent
-    exponent = (magnitude + bits - 15).clamp(-_MAX_EXPONENT, _MAX_EXPONENT)
-    return {
-        "codes": _rows_last(_evens_first(weight.words, bits)),
+def to_panels(weight: Rows, layout: MatrixLayout) -> dict[str, torch.Tensor]:
+    """A PackedMatrix's tensors for whole panels of groups. Overwrites `weight.words`."""
+    element, names = layout.element, layout.tensors(weight.scale.dtype)
+    tensors = {
+        "codes": _rows_last(_evens_first(weight.words, element.bits)),
         "scale": _rows_last(weight.scale),
-        "zero": pack_codes(_rows_last(weight.zero), bits).view(torch.uint8),
-        "exponent": _rows_last(exponent.to(torch.int8)[..., None]),
     }
+    if "zero" in names:
+        tensors["zero"] = pack_codes(_rows_last(weight.zero), element.bits).view(torch.uint8)
+    if "exponent" in names:
+        # The largest scale is under 2 to this power.
+        magnitude = torch.frexp(element.scales(weight.scale).abs().amax(-1).float()).exponent
+        exponent = (magnitude + element.magnitude - 15).clamp(-_MAX_EXPONENT, _MAX_EXPONENT)
+        tensors["exponent"] = _rows_last(exponent.to(torch.int8)[..., None])
+    return tensors
 
 
 def from_panels(matrix: PackedMatrix, expert: int, panels: slice = slice(None)) -> Codes:
     """One expert's weight, [1, rows, columns], padding included."""
-    layout = matrix.layout
-    words, scale, zero = (
-        matrix.panels(name)[expert : expert + 1, panels] for name in ("codes", "scale", "zero")
-    )
-    codes = unpack_codes(_rows_first(words), layout.bits, layout.padded_columns)
-    codes = codes.unflatten(-1, (-1, 2, 16 // layout.bits)).mT.flatten(-3)
-    zero = unpack_codes(zero.view(torch.int32), layout.bits, PANEL_ROWS)
-    return Codes(codes, _rows_first(scale), _rows_first(zero), layout.group_size)
+    layout, element = matrix.layout, matrix.layout.element
+
+    def own(name: str) -> torch.Tensor:
+        return matrix.panels(name)[expert : expert + 1, panels]
+
+    codes = unpack_codes(_rows_first(own("codes")), element.bits, layout.padded_columns)
+    codes = codes.unflatten(-1, (-1, 2, 16 // element.bits)).mT.flatten(-3)
+    scale = _rows_first(own("scale"))
+    zero = torch.zeros_like(scale, dtype=torch.uint8)
+    if element.has_zero:
+        zero = _rows_first(unpack_codes(own("zero").view(torch.int32), element.bits, PANEL_ROWS))
+    row_scale = own("row_scale").flatten(1) if element.has_row_scale else None
+    return Codes(codes, scale, zero, layout.group_size, element=element, row_scale=row_scale)
 
 
 def _evens_first(words: torch.Tensor, bits: int) -> torch.Tensor:

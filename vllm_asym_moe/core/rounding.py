@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from vllm_asym_moe.core.element import INT8
 from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix
 from vllm_asym_moe.core.packing import WEIGHTS_AT_ONCE, fill_panels
 from vllm_asym_moe.core.panels import Rows, scale_span
@@ -19,7 +20,7 @@ _CACHED_WEIGHTS = 2**21  # a CPU makes its passes over these in its cache
 
 def int8_layout(rows: int, columns: int) -> MatrixLayout | None:
     """None where padding would take the saving away."""
-    layout = MatrixLayout(rows, columns, 8, GROUP_SIZE)
+    layout = MatrixLayout(rows, columns, INT8, GROUP_SIZE)
     return layout if 0 < layout.nbytes() <= MOST_BYTES * 2 * rows * columns else None
 
 
@@ -57,7 +58,7 @@ def _rounded(weight: torch.Tensor, layout: MatrixLayout, rows: range) -> Rows:
 
 def _scales(low: torch.Tensor, high: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     scale = high / _STEPS - low / _STEPS  # their difference may overflow
-    scale.clamp_(min=scale.amax(-1, keepdim=True) * 2.0 ** (1 - scale_span(8)))
+    scale.clamp_(min=scale.amax(-1, keepdim=True) * 2.0 ** (1 - scale_span(INT8)))
     # Makes up for the coarse rounding of fp16's subnormals. bf16's may be flushed to zero.
     least = 2.0**-24 if dtype == torch.float16 else torch.finfo(torch.float32).tiny
     return scale.add_(least).to(dtype)

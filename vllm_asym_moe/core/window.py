@@ -31,7 +31,7 @@ class Window:
     scattered: bool = False
 
     def layout(self, rows: int) -> MatrixLayout:
-        return plan_matrix(rows, self.width, [Grouping(self.stored.bits, self.group_size)])
+        return plan_matrix(rows, self.width, [Grouping(self.stored.element, self.group_size)])
 
     @property
     def row_bytes(self) -> float:

@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 
 from vllm_asym_moe.core.codes import Codes, group_count
+from vllm_asym_moe.core.element import Element, integer
 from vllm_asym_moe.core.text import PrintableError
 from vllm_asym_moe.core.weight import Grouping, QuantizedWeight
 
@@ -32,8 +33,10 @@ class Format(ABC):
     scale: ClassVar[str]
     zero: ClassVar[str]
     group_index: ClassVar[str]  # each column's group
+    tensor_scale: ClassVar[str] = "weight_global_scale"  # for the elements that have one
     shape: ClassVar[str | None] = None  # a tensor that holds the weight's rows and columns
     leftovers: ClassVar[Collection[str]] = ()  # may be stored, and play no part
+    codes_dtype: ClassVar[str] = "int32"
     rows_axis: ClassVar[int]  # of the scales
     always_stores_zero: ClassVar[bool] = False  # even for symmetric weights
 
@@ -47,13 +50,20 @@ class Format(ABC):
 
     @abstractmethod
     def pack_quantized(self, suffix: str, tensor: torch.Tensor, spec: "WeightSpec") -> torch.Tensor:
-        """The same values as compressed-tensors stores them, which is how all else reads them."""
+        """The same values as compressed-tensors stores integers, which is how all else reads them.
+
+        Codes are in words, and scales of one byte in uint8. A tensor's scale becomes a factor for
+        each row, float32 [rows, 1].
+        """
 
     @abstractmethod
     def split_rows(
         self, suffix: str, tensor: torch.Tensor, half: "WeightSpec", interleaved: bool
     ) -> tuple[torch.Tensor, ...]:
         """Gate's and up's tensors, from that of a weight that holds both."""
+
+    def element(self, bits: int) -> Element:
+        return integer(bits)
 
     def rows(self, suffix: str, shape: Shape) -> int | None:
         """Of the weight whose codes or scales have this shape, if it shows without the width."""
@@ -66,7 +76,7 @@ class Format(ABC):
 
     def renamed(self, suffix: str, other: "Format") -> str:
         """What `other` calls this tensor."""
-        names = [(each.codes, each.scale, each.zero, each.group_index) for each in (self, other)]
+        names = [(f.codes, f.scale, f.zero, f.group_index, f.tensor_scale) for f in (self, other)]
         return dict(zip(*names, strict=True)).get(suffix, suffix)
 
     def decode(self, tensors: Mapping[str, torch.Tensor], spec: "WeightSpec", rows: slice) -> Codes:
@@ -74,12 +84,22 @@ class Format(ABC):
         codes, scale, *zero = (
             self.pack_quantized(suffix, tensors[suffix], spec)[None] for suffix in spec.required
         )
-        form = (*spec.scheme.grouping, spec.columns)
+        form = spec.scheme.bits, spec.scheme.group_size, spec.columns
         return QuantizedWeight(codes, scale, zero[0] if zero else None, *form).unpack(rows)
+
+    def largest_scale(self, scales: torch.Tensor) -> float:
+        """In magnitude, or NaN if there is one."""
+        return scales.abs().max().item()
+
+    def largest(self, suffix: str, tensor: torch.Tensor) -> float:
+        """Of scales or a bias."""
+        return self.largest_scale(tensor) if suffix == self.scale else tensor.abs().max().item()
 
     def value_problem(self, suffix: str, tensor: torch.Tensor, spec: "WeightSpec") -> str | None:
         """What only the values of a well-formed tensor can show."""
-        if suffix in (self.scale, BIAS) and not math.isfinite(largest := tensor.abs().max().item()):
+        if suffix in (self.scale, BIAS) and not math.isfinite(
+            largest := self.largest(suffix, tensor)
+        ):
             return f"holds {largest}, not finite numbers"
         if suffix == self.group_index and (tensor != -1).any():  # -1: it was never set
             size = spec.scheme.group_size or spec.columns
@@ -103,11 +123,16 @@ class WeightScheme:
     is_float: bool = False
     reordered: bool = False  # a group's columns lie anywhere in the row
     is_w8a8: bool = False  # 8-bit weights by channel, and 8-bit inputs by token at run time
+    narrow_inputs: bool = False  # the checkpoint would quantize the activations, and we do not
     details: str = ""  # whatever else tells two unsupported schemes apart
 
     @property
+    def element(self) -> Element:
+        return self.format.element(self.bits) if self.format else integer(self.bits)
+
+    @property
     def grouping(self) -> Grouping:
-        return Grouping(self.bits, self.group_size)
+        return Grouping(self.element, self.group_size)
 
     @property
     def is_bytes(self) -> bool:
@@ -124,18 +149,19 @@ class WeightScheme:
         format = self.format
         assert format is not None
         values = (format.codes, format.scale, format.zero)[: 2 if self.symmetric else 3]
-        return (*values, format.group_index) if self.reordered else values
+        values += (format.tensor_scale,) * self.element.has_row_scale
+        return values + (format.group_index,) * self.reordered
 
     def holds(self, suffix: str) -> bool:
         """Whether a weight may have such a tensor, be it required or unused."""
         format = self.format
         assert format is not None
-        own = (format.codes, format.scale, format.zero, format.group_index, format.shape)
-        return suffix in own or suffix in format.leftovers
+        optional = format.zero, format.group_index, format.shape, *format.leftovers
+        return suffix in self.required or suffix in optional
 
     def __str__(self) -> str:
         if self.is_float:
-            return f"float{self.bits}"
+            return self.element.name if self.format else f"float{self.bits}"
         groups = f"g{self.group_size}" if self.group_size else "channel-wise"
         kind = ("symmetric" if self.symmetric else "asymmetric") + " reordered" * self.reordered
         return f"int{self.bits} {groups} {kind}"
@@ -151,6 +177,7 @@ class WeightSpec:
     scheme: WeightScheme
     rows: int
     columns: int
+    fused: bool = False  # it holds gate and up
 
     @property
     def format(self) -> Format:
@@ -203,7 +230,8 @@ class WeightSpec:
             problem = self.format.value_problem(suffix, tensor, self)
         if problem:
             raise CheckpointError(f"{name} {problem}. {REDOWNLOAD}.")
-        is_narrowed = suffix in (self.format.scale, BIAS) and dtype == torch.float16 != tensor.dtype
+        narrowed = (BIAS,) if self.scheme.element.byte_scale else (self.format.scale, BIAS)
+        is_narrowed = suffix in narrowed and dtype == torch.float16 != tensor.dtype
         if is_narrowed and (largest := tensor.abs().max().item()) > torch.finfo(dtype).max:
             raise CheckpointError(
                 f"{name} holds {largest:g}, and float16 ends at 65504. Serve with --dtype bfloat16."

@@ -1,7 +1,7 @@
 """The sizes and the scheme of a layer that a command builds without a checkpoint's weights."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ import torch
 
 from vllm_asym_moe.checkpoint.model_config import declared_activation, declared_dtype, declared_size
 from vllm_asym_moe.checkpoint.modules import ExpertLayer
-from vllm_asym_moe.core.weight import Grouping
+from vllm_asym_moe.core.element import Element
 from vllm_asym_moe.formats.base import Format, WeightScheme
 from vllm_asym_moe.formats.compressed_tensors.tensors import METHOD, PACK_QUANTIZED
 
@@ -30,20 +30,25 @@ class LayerShape:
     dtype: torch.dtype = torch.bfloat16
     symmetric: bool = False
     reordered: bool = False
-    # What vLLM's own layer is built from. Ours is the same for all.
+    # What vLLM's own layer is built from. Ours depends only on the format's element.
     method: str = METHOD
     format: Format = PACK_QUANTIZED
-    down: Grouping | None = None  # where it is not that of gate and up
+    down: WeightScheme | None = None  # where its grouping is not that of gate and up
+
+    @property
+    def element(self) -> Element:
+        return self.format.element(self.bits)
 
     @property
     def scheme(self) -> WeightScheme:
-        form = self.bits, self.group_size, self.symmetric
-        return WeightScheme(self.format, *form, reordered=self.reordered)
+        form, is_float = (self.bits, self.group_size, self.symmetric), self.element.code != "int"
+        return WeightScheme(self.format, *form, is_float=is_float, reordered=self.reordered)
 
     def in_scheme(self, scheme: WeightScheme) -> "LayerShape":
         return replace(
             self,
-            **scheme.grouping._asdict(),
+            bits=scheme.bits,
+            group_size=scheme.group_size,
             symmetric=scheme.symmetric,
             reordered=scheme.reordered,
             format=scheme.format or PACK_QUANTIZED,
@@ -65,8 +70,8 @@ class Site:
 def shape_of_experts(checkpoint: "Checkpoint", layer: ExpertLayer) -> LayerShape:
     """A quantized layer as our kernels hold it. Its top_k is 0 if the config gives none."""
     assert layer.schemes is not None
-    config, stored = checkpoint.model_config, layer.schemes.shape(layer.hidden, layer.intermediate)
-    gate_up, down = _covering(stored.gate_up), _covering(stored.down)
+    config, roles = checkpoint.model_config, layer.schemes.by_role
+    gate_up, down = _covering((*roles.get("gate", ()), *roles["up"])), _covering(roles["down"])
     shape = LayerShape(
         layer.experts,
         declared_size(config, "top_k") or 0,
@@ -76,11 +81,11 @@ def shape_of_experts(checkpoint: "Checkpoint", layer: ExpertLayer) -> LayerShape
         declared_activation(config),
         dtype=getattr(torch, declared_dtype(config)),
         method=checkpoint.quant_config.method,
-    ).in_scheme(layer.schemes.distinct[0])
-    return replace(shape, **gate_up._asdict(), down=None if down == gate_up else down)
+    ).in_scheme(gate_up)
+    return replace(shape, down=None if down.grouping == gate_up.grouping else down)
 
 
-def _covering(schemes: Collection[Grouping]) -> Grouping:
-    """The widest width and the finest group."""
+def _covering(schemes: Sequence[WeightScheme]) -> WeightScheme:
+    """The first, at the widest width and the finest group."""
     finest = math.gcd(*(scheme.group_size or 0 for scheme in schemes))
-    return Grouping(max(scheme.bits for scheme in schemes), finest or None)
+    return replace(schemes[0], bits=max(each.bits for each in schemes), group_size=finest or None)

@@ -76,7 +76,7 @@ def _stacked(values: tl.tuple) -> tl.tensor:
 
 def dequantize(matrix: PackedMatrix, first_panel: int, out: torch.Tensor, gpu: Gpu) -> None:
     """`out` holds whole panels, with their padded columns."""
-    block_k = 16 * 32 // matrix.layout.bits  # one load of codes for each of 256 threads
+    block_k = 16 * 32 // matrix.layout.element.bits  # one load of codes for each of 256 threads
     programs = len(out) // PANEL_ROWS.value * ceil_div(out.shape[1], block_k)
     dequantize_kernel[(programs,)](
         out,

@@ -39,7 +39,8 @@ class MatrixConstants(NamedTuple):
 
 
 def weights_of(matrix: layout.PackedMatrix, with_exponent: bool = False) -> Weights:
-    zero = matrix.zero.view(torch.int16 if matrix.layout.bits == 4 else torch.int32)
+    assert matrix.zero is not None
+    zero = matrix.zero.view(torch.int16 if matrix.layout.element.bits == 4 else torch.int32)
     exponent = matrix.exponent if with_exponent else None
     return Weights(matrix.codes, matrix.scale, zero, matrix.bias, exponent)
 
@@ -48,7 +49,7 @@ def weights_of(matrix: layout.PackedMatrix, with_exponent: bool = False) -> Weig
 def constants_of(matrix: layout.MatrixLayout) -> MatrixConstants:
     sizes = matrix.panels * layout.PANEL_ROWS, matrix.padded_columns, matrix.panels
     strides = *matrix.code_strides, *matrix.group_strides
-    return MatrixConstants(*sizes, matrix.bits, matrix.group_size, *strides)
+    return MatrixConstants(*sizes, matrix.element.bits, matrix.group_size, *strides)
 
 
 @triton.jit

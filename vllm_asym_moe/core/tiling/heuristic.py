@@ -7,6 +7,7 @@ from itertools import groupby
 import torch
 
 from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.element import INT4
 from vllm_asym_moe.core.layout import PANEL_QUADS, PANEL_ROWS
 from vllm_asym_moe.core.tiling import space
 from vllm_asym_moe.core.tiling.geometry import geometry_of, run_length
@@ -137,7 +138,7 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int, tokens: int) -> DecodeT
     halved = replace(best, warps=min(16, 2 * best.warps), depth=16)
     if gpu.family == "cdna" and most_waves < gpu.waves and halved.warps > best.warps:
         best = halved
-    is_lean = gpu.variant == "hopper" or (layout.bits == 4 and gpu.has_dot2(problem.dtype))
+    is_lean = gpu.variant == "hopper" or (layout.element.bits == 4 and gpu.has_dot2(problem.dtype))
     if problem.dense and tokens >= (2 if gpu.family == "other" else 4) and not is_lean:
         best = replace(best, depth=16)  # a whole run's weights, kept for each token, would spill
         if gpu.family == "other":  # with more warps, gfx906 halves each one's registers
@@ -189,7 +190,7 @@ def _widest(gpu: Gpu, problem: Problem, index: int, block: int) -> GroupedTiles:
         return GroupedTiles(block, warps=min(8, 2 ** layout.panels.bit_length() // 2), depth=64)
     if gpu.variant == "hopper":
         tiles = _HOPPER[block]
-        as_timed = (layout.bits, problem.dtype) == (4, torch.bfloat16)
+        as_timed = (layout.element, problem.dtype) == (INT4, torch.bfloat16)
         return tiles if as_timed else replace(tiles, registers=0)
     # RDNA3 holds each operand twice, which leaves no registers for long runs beside 64 tokens.
     return GroupedTiles(block, 4, depth=16 if block >= 64 and gpu.family == "rdna3" else 32)

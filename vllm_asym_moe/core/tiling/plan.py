@@ -54,7 +54,7 @@ class Problem:
     @property
     def key(self) -> str:
         """The problem's name in tuning files."""
-        matrices = (f"{m.rows}x{m.columns}-int{m.bits}-g{m.group_size}" for m in self.matrices)
+        matrices = (f"{m.rows}x{m.columns}-{m.element.name}-g{m.group_size}" for m in self.matrices)
         routing = f"E{self.local_experts}of{self.global_experts}-top{self.top_k}"
         return "_".join([routing, *matrices, str(self.dtype).removeprefix("torch.")])
 

@@ -1,4 +1,4 @@
-"""The tensors of a `pack-quantized` weight, in every form that a release has written."""
+"""The tensors of a packed weight, in every form that a release has written."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,11 +12,14 @@ from vllm_asym_moe.core.bitpack import (
     packed_widths,
     unpack_codes,
 )
+from vllm_asym_moe.core.element import MXFP4, NVFP4
 from vllm_asym_moe.formats.base import FLOATS, Form, Format, Shape, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.float4 import Float4
 
 METHOD = "compressed-tensors"
 PACKED, SCALE, ZERO_POINT = "weight_packed", "weight_scale", "weight_zero_point"
 SHAPE, GROUP_INDEX = "weight_shape", "weight_g_idx"
+GLOBAL_SCALE = Format.tensor_scale
 
 
 class PackQuantized(Format):
@@ -76,7 +79,12 @@ class PackQuantized(Format):
         return super().value_problem(suffix, tensor, spec)
 
 
+class PackedFloat4(Float4):
+    codes, shape, divides = PACKED, SHAPE, True
+
+
 PACK_QUANTIZED = PackQuantized()
+NVFP4_PACKED, MXFP4_PACKED = PackedFloat4(NVFP4), PackedFloat4(MXFP4)
 
 
 def plain_zero_points(

@@ -11,7 +11,8 @@ from vllm.model_executor.parameter import BasevLLMParameter, ChannelQuantScalePa
 from vllm.model_executor.utils import replace_parameter
 
 from vllm_asym_moe.core.bitpack import ceil_div, pack_codes, unpack_codes
-from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix, held_bits
+from vllm_asym_moe.core.element import ELEMENTS
+from vllm_asym_moe.core.layout import MatrixLayout, PackedMatrix
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.reordering import spread
@@ -36,12 +37,12 @@ def linear_op(
     zero: torch.Tensor,
     exponent: torch.Tensor,
     rows: int,
-    bits: int,
+    element: str,
     group_size: int,
     backend: str,
 ) -> torch.Tensor:
     """Opaque to torch.compile, so that the choice of kernel by token count stays at run time."""
-    layout = MatrixLayout(rows, x.shape[1], bits, group_size)
+    layout = MatrixLayout(rows, x.shape[1], ELEMENTS[element], group_size)
     matrix = PackedMatrix(layout, codes, scale, zero, exponent)
     return linear(x, matrix, backend=backend, plan=linear_plan(layout, x.dtype))
 
@@ -85,7 +86,7 @@ class OnOurKernel:
             layer.weight_zero_point,
             layer.weight_exponent,
             self.layout.rows,
-            self.layout.bits,
+            self.layout.element.name,
             self.layout.group_size,
             self.backend,
         ).reshape(*x.shape[:-1], self.layout.rows)
@@ -106,7 +107,7 @@ class AsymLinearMethod(DenseMethod, OnOurKernel):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        rows, bits = sum(output_partition_sizes), held_bits(self.stored.bits)
+        rows, bits = sum(output_partition_sizes), self.stored.element.held.bits
         self.prepare(layer, output_partition_sizes, bits, params_dtype)
         self.window = support.dense_window(self.stored, input_size, self.site.ranks)
         sizes = input_size_per_partition, output_partition_sizes

@@ -84,7 +84,7 @@ class Projection:
         column_order: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """This rank's share of a whole `pack-quantized` tensor, in the form that `staged` has."""
-        share, (bits, size) = self.share, scheme.grouping
+        share, bits, size = self.share, scheme.bits, scheme.group_size
         if suffix == PACKED:
             padded = None if scheme.format == PACK_QUANTIZED else False
             return share.codes(tensor, bits, device, padded, row_order, column_order)
@@ -142,10 +142,10 @@ def plan_share(
     layout = schemes.shape(hidden, intermediate).layout(moe.tp_rank, moe.tp_size)
     channels = rank_range(intermediate, moe.tp_rank, moe.tp_size)
     *inputs, down = schemes.by_role.values()
-    share = Share((intermediate, hidden), channels, range(hidden), layout.gate_up.bits)
+    share = Share((intermediate, hidden), channels, range(hidden), layout.gate_up.element.bits)
     projections = {
         ("w1", "w3")[index]: Projection(names[index], row, share, "w13", index, len(inputs))
         for index, row in enumerate(inputs)
     }
-    share = Share((hidden, intermediate), range(hidden), channels, layout.down.bits)
+    share = Share((hidden, intermediate), range(hidden), channels, layout.down.element.bits)
     return layout, projections | {"w2": Projection(names[-1], down, share, "w2")}

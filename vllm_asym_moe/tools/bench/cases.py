@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from vllm_asym_moe.core.bitpack import packed_widths
+from vllm_asym_moe.core.bitpack import ceil_div, packed_widths
 from vllm_asym_moe.core.codes import group_count
 from vllm_asym_moe.core.weight import QuantizedWeight
 from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
@@ -26,6 +26,7 @@ PRESETS = {
     "mixtral-8x7b": LayerShape(8, 2, 4096, 14336),
     "granite-3.1-1b-a400m": LayerShape(32, 8, 1024, 512),
 }
+_E2M1_SPREAD = 2.93  # the root mean square of its values
 
 
 def random_weight(
@@ -39,6 +40,8 @@ def random_weight(
         return octets.view(torch.int32)
 
     groups = group_count(columns, shape.group_size)
+    if shape.element.code == "e2m1":
+        return _random_float4(shape, rows, columns, where)
     spread = 2**shape.bits / (12 if shape.symmetric else 6) ** 0.5  # of code - zero
     scale = (torch.rand(shape.experts, rows, groups, **where) + 0.5) / (spread * columns**0.5)
     packed = words(shape.experts, rows, packed_widths(columns, shape.bits)[0])
@@ -53,6 +56,23 @@ def random_weight(
         group_size=shape.group_size,
         in_features=columns,
     )
+
+
+def _random_float4(
+    shape: LayerShape, rows: int, columns: int, where: dict[str, Any]
+) -> QuantizedWeight:
+    size, step = (shape.experts, rows), 1 / (_E2M1_SPREAD * columns**0.5)
+    packed = torch.randint(256, (*size, ceil_div(columns, 2)), dtype=torch.uint8, **where)
+    scale = torch.rand(*size, group_count(columns, shape.group_size), **where) + 0.5
+    tensor_scale = None
+    if shape.element.has_row_scale:  # which differs between experts and projections
+        factor = 16 + 240 * torch.rand(shape.experts, **where)
+        scale, tensor_scale = scale * factor[:, None, None], step / factor
+    else:
+        scale = (scale * step).log2().round().exp2()
+    form = shape.bits, shape.group_size, columns
+    stored = scale.to(shape.element.byte_scale)
+    return QuantizedWeight(packed, stored, None, *form, tensor_scale=tensor_scale)
 
 
 def random_projections(shape: LayerShape, generator: torch.Generator) -> dict[str, QuantizedWeight]:

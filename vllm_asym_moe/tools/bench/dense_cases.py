@@ -106,7 +106,7 @@ def rounded_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
     for layer in model.plain:
         if layout := layer.rounded(tp, model.config):
             shape = LayerShape(1, 1, layout.columns, layout.rows, dtype=model.experts.dtype)
-            shape = replace(shape, bits=layout.bits, group_size=layout.group_size)
+            shape = replace(shape, bits=layout.element.bits, group_size=layout.group_size)
             name = f"{within_layer(layer.name)}, rounded to int8"
             shards.setdefault(shape, DenseShard(name, shape, rounded_from=layer))
     return list(shards.values()), [] if shards else ["Found no 16-bit layer to round to int8."]

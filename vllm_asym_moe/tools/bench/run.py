@@ -111,7 +111,7 @@ def _measure_ours(workload: Workload, options: Options, bandwidth: float) -> _Me
     tiles = "default" if plan.steps == default.steps else "tuned"
     scheme = str(shape.scheme)
     if shape.down:
-        scheme += f"; down {replace(shape.scheme, **shape.down._asdict())}"
+        scheme += f"; down {shape.down}"
     report = LayerReport(workload.name, problem.key, scheme, plan.variant, tiles)
     report.rounded = isinstance(workload, RoundedWorkload)
     if plan.variant != default.variant:

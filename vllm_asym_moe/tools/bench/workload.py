@@ -17,8 +17,9 @@ from vllm_asym_moe.core.packing import pack_experts, pack_linear
 from vllm_asym_moe.core.selfcheck import check_experts, check_linear
 from vllm_asym_moe.core.share import ExpertsShape
 from vllm_asym_moe.core.tiling.plan import Plan, Problem
-from vllm_asym_moe.core.weight import Grouping, QuantizedWeight
+from vllm_asym_moe.core.weight import QuantizedWeight
 from vllm_asym_moe.core.window import Window
+from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.tools.bench.batch import Batch, copies_needed, sample_of
 from vllm_asym_moe.tools.bench.cases import (
     random_inputs,
@@ -42,7 +43,7 @@ class Shard:
     """A rank's part of the experts, padded out as the plugin pads one that starts in a group."""
 
     shape: LayerShape
-    down: Grouping
+    down: WeightScheme
     local_experts: int
     ep_size: int = 1
 
@@ -70,13 +71,13 @@ def shards(shape: LayerShape, tp: int, expert_parallel: bool = False) -> list[Sh
             f"{shape.intermediate}."
         )
     as_activation(shape.activation, shape.gated)  # raises on one that we lack
-    gate_up = Grouping(shape.bits, shape.group_size)
-    down = shape.down or gate_up
-    whole = ExpertsShape(shape.hidden, shape.intermediate, shape.gated, [gate_up], [down])
+    down = shape.down or shape.scheme
+    groupings = [shape.scheme.grouping], [down.grouping]
+    whole = ExpertsShape(shape.hidden, shape.intermediate, shape.gated, *groupings)
     parts = (
         (
             replace(shape, intermediate=held.columns),
-            Grouping(down.bits, down.group_size and held.group_size),
+            replace(down, group_size=down.group_size and held.group_size),
         )
         for held in (whole.layout(rank, tp).down for rank in range(tp))
     )
@@ -137,12 +138,14 @@ class ExpertsWorkload(Workload):
         shape, generator = shard.shape, torch.Generator(measuring_device()).manual_seed(0)
         local = replace(shape, experts=shard.local_experts)
         weights = random_projections(local, generator)
-        if shard.down != (shape.bits, shape.group_size):
-            other = replace(local, **shard.down._asdict())
+        if shard.down.grouping != shape.scheme.grouping:
+            other = local.in_scheme(shard.down)
             weights["down"] = random_weight(other, shape.hidden, shape.intermediate, generator)
         self.has_bias = shape.activation == "swigluoai"  # gpt-oss. Zeros cost what any bias does
         for name, weight in weights.items() if self.has_bias else ():
-            weights[name] = replace(weight, bias=torch.zeros_like(weight.scale[..., 0]))
+            weights[name] = replace(
+                weight, bias=torch.zeros_like(weight.scale[..., 0], dtype=shape.dtype)
+            )
         self.projections, self.ep_size = weights, shard.ep_size
         self.activation = as_activation(shape.activation, shape.gated)
         self.expert_map = None

@@ -10,7 +10,6 @@ from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.model_config import declared_size
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
 from vllm_asym_moe.checkpoint.names import ENCODER, LANGUAGE, is_host_table
-from vllm_asym_moe.core.layout import held_bits
 from vllm_asym_moe.formats.base import BIAS, WEIGHT, CheckpointError
 from vllm_asym_moe.plugin import support
 from vllm_asym_moe.plugin.offload_plan import Layer
@@ -65,11 +64,11 @@ def widened_bytes(checkpoint: Checkpoint) -> int:
     bits = 0
     for prefix, layer in checkpoint.expert_layers.items():
         if layer.schemes and not layer.schemes.unsupported and is_loaded(checkpoint, prefix):
-            widths = (each.bits for row in layer.schemes.by_role.values() for each in row)
-            bits += layer.hidden * layer.intermediate * sum(held_bits(n) - n for n in widths)
+            widths = (each.element for row in layer.schemes.by_role.values() for each in row)
+            bits += layer.hidden * layer.intermediate * sum(e.held.bits - e.bits for e in widths)
     for name, module in checkpoint.dense.items():
         if (spec := module.spec) and not spec.scheme.unsupported and is_loaded(checkpoint, name):
-            bits += spec.rows * spec.columns * (held_bits(spec.scheme.bits) - spec.scheme.bits)
+            bits += spec.rows * spec.columns * (spec.scheme.element.held.bits - spec.scheme.bits)
     return bits // 8
 
 
@@ -116,7 +115,7 @@ def _held_bytes(checkpoint: Checkpoint, module: Module, tp: int) -> int:
         return 2 * rows * columns
     if reason := support.dense_refusal(scheme, columns // site.ranks):
         raise CheckpointError(f"No kernel serves {module.name}: {reason}.")
-    is_widened = held_bits(scheme.bits) != scheme.bits
+    is_widened = scheme.element.held != scheme.element
     is_plain = support.vllm_can_shard(scheme, columns, site.ranks, [rows]) and not is_widened
     if scheme.unsupported or is_plain:
         return module.nbytes
