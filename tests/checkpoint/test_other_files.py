@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.checkpoint.builder import ATTENTION, check, moe_checkpoint, run
-from vllm_asym_moe.checkpoint.files import read_section_apart, read_shards
+from vllm_asym_moe.checkpoint.files import read_config, read_shards
 from vllm_asym_moe.checkpoint.locations import Folder
 
 FACTORS = {f"base_model.model.{ATTENTION}.lora_{side}.weight": torch.ones(4, 4) for side in "AB"}
@@ -97,4 +97,6 @@ def test_an_empty_quantization_config_is_named(tmp_path):
 )
 def test_a_quantization_config_in_its_own_file_is_read_as_saved(tmp_path, name, method, encoding):
     (tmp_path / name).write_text(json.dumps({"bits": 4}), encoding=encoding)
-    assert read_section_apart(Folder(tmp_path)) == {"quant_method": method, "bits": 4}
+    (tmp_path / "config.json").write_text("{}")
+    section = read_config(Folder(tmp_path))["quantization_config"]
+    assert section == {"quant_method": method, "bits": 4}

@@ -355,6 +355,6 @@ REFUSED = {
     "MiMoV2ForCausalLM": ("fp8|hybrid", "fused and in FP8"),
     "HYV4MTPModel": ("^all|^rest", "shared_head.head"),  # it knows only an unquantized output head
     # Any pattern for the draft in GPTQ's `dynamic` makes vLLM build all of it unquantized.
-    "Qwen3_5MoeMTP": ("gptq", "no integer experts"),
+    "Qwen3_5MoeMTP": ("gptq", "no quantized experts"),
 }
-REFUSED_ON_THE_OLDEST = {"FlexOlmoForCausalLM": (".*", "no integer experts")}
+REFUSED_ON_THE_OLDEST = {"FlexOlmoForCausalLM": (".*", "no quantized experts")}

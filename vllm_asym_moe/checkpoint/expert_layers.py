@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
 from vllm_asym_moe.checkpoint.names import PROJECTIONS
 from vllm_asym_moe.checkpoint.schemes import SchemeFinder
-from vllm_asym_moe.formats.base import BIAS, WEIGHT, WeightScheme
+from vllm_asym_moe.formats.base import BIAS, WEIGHT, WeightScheme, is_plain
 from vllm_asym_moe.formats.config import QuantConfig
 from vllm_asym_moe.formats.experts import (
     FUSED_SPELLINGS,
@@ -39,6 +39,11 @@ class ExpertDescriber:
         if 0 < len(quantized) < len(layer.modules):
             plain = next(each for each in layer.modules if not self._finder.is_quantized(each))
             return [partial_problem(layer.prefix, quantized[0].name, plain.name)]
+        if turned := next(filter(self._is_transposed, quantized), None):
+            return [
+                f"{turned.name} stacks its experts transposed, which the plugin does not decode. "
+                "Serve the model without it, or use an export that saves each expert by itself."
+            ]
 
         problems = list(_gaps(layer, self._config.format.codes if quantized else WEIGHT))
         for module in layer.modules:
@@ -56,17 +61,33 @@ class ExpertDescriber:
         return problems
 
     def _measure(self, layer: ExpertLayer) -> None:
-        format, votes = self._config.format, {role: Counter[int]() for role in ("up", "down")}
+        votes = {role: Counter[int]() for role in ("up", "down")}
         for module in layer.modules:
-            side = votes["down" if "down" in module.roles else "up"]
-            for suffix in (format.codes, format.scale, WEIGHT):
+            side, format = (
+                votes["down" if "down" in module.roles else "up"],
+                self._finder.format_of(module),
+            )
+            for suffix in dict.fromkeys((format.codes, format.scale, WEIGHT)):
                 if suffix in module.tensors and len(shape := module.shape(suffix)) == 2:
-                    rows = shape[0] if suffix == WEIGHT else format.rows(suffix, shape)
+                    plain = is_plain(suffix, module.tensors[suffix].torch_dtype)
+                    rows = (
+                        shape[0]
+                        if plain or suffix == WEIGHT != format.codes
+                        else format.rows(suffix, shape)
+                    )
                     side.update([rows // max(len(module.roles), 1)] if rows is not None else [])
         layer.intermediate, layer.hidden = (
             max(side, key=side.__getitem__, default=0) for side in votes.values()
         )
         layer.experts = max(map(_experts_up_to, layer.modules))
+
+    def _is_transposed(self, module: Module) -> bool:
+        """As ModelOpt stores Llama 4's: the last axis of codes and scales is the rows."""
+        format = self._finder.format_of(module)
+        if not module.stacked or format.rows_axis or format.codes_dtype != "uint8":
+            return False
+        shapes = [module.shape(s) for s in (format.codes, format.scale) if s in module.tensors]
+        return [*map(len, shapes)] == [2, 2] and shapes[0][1] == shapes[1][1]
 
     def _assign(
         self, layer: ExpertLayer, module: Module, size: tuple[int, int] | None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -22,7 +23,7 @@ from vllm_asym_moe.checkpoint.locations import (
     gguf_refusal,
     reject_lfs_pointer,
 )
-from vllm_asym_moe.formats.detect import find_section, section_apart
+from vllm_asym_moe.formats.detect import find_section, whole_section
 
 CONFIG_FILE, INDEX_FILE = "config.json", "model.safetensors.index.json"
 MISTRAL_CONFIG_FILE, MISTRAL_INDEX_FILE = "params.json", "consolidated.safetensors.index.json"
@@ -59,19 +60,15 @@ def read_config(location: Location) -> dict[str, Any]:
     _reject_other_formats(location)
     config = read_object(location, name := config_file(location), CONFIG_LIMITS)
     if name == CONFIG_FILE:
-        apart = find_section(config) is None and read_section_apart(location)
-        return config | {"quantization_config": apart} if apart else config
+        section = find_section(config)
+        whole = whole_section(section, partial(_read_if_there, location))
+        return config if whole is section else config | {"quantization_config": whole}
     moe = config.get("moe")
     return {"model_type": "transformer", **config, **(moe if isinstance(moe, dict) else {})}
 
 
-def read_section_apart(location: Location) -> dict[str, Any] | None:
-    """The quantization config of an older checkpoint, which has a file of its own."""
-
-    def read(file: str) -> dict[str, Any] | None:
-        return None if location.size(file) is None else read_object(location, file, CONFIG_LIMITS)
-
-    return section_apart(read)
+def _read_if_there(location: Location, file: str) -> dict[str, Any] | None:
+    return None if location.size(file) is None else read_object(location, file, CONFIG_LIMITS)
 
 
 def read_shards(location: Location, load_format: str = "auto") -> Shards:

@@ -13,7 +13,7 @@ from vllm_asym_moe.checkpoint.description import Checkpoint
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
 from vllm_asym_moe.checkpoint.names import LANGUAGE, Place
 from vllm_asym_moe.formats.base import WEIGHT
-from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED, SCALE
+from vllm_asym_moe.formats.compressed_tensors.tensors import GLOBAL_SCALE, PACKED, SCALE
 
 Stored = TypeVar("Stored", Module, ExpertLayer)
 
@@ -69,7 +69,10 @@ class Matcher:
 
     def renames_alike(self, module: Module) -> bool:
         """Whether the model's mappers do for codes and scales what they do for a `weight`."""
-        own = (SCALE,) if module.scheme and module.scheme.is_bytes else (PACKED, SCALE)
+        own: tuple[str, ...] = (
+            (SCALE,) if module.scheme and module.scheme.is_bytes else (PACKED, SCALE)
+        )
+        own += (GLOBAL_SCALE,) * bool(module.scheme and module.scheme.element.has_row_scale)
         return len({self._renamed(module.name, suffix)[-1] for suffix in (WEIGHT, *own)}) == 1
 
     def _beside(self, prefix: str, columns: int) -> list[Module]:

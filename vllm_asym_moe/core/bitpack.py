@@ -63,7 +63,7 @@ def unpack_codes(
 
 def as_words(octets: torch.Tensor) -> torch.Tensor:
     """uint8 [..., count] -> int32 [..., words]: the same codes, if none runs across bytes."""
-    if octets.shape[-1] % 4 or octets.storage_offset() % 4:
+    if octets.shape[-1] % 4 or octets.storage_offset() % 4 or octets.data_ptr() % 4:
         octets = F.pad(octets, (0, -octets.shape[-1] % 4))
     return octets.reshape(-1).view(torch.int32).view(*octets.shape[:-1], octets.shape[-1] // 4)
 

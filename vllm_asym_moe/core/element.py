@@ -14,7 +14,7 @@ class Element(NamedTuple):
 
     name: str
     bits: int
-    code: Literal["int", "e2m1"]
+    code: Literal["int", "e2m1", "e4m3"]
     scale: Literal["float", "e4m3", "e8m0"]  # the last two are held as uint8
     has_zero: bool
 
@@ -31,7 +31,7 @@ class Element(NamedTuple):
     @property
     def magnitude(self) -> int:
         """No value reaches 2 to this power."""
-        return self.bits if self.code == "int" else 3
+        return {"int": self.bits, "e2m1": 3, "e4m3": 9}[self.code]
 
     @property
     def byte_scale(self) -> torch.dtype | None:
@@ -45,6 +45,8 @@ class Element(NamedTuple):
         """What the scales multiply. `zero` is the code that stands for 0."""
         if self.code == "int":
             return codes.to(dtype).sub_(zero)
+        if self.code == "e4m3":
+            return codes.view(torch.float8_e4m3fn).to(dtype)
         table = torch.tensor([*E2M1, *(-each for each in E2M1)], dtype=dtype, device=codes.device)
         return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
@@ -68,4 +70,5 @@ def integer(bits: int) -> Element:
 INT4, INT8 = integer(4), integer(8)
 NVFP4 = Element("nvfp4", 4, "e2m1", "e4m3", has_zero=False)
 MXFP4 = Element("mxfp4", 4, "e2m1", "e8m0", has_zero=False)
-ELEMENTS = {each.name: each for each in (INT4, INT8, NVFP4, MXFP4)}  # that the kernels read
+FP8 = Element("fp8", 8, "e4m3", "float", has_zero=False)
+ELEMENTS = {each.name: each for each in (INT4, INT8, NVFP4, MXFP4, FP8)}  # that the kernels read

@@ -15,7 +15,7 @@ from vllm_asym_moe.core.bitpack import (
     unpack_codes,
 )
 from vllm_asym_moe.core.codes import Codes, group_count
-from vllm_asym_moe.core.element import MXFP4, NVFP4, Element, integer
+from vllm_asym_moe.core.element import FP8, MXFP4, NVFP4, Element, integer
 
 GROUP_MULTIPLE = 16
 MAX_GROUP_SIZE = 2**16
@@ -37,10 +37,11 @@ class QuantizedWeight:
     """The checkpoint's own tensors for an [N, K] weight, stacked on a new first axis of E experts.
 
     Attributes:
-        packed: `weight_packed`, int32 [E, N, words]; for FP4, uint8 [E, N, K / 2].
+        packed: `weight_packed`, int32 [E, N, words]; for FP4, uint8 [E, N, K / 2]; for FP8,
+            float8_e4m3fn [E, N, K].
         scale: `weight_scale`, [E, N, groups]: float; for NVFP4 float8_e4m3fn, for MXFP4 uint8.
         zero_point: `weight_zero_point`: int32 [E, words, groups], packed along N, or signed int8
-            [E, N, groups]. None means symmetric, as FP4 is.
+            [E, N, groups]. None means symmetric, as floats are.
         bits: 2 to 8.
         group_size: a multiple of 16, or None for one scale a row.
         in_features: K. `pack_experts` takes it from the other projection when it is None.
@@ -73,13 +74,13 @@ class QuantizedWeight:
             )
         packed = self.packed
         if (
-            packed.dtype not in (torch.int32, torch.uint8)
+            packed.dtype not in (torch.int32, torch.uint8, torch.float8_e4m3fn)
             or packed.ndim != 3
             or 0 in packed.shape[1:]
         ):
             raise ValueError(
-                "packed must be int32 [experts, N, words], or for FP4 uint8 [experts, N, K / 2]; "
-                f"got {_show(packed)}"
+                "packed must be int32 [experts, N, words], for FP4 uint8 [experts, N, K / 2], or "
+                f"for FP8 float8_e4m3fn [experts, N, K]; got {_show(packed)}"
             )
         experts, rows, _ = self.packed.shape
         scale = self.scale
@@ -120,8 +121,9 @@ class QuantizedWeight:
 
     @property
     def element(self) -> Element:
-        is_float = self.packed.dtype == torch.uint8
-        return _BY_SCALE[self.scale.dtype] if is_float else integer(self.bits)
+        if self.packed.dtype == torch.int32:
+            return integer(self.bits)
+        return _BY_SCALE[self.scale.dtype] if self.packed.dtype == torch.uint8 else FP8
 
     @property
     def grouping(self) -> Grouping:
@@ -141,7 +143,7 @@ class QuantizedWeight:
     def words(self, rows: slice = slice(None)) -> torch.Tensor:
         """int32 [E, rows, words]"""
         packed = self.packed[:, rows]
-        return packed if packed.dtype == torch.int32 else as_words(packed)
+        return packed if packed.dtype == torch.int32 else as_words(packed.view(torch.uint8))
 
     def select(self, experts: slice) -> "QuantizedWeight":
         """Some of the experts, without a copy."""
@@ -233,7 +235,7 @@ class QuantizedWeight:
 
     def _check_columns(self, columns: int) -> None:
         widths, unit = packed_widths(columns, self.bits), "words"
-        if self.packed.dtype == torch.uint8:
+        if self.packed.dtype != torch.int32:
             widths, unit = 2 * (ceil_div(columns * self.bits, 8),), "bytes"
         if self.packed.shape[2] not in widths:
             raise ValueError(

@@ -5,16 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_asym_moe.formats.awq import AwqGemm
-from vllm_asym_moe.formats.base import Format, WeightScheme
-from vllm_asym_moe.formats.config import QuantConfig
+from vllm_asym_moe.formats.base import Format, WeightScheme, not_decoded
+from vllm_asym_moe.formats.config import SECTION, QuantConfig
 from vllm_asym_moe.formats.fields import field, mapping
 from vllm_asym_moe.formats.gptq import Gptq, Zeros
 from vllm_asym_moe.formats.transposed import (
-    SECTION,
     check_settings,
     flat_config,
     group_size,
-    not_decoded,
 )
 
 METHOD = "AutoRound"

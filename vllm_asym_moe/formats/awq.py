@@ -15,20 +15,20 @@ from vllm_asym_moe.core.bitpack import (
     unpack_codes,
 )
 from vllm_asym_moe.core.codes import Codes
-from vllm_asym_moe.formats.base import Shape, WeightScheme, WeightSpec
-from vllm_asym_moe.formats.config import QuantConfig
+from vllm_asym_moe.formats.base import Shape, WeightScheme, WeightSpec, not_decoded
+from vllm_asym_moe.formats.config import SECTION, QuantConfig
 from vllm_asym_moe.formats.fields import field, strings
 from vllm_asym_moe.formats.transposed import (
-    SECTION,
     Transposed,
     check_settings,
     flat_config,
     group_size,
-    not_decoded,
 )
 
 METHOD = "AWQ"
 ROWS_PER_WORD = 8
+# For `swap_bits`: the middle bytes change places, and then each half's middle nibbles.
+INTO_ORDER = [(8, 0x0000FF00), (4, 0x00F000F0)]
 
 
 class AwqGemm(Transposed):
@@ -46,8 +46,8 @@ class AwqGemm(Transposed):
             return pack_codes(codes.T, bits) if suffix == self.codes else pack_codes(codes, bits).T
         if suffix == self.codes:
             return _along_columns(tensor)
-        if suffix == self.zero:  # the middle bytes change places, then each half's middle nibbles
-            return swap_bits(tensor.clone(), [(8, 0x0000FF00), (4, 0x00F000F0)]).T
+        if suffix == self.zero:
+            return swap_bits(tensor.clone(), INTO_ORDER).T
         return tensor.T if suffix == self.scale else tensor
 
     def encode(self, weight: Codes, bits: int = 4) -> dict[str, torch.Tensor]:

@@ -4,10 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
+from vllm_asym_moe.core.bitpack import ceil_div
 from vllm_asym_moe.core.codes import Codes, group_count
 from vllm_asym_moe.core.element import Element, integer
 from vllm_asym_moe.core.text import PrintableError
@@ -15,6 +16,7 @@ from vllm_asym_moe.core.weight import Grouping, QuantizedWeight
 
 WEIGHT, BIAS = "weight", "bias"  # the suffixes of an unquantized module's tensors
 FLOATS = ("float16", "bfloat16", "float32")
+_CODES = ("int32", "uint8", "float8_e4m3fn")
 REDOWNLOAD = "Download or quantize the checkpoint again, with its own config.json"
 
 Shape = tuple[int, ...]
@@ -23,6 +25,37 @@ Form = tuple[str, Shape]  # torch's name of a dtype, and a shape
 
 class CheckpointError(PrintableError, ValueError):
     """The checkpoint is damaged, contradicts itself, or holds a form that we do not serve."""
+
+
+def not_decoded(method: str, variant: str) -> CheckpointError:
+    return CheckpointError(
+        f"This {method} checkpoint {variant}, which the plugin does not decode. "
+        "Serve it without this plugin, or use another export of the model."
+    )
+
+
+def is_plain(suffix: str, dtype: object) -> bool:
+    """Whether it is an unquantized weight. ModelOpt and Quark call their codes `weight` too."""
+    return suffix == WEIGHT and str(dtype).removeprefix("torch.") not in _CODES
+
+
+def weight_in_words(
+    element: Element,
+    words: torch.Tensor,
+    scale: torch.Tensor,
+    columns: int,
+    *,
+    zero_point: torch.Tensor | None = None,
+    factors: torch.Tensor | None = None,
+    **fields: Any,
+) -> QuantizedWeight:
+    """Of stacks of the tensors that `Format.pack_quantized` gives. It copies none."""
+    if element.code != "int":
+        words = words.view(torch.uint8)[..., : ceil_div(columns * element.bits, 8)]
+        words = words.view(torch.float8_e4m3fn) if element.code == "e4m3" else words
+        scale = scale.view(element.byte_scale or scale.dtype)
+    fields |= {"in_features": columns, "tensor_scale": None if factors is None else factors[..., 0]}
+    return QuantizedWeight(words, scale, zero_point, element.bits, **fields)
 
 
 @dataclass(frozen=True)
@@ -81,11 +114,16 @@ class Format(ABC):
 
     def decode(self, tensors: Mapping[str, torch.Tensor], spec: "WeightSpec", rows: slice) -> Codes:
         """Some rows of one weight whose groups are in order, from its required tensors."""
-        codes, scale, *zero = (
-            self.pack_quantized(suffix, tensors[suffix], spec)[None] for suffix in spec.required
-        )
-        form = spec.scheme.bits, spec.scheme.group_size, spec.columns
-        return QuantizedWeight(codes, scale, zero[0] if zero else None, *form).unpack(rows)
+        held = {s: self.pack_quantized(s, tensors[s], spec)[None] for s in spec.required}
+        return weight_in_words(
+            spec.scheme.element,
+            held[self.codes],
+            held[self.scale],
+            spec.columns,
+            zero_point=held.get(self.zero),
+            factors=held.get(self.tensor_scale),
+            group_size=spec.scheme.group_size,
+        ).unpack(rows)
 
     def largest_scale(self, scales: torch.Tensor) -> float:
         """In magnitude, or NaN if there is one."""
@@ -115,7 +153,7 @@ class Format(ABC):
 class WeightScheme:
     """How a config quantizes some of its weights."""
 
-    format: Format | None  # None: tensors that only vLLM can read, such as FP8's
+    format: Format | None  # None: tensors that we leave to vLLM, such as those of W8A8
     bits: int
     group_size: int | None  # None: one scale a row
     symmetric: bool
@@ -123,7 +161,6 @@ class WeightScheme:
     is_float: bool = False
     reordered: bool = False  # a group's columns lie anywhere in the row
     is_w8a8: bool = False  # 8-bit weights by channel, and 8-bit inputs by token at run time
-    narrow_inputs: bool = False  # the checkpoint would quantize the activations, and we do not
     details: str = ""  # whatever else tells two unsupported schemes apart
 
     @property
@@ -138,6 +175,11 @@ class WeightScheme:
     def is_bytes(self) -> bool:
         """Its `weight` is plain FP8 or int8, which `scaled_bytes` can unpack."""
         return self.format is None and self.bits == 8 and self.symmetric
+
+    @property
+    def is_ours_alone(self) -> bool:
+        """We give floats that we read to no kernel of vLLM's, which may round or emulate them."""
+        return self.is_float and self.format is not None
 
     @property
     def can_unpack(self) -> bool:

@@ -1,26 +1,34 @@
 """A parsed quantization config: its schemes, and the modules that it names for each."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from vllm_asym_moe.formats.base import CheckpointError, Format, WeightScheme
 from vllm_asym_moe.formats.patterns import Patterns
 
 MAX_GROUPS = 10_000
 MAX_TRANSFORMS = 256
+SECTION = "quantization_config"
 LINEAR = ("Linear",)
+HEAD = "re:.*lm_head$"
+# Some configs leave it unsaid that routers are unquantized, which matters without headers.
+_ROUTERS = r"re:.*\.(gate|router|shared_expert_gate)$"
 
 
 @dataclass(frozen=True)
 class QuantConfig:
     method: str  # as people call it
-    format: Format
+    format: Format  # whose names all of its tensors have. Each scheme has its own
     groups: Mapping[str, WeightScheme]  # by the config's name for each
     by_target: Mapping[str, WeightScheme]
     targets: Patterns
     ignore: Patterns
     # (targets, ignore) of each transform that must be applied to activations at run time.
     transforms: Sequence[tuple[Patterns, Patterns]] = ()
+    narrow_inputs: bool = False  # it would quantize the activations of weights that we serve
+    plain_kv_scales: bool = False  # any are scalars, which no `kv_cache_scheme` need declare
+    renames: Mapping[str, str] = field(default_factory=dict)  # of the endings of tensors' names
 
     def __post_init__(self) -> None:
         if len(self.transforms) > MAX_TRANSFORMS:  # each module is tried against all of them
@@ -49,3 +57,26 @@ class QuantConfig:
             targets.match(name, classes) and not ignore.match(name, classes)
             for targets, ignore in self.transforms
         )
+
+
+def ordered_config(
+    method: str,
+    first: WeightScheme,
+    rules: Mapping[str, WeightScheme],  # by target; the first match counts
+    ignore: Collection[str],
+    **fields: Any,
+) -> QuantConfig:
+    """For any config but compressed-tensors', which ranks its targets in a way of its own."""
+    schemes = dict.fromkeys([first, *rules.values()])
+    if len(schemes) > MAX_GROUPS:
+        raise CheckpointError(f"{SECTION} is past the limit of {MAX_GROUPS:,} schemes")
+    assert first.format is not None
+    return QuantConfig(
+        method,
+        first.format,
+        {str(scheme): scheme for scheme in schemes},
+        rules,
+        Patterns(rules, SECTION, in_order=True),
+        Patterns([*ignore, _ROUTERS], SECTION),
+        **fields,
+    )

@@ -1,7 +1,6 @@
 """A dense weight's tensors as its layer takes them: in one form for every format, or unpacked."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -9,11 +8,13 @@ from vllm_asym_moe.core.bitpack import has_padded_words
 from vllm_asym_moe.core.codes import Codes
 from vllm_asym_moe.core.packing import WEIGHTS_AT_ONCE
 from vllm_asym_moe.core.reordering import column_order
-from vllm_asym_moe.formats.base import WeightSpec
+from vllm_asym_moe.formats.base import WeightSpec, weight_in_words
 from vllm_asym_moe.formats.compressed_tensors.tensors import (
+    GLOBAL_SCALE,
     GROUP_INDEX,
     PACK_QUANTIZED,
     PACKED,
+    SCALE,
     SHAPE,
     ZERO_POINT,
     plain_zero_points,
@@ -28,12 +29,20 @@ def unpacked(
     stored: Mapping[str, torch.Tensor], spec: WeightSpec, dtype: torch.dtype
 ) -> torch.Tensor:
     tensors = _pack_quantized(stored, spec)
-    spec = replace(spec, scheme=replace(spec.scheme, format=PACK_QUANTIZED, reordered=False))
+    stacks = {suffix: tensor[None] for suffix, tensor in tensors.items()}
+    whole = weight_in_words(
+        spec.scheme.element,
+        stacks[PACKED],
+        stacks[SCALE],
+        spec.columns,
+        zero_point=stacks.get(ZERO_POINT),
+        factors=stacks.get(GLOBAL_SCALE),
+        group_size=spec.scheme.group_size,
+    )
     weight = tensors[PACKED].new_empty(spec.rows, spec.columns, dtype=dtype)
     step = max(1, WEIGHTS_AT_ONCE // spec.columns)
     for start in range(0, spec.rows, step):
-        rows = slice(start, start + step)
-        part = PACK_QUANTIZED.decode(tensors, spec, rows)
+        part = whole.unpack(rows := slice(start, start + step))
         if (groups := tensors.get(GROUPS)) is not None:
             part = Codes(part.codes, part.scale[..., groups], part.zero[..., groups], group_size=1)
         weight[rows] = part.dequantize()[0]

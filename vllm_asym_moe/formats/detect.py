@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_asym_moe.formats import autoround, awq, gptq
+from vllm_asym_moe.formats import autoround, awq, gptq, modelopt, quark
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
 from vllm_asym_moe.formats.config import QuantConfig
@@ -13,11 +13,16 @@ _PARSERS = {
     **dict.fromkeys(("awq", "auto-awq", "awq-marlin"), awq.parse),
     **dict.fromkeys(("gptq", "auto-gptq", "gptq-marlin"), gptq.parse),
     "auto-round": autoround.parse,
+    "quark": quark.parse,
 }
 _METHOD_NAMES = {"fp8": "FP8", "mxfp4": "MXFP4"}
-_READ = "compressed-tensors, AWQ, GPTQ or AutoRound"
+_READ = "compressed-tensors, AWQ, GPTQ, AutoRound, ModelOpt or Quark"
 # Where older checkpoints keep the section, and the method that it may then leave unsaid.
-SECTION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+SECTION_FILES = {
+    modelopt.FILE: "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 
 
 def find_section(model_config: Mapping[str, Any]) -> Any:
@@ -32,18 +37,24 @@ def find_section(model_config: Mapping[str, Any]) -> Any:
     return next((section for section in places if section is not None), None)
 
 
-def section_apart(read: Callable[[str], Mapping[str, Any] | None]) -> dict[str, Any] | None:
-    """For a config.json without one. `read` gives a file's content, if it exists."""
-    for file, method in SECTION_FILES.items():
-        if (section := read(file)) is not None:
-            return {"quant_method": "awq" if "zero_point" in section else method, **section}
-    return None
+def whole_section(section: Any, read: Callable[[str], Mapping[str, Any] | None]) -> Any:
+    """config.json's, unless that has none or half of one. `read` gives a file, if it exists."""
+    if section is None or modelopt.lacks_layers(section):
+        for file, method in SECTION_FILES.items():
+            if (apart := read(file)) is not None:
+                return {"quant_method": "awq" if "zero_point" in apart else method, **apart}
+    return section
 
 
-def parse_section(section: Any) -> QuantConfig:
-    """Raises CheckpointError for a malformed section, and for a format that we do not read."""
+def parse_section(section: Any, is_asked_for: bool = True) -> QuantConfig:
+    """Raises CheckpointError for a malformed section, and for a format that we do not read.
+
+    Without the flag, FP4 is vLLM's.
+    """
     if compressed_tensors.matches(section):
-        return compressed_tensors.parse(section)
+        return compressed_tensors.parse(section, takes_float4=is_asked_for)
+    if modelopt.matches(section):
+        return modelopt.parse(section)
     if section is None or section == {}:
         raise CheckpointError(
             "The checkpoint is not quantized: config.json has no quantization_config. "

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from vllm_asym_moe.core.layout import common_element
 from vllm_asym_moe.core.share import ExpertsShape
+from vllm_asym_moe.core.weight import Grouping
 from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
 from vllm_asym_moe.formats.config import QuantConfig
 
@@ -24,16 +26,27 @@ class ExpertSchemes:
     def distinct(self) -> list[WeightScheme]:
         return list(dict.fromkeys(scheme for row in self.by_role.values() for scheme in row))
 
-    @property
+    @cached_property
     def unsupported(self) -> str | None:
-        return next((each.unsupported for each in self.distinct if each.unsupported), None)
+        if reason := next((each.unsupported for each in self.distinct if each.unsupported), None):
+            return reason
+        try:
+            for groupings in self._groupings if len(self.distinct) > 1 else ():
+                common_element(groupings)
+        except ValueError as error:
+            return str(error)
+        return None
 
     def shape(self, hidden: int, intermediate: int) -> ExpertsShape:
-        gate_up, down = (
+        return ExpertsShape(hidden, intermediate, "gate" in self.by_role, *self._groupings)
+
+    @property
+    def _groupings(self) -> list[set[Grouping]]:
+        """Of gate and up, and of down."""
+        return [
             {scheme.grouping for role in roles for scheme in self.by_role.get(role, ())}
             for roles in (ROLES[:2], ROLES[2:])
-        )
-        return ExpertsShape(hidden, intermediate, "gate" in self.by_role, gate_up, down)
+        ]
 
 
 def expert_classes(config: QuantConfig) -> set[str]:

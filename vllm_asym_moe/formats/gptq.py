@@ -10,16 +10,14 @@ import torch
 
 from vllm_asym_moe.core.bitpack import ceil_div, pack_codes, unpack_codes
 from vllm_asym_moe.core.codes import Codes
-from vllm_asym_moe.formats.base import Shape, WeightScheme, WeightSpec
-from vllm_asym_moe.formats.config import QuantConfig
+from vllm_asym_moe.formats.base import Shape, WeightScheme, WeightSpec, not_decoded
+from vllm_asym_moe.formats.config import SECTION, QuantConfig
 from vllm_asym_moe.formats.fields import field, mapping, strings
 from vllm_asym_moe.formats.transposed import (
-    SECTION,
     Transposed,
     check_settings,
     flat_config,
     group_size,
-    not_decoded,
 )
 
 METHOD = "GPTQ"

@@ -28,6 +28,17 @@ _SECONDS_PER_STEP = 1.0
 _MAX_UNROLLED = 1024  # what the minimums of a pattern's repeats may add to its length
 _MAX_ALTERNATIVES, _MAX_LITERALS = 16, 32  # indexed for one pattern; the rest counts as a gap
 _GAP = "\0"
+_WILDCARD = re.compile(r"(\*+|\?|\[[^][]+\])")
+
+
+def from_wildcards(entry: str) -> str:
+    """The entry for a name that may hold a shell's wildcards."""
+    pieces = _WILDCARD.split(entry)
+    if len(pieces) == 1 or entry.startswith("re:"):
+        return entry
+    pieces[::2] = map(re.escape, pieces[::2])
+    pieces[1::2] = ({"*": ".*", "?": "."}.get(w[0], w.replace("[!", "[^")) for w in pieces[1::2])
+    return f"re:{''.join(pieces)}$"
 
 
 class Patterns:

@@ -17,13 +17,11 @@ from vllm_asym_moe.formats.base import (
     Shape,
     WeightScheme,
     WeightSpec,
+    not_decoded,
 )
-from vllm_asym_moe.formats.config import LINEAR, MAX_GROUPS, Patterns, QuantConfig
+from vllm_asym_moe.formats.config import HEAD, LINEAR, QuantConfig, ordered_config
 from vllm_asym_moe.formats.fields import field
 
-SECTION = "quantization_config"
-# These configs leave it unsaid that routers are unquantized, which matters without headers.
-_ROUTERS = r"re:.*\.(gate|router|shared_expert_gate)$"
 # Settings of GPTQModel and AutoRound under which a layer is more than its weight.
 _BEYOND_WEIGHTS = {
     **dict.fromkeys(("rotation", "rotation_config", "spinquant_config"), "rotates its activations"),
@@ -78,13 +76,6 @@ class Transposed(Format):
         return (tensor, tensor) if suffix == self.group_index else tensor.chunk(2, -1)
 
 
-def not_decoded(method: str, variant: str) -> CheckpointError:
-    return CheckpointError(
-        f"This {method} checkpoint {variant}, which the plugin does not decode. "
-        "Serve it without this plugin, or use another export of the model."
-    )
-
-
 def check_settings(settings: Mapping[str, Any], method: str, where: str) -> None:
     for key, variant in _BEYOND_WEIGHTS.items():
         if settings.get(key):
@@ -108,20 +99,6 @@ def flat_config(
     overrides: Mapping[str, WeightScheme],  # by target; the first match counts
     ignore: Collection[str],
 ) -> QuantConfig:
-    head = ["re:.*lm_head$"] if section.get("lm_head") is True else []
-    by_target = {
-        **overrides,
-        **{each: default for each in (*head, *LINEAR) if each not in overrides},
-    }
-    schemes = dict.fromkeys([default, *by_target.values()])
-    if len(schemes) > MAX_GROUPS:
-        raise CheckpointError(f"{SECTION} is past the limit of {MAX_GROUPS:,} schemes")
-    assert default.format is not None
-    return QuantConfig(
-        method,
-        default.format,
-        {str(scheme): scheme for scheme in schemes},
-        by_target,
-        Patterns(by_target, SECTION, in_order=True),
-        Patterns([*ignore, _ROUTERS], SECTION),
-    )
+    targets = [HEAD] * (section.get("lm_head") is True) + [*LINEAR]
+    rules = {**overrides, **{each: default for each in targets if each not in overrides}}
+    return ordered_config(method, default, rules, ignore)

@@ -187,6 +187,13 @@ def mend_expert_mapping(model: Any) -> None:
             module.get_expert_mapping = table.copy
 
 
+def declare_host_table(hf_config: Any, element: str) -> None:
+    """Qwen4 learns the form of its n-gram table from this key, or else from ModelOpt's config."""
+    text = hf_config.get_text_config()
+    dtype = {"fp8": "float8_e4m3fn"}.get(element, element)
+    text.ple_embedding_dtype = getattr(text, "ple_embedding_dtype", None) or dtype
+
+
 def is_model(module: Any) -> bool:
     kind = type(module)
     has_interface = hasattr(kind, "embed_input_ids") or hasattr(kind, "compute_logits")

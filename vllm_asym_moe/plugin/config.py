@@ -1,5 +1,6 @@
 """The `asym_moe` quantization config: which checkpoints we take, and how each layer is built."""
 
+import logging
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,22 +12,27 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
 from vllm_asym_moe.checkpoint.matching import Matcher
+from vllm_asym_moe.checkpoint.names import is_host_table
 from vllm_asym_moe.core.layout import ExpertsLayout
+from vllm_asym_moe.formats import modelopt
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
 from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
 from vllm_asym_moe.formats.config import Patterns, QuantConfig
-from vllm_asym_moe.formats.detect import parse_section, section_apart
+from vllm_asym_moe.formats.detect import parse_section, whole_section
 from vllm_asym_moe.plugin import BY_DEFAULT, NAME, compat, support
 from vllm_asym_moe.plugin.claims import DenseClaim, ExpertsClaim, claim_of
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.settings import read_settings
 from vllm_asym_moe.plugin.source import PRESHARDED, Origin, Source, open_source, read_json
 from vllm_asym_moe.plugin.summary import Summary
+
+_WIDE_INPUTS = "asym_moe keeps activations in 16 bits, where this checkpoint would quantize them"
 
 
 class AsymMoEConfig(CompressedTensorsConfig):
@@ -46,6 +52,7 @@ class AsymMoEConfig(CompressedTensorsConfig):
     _vllm_schemes: dict[WeightScheme, dict[str, Any]]  # vLLM's own record of each of our schemes
     _mappers: tuple[Any, ...] = ()
     _origin: Origin | None = None
+    _section: Any = None  # config.json's, while the rest of it is still to be read
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """With no arguments it is empty, until `maybe_update_config` finds its file."""
@@ -65,8 +72,16 @@ class AsymMoEConfig(CompressedTensorsConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "AsymMoEConfig":
+        if not modelopt.lacks_layers(config):
+            return cls._from_section(config)
+        self = cls()
+        self._section = config
+        return self
+
+    @classmethod
+    def _from_section(cls, config: dict[str, Any]) -> "AsymMoEConfig":
         with reported():
-            parsed = parse_section(config)
+            parsed = parse_section(config, cls.is_asked_for)
         if refusal := support.config_refusal(parsed, compat.release()):
             raise AsymMoEError(refusal)
         if parsed.format != PACK_QUANTIZED:
@@ -95,16 +110,19 @@ class AsymMoEConfig(CompressedTensorsConfig):
         """The headers are read later, by each worker: only then is `--load-format` known."""
         if not hasattr(self, "_stored"):
             with reported(ValueError, about="cannot read the quantization config"):
-                section = section_apart(partial(read_json, model_name, revision))
+                section = whole_section(self._section, partial(read_json, model_name, revision))
             if section is None:
                 raise AsymMoEError(
                     "this checkpoint is not quantized: its config.json has no "
                     f"quantization_config. Serve it without --quantization {NAME}"
                 )
-            self.__dict__.update(vars(self.from_config(section)))
+            self.__dict__.update(vars(self._from_section(section)))
         if hf_config is not None:
             revision = revision or getattr(hf_config, "_commit_hash", None)
             self._origin = Origin(model_name, hf_config, revision)
+            for name, scheme in self._stored.by_target.items():
+                if scheme.is_ours_alone and is_host_table(name):
+                    compat.declare_host_table(hf_config, scheme.element.name)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         """Rename our patterns from the checkpoint's modules to vLLM's, by vLLM's own rules."""
@@ -138,13 +156,17 @@ class AsymMoEConfig(CompressedTensorsConfig):
 
         self._watch_models()
         self.source.check_layer(prefix)
+        if self._stored.narrow_inputs:
+            self.summary.log_once(logging.INFO, _WIDE_INPUTS)
         placement = placement_of(self)
         if isinstance(layer, RoutedExperts):
             method = experts_method(self, layer, prefix)
         elif isinstance(layer, LinearBase | VocabParallelEmbedding):
             method = dense_method(self, layer, prefix)
         else:
-            return self.vllm_method(layer, prefix)
+            method = self.vllm_method(layer, prefix)
+            is_plain = self._stored.plain_kv_scales and isinstance(method, BaseKVCacheMethod)
+            return BaseKVCacheMethod(self) if is_plain else method
         if claim := claim_of(layer):
             claim.placement = placement
         return method

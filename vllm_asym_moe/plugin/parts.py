@@ -13,29 +13,45 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
+from vllm_asym_moe.core.element import Element
 from vllm_asym_moe.formats.base import BIAS
-from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED, SCALE, ZERO_POINT
+from vllm_asym_moe.formats.compressed_tensors.tensors import GLOBAL_SCALE, PACKED, SCALE, ZERO_POINT
 from vllm_asym_moe.plugin import compat
 
 EXPONENT = "weight_exponent"
 # The parameter that holds each tensor of a PackedMatrix.
-SUFFIXES = {"codes": PACKED, "scale": SCALE, "zero": ZERO_POINT, "exponent": EXPONENT, "bias": BIAS}
+SUFFIXES = {
+    "codes": PACKED,
+    "scale": SCALE,
+    "zero": ZERO_POINT,
+    "exponent": EXPONENT,
+    "row_scale": GLOBAL_SCALE,
+    "bias": BIAS,
+}
 
 Part = Hashable  # vLLM's shard id; for experts, the expert and the shard id
 WHOLE = None  # in place of a part
 OF_EXPERTS = ("w13_", "w2_")  # how the names of experts' parameters start
 # Parameters that vLLM's quantization methods fill themselves, or do without.
 _DERIVED = re.compile(r"weight_shape|g_idx|_ub$|^w_zp$|workspace")
-_KV_CACHE_SCALE = re.compile(r"([qkv]|prob)_(scale|zero_point)")
+KV_CACHE_SCALE = re.compile(r"([qkv]|prob)_(scale|zero_point)")
 
 
 def loaded_parameters(layer: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Those whose values come from the checkpoint."""
     method = vars(layer).get("quant_method")
     for name, parameter in layer.named_parameters(recurse=False):
-        has_default = isinstance(method, BaseKVCacheMethod) and _KV_CACHE_SCALE.fullmatch(name)
+        has_default = isinstance(method, BaseKVCacheMethod) and KV_CACHE_SCALE.fullmatch(name)
         if parameter.numel() and not (has_default or (method and _DERIVED.search(name))):
             yield name, parameter
+
+
+def fill_dummy(element: Element, codes: torch.Tensor, scale: torch.Tensor) -> None:
+    """--load-format dummy fills only floats, and any other byte may stand for NaN."""
+    if element.byte_scale:
+        scale.view(element.byte_scale).fill_(2.0**-9)
+    if element.code == "e4m3":
+        codes.bitwise_and_(0x37B737B7)
 
 
 def rows_of_parts(layer: Any, parent: Any = None) -> dict[Part, int]:

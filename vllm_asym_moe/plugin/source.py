@@ -18,7 +18,8 @@ from vllm_asym_moe.checkpoint.model_config import declared_size, model_type
 from vllm_asym_moe.checkpoint.names import DRAFT, Towers
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.formats.config import QuantConfig
-from vllm_asym_moe.formats.detect import find_section, parse_section, section_apart
+from vllm_asym_moe.formats.detect import find_section, parse_section, whole_section
+from vllm_asym_moe.formats.gptq import Gptq
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.settings import Settings, read_settings
@@ -87,8 +88,8 @@ class Source:
             return
         read = partial(read_json, config.model, config.revision)
         with reported(about=f"cannot reload from {config.model}"):
-            section = find_section(read(CONFIG_FILE) or {}) or section_apart(read)
-            new = parse_section(section) if section else self.quant_config
+            section = whole_section(find_section(read(CONFIG_FILE) or {}) or None, read)
+            new = parse_section(section, self.is_asked_for) if section else self.quant_config
         running = set(map(_meaning, self.quant_config.schemes))
         others = [f"as {each}" for each in new.schemes if _meaning(each) not in running]
         others += ["under transforms"] * (_rotated(new) != _rotated(self.quant_config))
@@ -154,8 +155,9 @@ def read_json(model: str, revision: str | None, file: str) -> Mapping[str, Any] 
 
 
 def _meaning(scheme: WeightScheme) -> object:
-    """Symmetric weights read the same by every version of their format's zero points."""
-    return (replace(scheme, format=None), type(scheme.format)) if scheme.symmetric else scheme
+    """Symmetric weights read the same by every version of GPTQ's zero points."""
+    is_alike = scheme.symmetric and isinstance(scheme.format, Gptq)
+    return (replace(scheme, format=None), Gptq) if is_alike else scheme
 
 
 def _rotated(config: QuantConfig) -> set[object]:

@@ -18,7 +18,7 @@ from vllm_asym_moe.checkpoint.names import (
     expert_name,
     split_name,
 )
-from vllm_asym_moe.formats.base import BIAS, WEIGHT
+from vllm_asym_moe.formats.base import BIAS, is_plain
 from vllm_asym_moe.formats.compressed_tensors.tensors import GROUP_INDEX, PACK_QUANTIZED, SHAPE
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.claims import ExpertsClaim, claim_of
@@ -64,6 +64,8 @@ class WeightStream:
         absent_layers = {place for place in map(self._place_of, absent) if place.layer is not None}
         self._other_stages = absent_layers - places
         self._modules = source.checkpoint.dense if source.checkpoint else {}
+        stored = source.checkpoint.modules() if source.checkpoint else ()
+        self._stacks = {module.name for module in stored if module.stacked}
         self._strays = source.checkpoint.shards.adapter_tensors if source.checkpoint else {}
         self._dense = DenseStream(model, source, places)
 
@@ -72,29 +74,44 @@ class WeightStream:
             for stored_name, stored in weights:
                 if stored_name in self._strays:
                     continue
-                for name, tensor in self._convert(stored_name, stored, load):
+                for name, tensor in self._convert(self._usual(stored_name), stored, load):
                     load.names.append(name)
                     for pattern, replacement in self._renames.items():
                         name = pattern.sub(replacement, name)
                     yield name, tensor
 
+    def _usual(self, name: str) -> str:
+        for ending, usual in self.source.quant_config.renames.items():
+            if name.endswith(ending):
+                return name.removesuffix(ending) + usual
+        return name
+
     def _convert(self, name: str, tensor: torch.Tensor, load: Load) -> Weights:
         module, suffix = split_name(name)
         is_vector = self.source.quant_config.format.renamed(suffix, PACK_QUANTIZED) in _VECTORS
         stacked = tensor.ndim == 3 - is_vector or (suffix == SHAPE and tensor.shape == (3,))
+        stacked = stacked or module in self._stacks  # a tensor's scales have fewer axes
         found = None if module in self._modules else expert_name(module, stacked)
         place = self._place_of(found.prefix if found else module)
         if place in self._other_stages or (place.tower == DRAFT and self._drops_drafts):
             return []
         if suffix == _ROUTING_BIAS and len(self._experts[place]) == 1:
             self._copy_routing_bias(self._routed[place], tensor, load)
-        if found and place in self._unclaimed and suffix not in (WEIGHT, BIAS):
+        if (
+            found
+            and place in self._unclaimed
+            and not (suffix == BIAS or is_plain(suffix, tensor.dtype))
+        ):
             raise AsymMoEError(
-                f"{name} is quantized, and this vLLM takes no integer experts there. Try a newer "
+                f"{name} is quantized, and this vLLM takes no quantized experts there. Try a newer "
                 "one. If they are a draft's, serve without --speculative-config"
             )
         claims = self._experts[place]
-        is_read = expert_stream.reads(claims) if found else self._dense.must_see(module, suffix)
+        is_read = (
+            expert_stream.reads(claims)
+            if found
+            else self._dense.must_see(module, suffix, tensor.dtype)
+        )
         if tensor.is_meta and is_read:
             # vLLM plans a transfer, and would repeat plain copies without us. It sends whole
             # whatever is copied to a tensor that is not the model's.

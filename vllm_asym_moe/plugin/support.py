@@ -117,7 +117,8 @@ def unpack_reason(checkpoint: Checkpoint, modules: Sequence[Module], site: Dense
         raise CheckpointError(f"{stored}, but vLLM fuses them into one layer. Quantize them alike.")
     scheme, place = first.scheme, checkpoint.towers.place_of(first.name)
     assert scheme is not None
-    if scheme.is_float and (model_type(checkpoint.model_config), first.leaf) == _PRESHARDED_FP8:
+    is_fp8 = scheme.is_float and scheme.bits == 8
+    if is_fp8 and (model_type(checkpoint.model_config), first.leaf) == _PRESHARDED_FP8:
         raise CheckpointError(
             f"{first.name} is fused and in FP8, which MiMo stores cut up for several ranks, and "
             "vLLM reads only beside FP8 experts. Store q_proj, k_proj and v_proj apart."
@@ -159,7 +160,7 @@ def vllm_can_shard(scheme: WeightScheme, columns: int, ranks: int, rows: Iterabl
     cuts_codes = ranks > 1 and share * bits % 32
     cuts_zero_points = not scheme.symmetric and any(count * bits % 32 for count in rows)
     cannot_sort = scheme.reordered and (ranks > 1 or bits not in (4, 8))
-    return not (cuts_group or cuts_codes or cuts_zero_points or cannot_sort)
+    return not (cuts_group or cuts_codes or cuts_zero_points or cannot_sort or scheme.is_float)
 
 
 def dense_refusal(scheme: WeightScheme, share: int) -> str | None:
@@ -182,7 +183,7 @@ def dense_refusal(scheme: WeightScheme, share: int) -> str | None:
 def _no_embedding(scheme: WeightScheme, columns: int) -> bool:
     is_ragged = columns % (scheme.group_size or columns) > 0
     is_plain = scheme.symmetric and not (scheme.reordered or scheme.is_bytes or 32 % scheme.bits)
-    return is_ragged or not is_plain
+    return is_ragged or scheme.is_ours_alone or not is_plain
 
 
 def _share_an_order(checkpoint: Checkpoint, modules: Sequence[Module]) -> bool:

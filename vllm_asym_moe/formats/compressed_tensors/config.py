@@ -10,19 +10,33 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.transform import TransformConfig
 from pydantic import ValidationError
 
+from vllm_asym_moe.core.element import FP8, MXFP4, NVFP4
 from vllm_asym_moe.core.weight import GROUP_SIZES, is_group_size
 from vllm_asym_moe.formats.base import CheckpointError, WeightScheme
-from vllm_asym_moe.formats.compressed_tensors.tensors import METHOD, PACK_QUANTIZED
+from vllm_asym_moe.formats.compressed_tensors.tensors import (
+    METHOD,
+    MXFP4_PACKED,
+    NVFP4_PACKED,
+    PACK_QUANTIZED,
+)
 from vllm_asym_moe.formats.config import LINEAR, MAX_GROUPS, Patterns, QuantConfig
 from vllm_asym_moe.formats.fields import field, mapping, strings
 
 _STORAGES = [each.value for each in CompressionFormat]
+_REORDERINGS = ("group", "dynamic", "true")
+# The storage and the strategy of each float that we read. Integers are `pack-quantized`.
+_FLOATS = {
+    NVFP4: ("nvfp4-pack-quantized", "tensor_group"),
+    MXFP4: ("mxfp4-pack-quantized", "group"),
+    FP8: ("float-quantized", "channel"),
+}
 
 
 def matches(section: Any) -> bool:
     """Never raises: vLLM asks about every model that anyone serves."""
     method = section.get("quant_method") if isinstance(section, Mapping) else None
-    return str(method).lower().replace("_", "-") == "compressed-tensors"
+    is_renamed = method == "mxfp4" and "config_groups" in section  # by vLLM, for Kimi-K3
+    return is_renamed or str(method).lower().replace("_", "-") == "compressed-tensors"
 
 
 def has_zero_points(section: Any) -> bool:
@@ -38,7 +52,7 @@ def has_zero_points(section: Any) -> bool:
     )
 
 
-def parse(section: Mapping[str, Any]) -> QuantConfig:
+def parse(section: Mapping[str, Any], takes_float4: bool = True) -> QuantConfig:
     """Raises CheckpointError for a malformed config, and for weights stored sparsely."""
     sparsity = mapping(section.get("sparsity_config") or {}, "sparsity_config")
     if sparsity.get("format", "dense") != "dense":  # "dense" only records that zeros are there
@@ -49,12 +63,16 @@ def parse(section: Mapping[str, Any]) -> QuantConfig:
     config_groups = mapping(section.get("config_groups") or {}, "config_groups")
     if len(config_groups) > MAX_GROUPS:
         raise CheckpointError(f"config_groups is past the limit of {MAX_GROUPS:,} groups")
-    groups, by_target = {}, {}
+    groups, by_target, narrow_inputs = {}, {}, False
     for name, group in config_groups.items():
         where = f"config_groups.{name}"
         targets = strings(mapping(group, where).get("targets"), f"{where}.targets")
         if group.get("weights") is not None:
-            groups[name] = _scheme(group, group.get("format") or section.get("format"), where)
+            storage = group.get("format") or section.get("format")
+            groups[name] = _scheme(group, storage, where)
+            if takes_float4 and (float4 := _float4(group, storage)):
+                groups[name] = float4
+                narrow_inputs |= bool(group.get("input_activations"))
             by_target.update(dict.fromkeys(targets, groups[name]))
     return QuantConfig(
         METHOD,
@@ -64,19 +82,22 @@ def parse(section: Mapping[str, Any]) -> QuantConfig:
         Patterns(by_target, "config_groups"),
         Patterns(strings(section.get("ignore") or [], "ignore"), "ignore"),
         _online_transforms(section.get("transform_config")),
+        narrow_inputs,
     )
 
 
 def group_of(scheme: WeightScheme, targets: Collection[str] = LINEAR) -> dict[str, Any]:
-    """The entry of config_groups for `pack-quantized` weights in order."""
+    """The entry of config_groups for such weights in order, and 16-bit activations."""
+    integers = "pack-quantized", "group" if scheme.group_size else "channel"
+    storage, strategy = _FLOATS.get(scheme.element, integers)
     weights = {
         "num_bits": scheme.bits,
-        "type": "int",
+        "type": "float" if scheme.is_float else "int",
         "symmetric": scheme.symmetric,
-        "strategy": "group" if scheme.group_size else "channel",
+        "strategy": strategy,
         "group_size": scheme.group_size,
     }
-    return {"targets": list(targets), "weights": weights, "format": "pack-quantized"}
+    return {"targets": list(targets), "weights": weights, "format": storage}
 
 
 def section_of(config: QuantConfig) -> dict[str, Any]:
@@ -89,6 +110,19 @@ def section_of(config: QuantConfig) -> dict[str, Any]:
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": sorted(config.ignore.entries),
     }
+
+
+def _float4(group: Mapping[str, Any], storage: Any) -> WeightScheme | None:
+    """Of a group that `_scheme` has found valid, if it is NVFP4 or MXFP4."""
+    weights = {"symmetric": True, "dynamic": False, **group["weights"]}
+    is_reordered = str(weights.get("actorder")).lower() in _REORDERINGS
+    for scheme in (NVFP4_PACKED.scheme, MXFP4_PACKED.scheme):
+        own = group_of(scheme)
+        is_alike = all(weights.get(key) == value for key, value in own["weights"].items())
+        is_more = is_reordered or weights["dynamic"] or group.get("output_activations")
+        if is_alike and storage in (own["format"], "mixed-precision") and not is_more:
+            return scheme
+    return None
 
 
 def _scheme(group: Mapping[str, Any], storage: Any, where: str) -> WeightScheme:
@@ -104,7 +138,7 @@ def _scheme(group: Mapping[str, Any], storage: Any, where: str) -> WeightScheme:
         )
     # Releases of compressed-tensors disagree on which values of actorder they parse.
     args = _validated(QuantizationArgs, {**weights, "actorder": None}, f"{where}.weights")
-    reordered = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
+    reordered = str(weights.get("actorder")).lower() in _REORDERINGS
     inputs, outputs = group.get("input_activations"), group.get("output_activations")
     # Only pack-quantized stores weight-only integers in a config that mixes formats.
     weight_only = args.type == "int" and not inputs

@@ -14,7 +14,7 @@ from vllm_asym_moe.core.bitpack import (
 )
 from vllm_asym_moe.core.element import MXFP4, NVFP4
 from vllm_asym_moe.formats.base import FLOATS, Form, Format, Shape, WeightScheme, WeightSpec
-from vllm_asym_moe.formats.float4 import Float4
+from vllm_asym_moe.formats.floats import Float4
 
 METHOD = "compressed-tensors"
 PACKED, SCALE, ZERO_POINT = "weight_packed", "weight_scale", "weight_zero_point"
@@ -80,7 +80,7 @@ class PackQuantized(Format):
 
 
 class PackedFloat4(Float4):
-    codes, shape, divides = PACKED, SHAPE, True
+    codes, tensor_scale, shape, divides = PACKED, GLOBAL_SCALE, SHAPE, True
 
 
 PACK_QUANTIZED = PackQuantized()

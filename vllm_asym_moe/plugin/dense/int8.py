@@ -32,7 +32,7 @@ from vllm_asym_moe.core.selfcheck import KernelCheckError
 from vllm_asym_moe.formats.base import REDOWNLOAD, WEIGHT
 from vllm_asym_moe.plugin.claims import claim_of
 from vllm_asym_moe.plugin.dense import int8_compat
-from vllm_asym_moe.plugin.dense.method import FIELDS, OnOurKernel
+from vllm_asym_moe.plugin.dense.method import OnOurKernel
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import LayerLoad, StagedMethod, not_streamed
 from vllm_asym_moe.plugin.parts import SUFFIXES, loaded_parameters
@@ -88,7 +88,7 @@ class Int8LinearMethod(StagedMethod, OnOurKernel, LinearMethodBase):
             yield
             return
         self._stand_in.data[0, 0].fill_(torch.nan)  # for whoever reads it
-        packed = {SUFFIXES[field]: layer._parameters.pop(SUFFIXES[field]) for field in FIELDS}
+        packed = {SUFFIXES[field]: layer._parameters.pop(SUFFIXES[field]) for field in self.fields}
         vars(layer).update(packed)
         layer.weight = self._stand_in
         try:
@@ -111,7 +111,7 @@ class Int8LinearMethod(StagedMethod, OnOurKernel, LinearMethodBase):
                 raise AsymMoEError(f"vLLM's model puts {self.prefix} elsewhere. {_REMEDY}")
         matrix = self.matrix(layer)
         if not written.all():  # rows that the model does without, which a sleep may have spoilt
-            for field in FIELDS:
+            for field in self.fields:
                 held = matrix.panels(field)
                 held.masked_fill_(~written.to(held.device), 0)
         with reported(KernelCheckError, about=f"{_REMEDY}, since no kernel takes {self.prefix}"):
@@ -167,7 +167,7 @@ class Int8LinearMethod(StagedMethod, OnOurKernel, LinearMethodBase):
             if not is_whole:
                 weight[own].masked_fill_(~rows[own, None].to(weight.device), 0)
             rounded = self._rounded(weight[own])
-            for field in FIELDS:
+            for field in self.fields:
                 held, new = matrix.panels(field)[0, span], rounded.panels(field)[0]
                 if not is_whole:
                     new = new.where(written[span].to(new.device), held.to(new.device))

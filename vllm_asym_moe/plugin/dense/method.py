@@ -18,7 +18,14 @@ from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.reordering import spread
 from vllm_asym_moe.core.selfcheck import KernelCheckError, check_linear, linear_plan
 from vllm_asym_moe.core.weight import GROUP_MULTIPLE, QuantizedWeight
-from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED, SCALE, SHAPE, ZERO_POINT
+from vllm_asym_moe.formats.base import weight_in_words
+from vllm_asym_moe.formats.compressed_tensors.tensors import (
+    GLOBAL_SCALE,
+    PACKED,
+    SCALE,
+    SHAPE,
+    ZERO_POINT,
+)
 from vllm_asym_moe.formats.dense import GROUPS
 from vllm_asym_moe.plugin import compat, support
 from vllm_asym_moe.plugin.dense.staging import DenseMethod
@@ -26,7 +33,7 @@ from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.parts import SUFFIXES
 from vllm_asym_moe.plugin.source import Source
 
-FIELDS = ("codes", "scale", "zero", "exponent")  # of a PackedMatrix, whose bias we do not use
+_FIELDS = ("codes", "scale", "zero", "exponent", "row_scale")  # of a PackedMatrix, but its bias
 
 
 @torch.library.custom_op("asym_moe::linear", mutates_args=())
@@ -34,8 +41,9 @@ def linear_op(
     x: torch.Tensor,
     codes: torch.Tensor,
     scale: torch.Tensor,
-    zero: torch.Tensor,
-    exponent: torch.Tensor,
+    zero: torch.Tensor | None,
+    exponent: torch.Tensor | None,
+    row_scale: torch.Tensor | None,
     rows: int,
     element: str,
     group_size: int,
@@ -43,13 +51,20 @@ def linear_op(
 ) -> torch.Tensor:
     """Opaque to torch.compile, so that the choice of kernel by token count stays at run time."""
     layout = MatrixLayout(rows, x.shape[1], ELEMENTS[element], group_size)
-    matrix = PackedMatrix(layout, codes, scale, zero, exponent)
+    matrix = PackedMatrix(layout, codes, scale, zero, exponent, row_scale)
     return linear(x, matrix, backend=backend, plan=linear_plan(layout, x.dtype))
 
 
 @linear_op.register_fake
 def _(
-    x: torch.Tensor, codes: Any, scale: Any, zero: Any, exponent: Any, rows: int, *_: Any
+    x: torch.Tensor,
+    codes: Any,
+    scale: Any,
+    zero: Any,
+    exponent: Any,
+    row_scale: Any,
+    rows: int,
+    *_: Any,
 ) -> torch.Tensor:
     return x.new_empty(x.shape[0], rows)
 
@@ -65,6 +80,7 @@ class OnOurKernel:
     ) -> None:
         """In `create_weights`."""
         self.layout, self.dtype, self.backend = layout, dtype, self.source.settings.backend
+        self.fields = tuple(layout.tensors(dtype))
         # vLLM's LoRA layers read these.
         layer.input_size_per_partition, layer.params_dtype = inputs, dtype
         layer.output_partition_sizes, layer.output_size_per_partition = parts, sum(parts)
@@ -73,7 +89,9 @@ class OnOurKernel:
         self._graph_keys[self.prefix] = str(layout)
 
     def matrix(self, layer: Any) -> PackedMatrix:
-        return PackedMatrix(self.layout, *(getattr(layer, SUFFIXES[each]).data for each in FIELDS))
+        return PackedMatrix(
+            self.layout, **{f: getattr(layer, SUFFIXES[f]).data for f in self.fields}
+        )
 
     def check(self, matrix: PackedMatrix) -> None:
         check_linear(matrix, dtype=self.dtype, **self.source.settings.check_options)
@@ -81,10 +99,7 @@ class OnOurKernel:
     def multiply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         out = torch.ops.asym_moe.linear(
             x.reshape(-1, x.shape[-1]),
-            layer.weight_packed,
-            layer.weight_scale,
-            layer.weight_zero_point,
-            layer.weight_exponent,
+            *(getattr(layer, SUFFIXES[each]) if each in self.fields else None for each in _FIELDS),
             self.layout.rows,
             self.layout.element.name,
             self.layout.group_size,
@@ -107,7 +122,8 @@ class AsymLinearMethod(DenseMethod, OnOurKernel):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        rows, bits = sum(output_partition_sizes), self.stored.element.held.bits
+        element = self.stored.element.held
+        rows, bits = sum(output_partition_sizes), element.bits
         self.prepare(layer, output_partition_sizes, bits, params_dtype)
         self.window = support.dense_window(self.stored, input_size, self.site.ranks)
         sizes = input_size_per_partition, output_partition_sizes
@@ -117,7 +133,11 @@ class AsymLinearMethod(DenseMethod, OnOurKernel):
             len(self.group_share.groups(self.stored.group_size)),
             attributes["weight_loader"],
         )
-        forms = {PACKED: (self.share.words, torch.int32), SCALE: (groups, params_dtype)}
+        # FP8's scales are float32 as a rule, and there is only one in each row.
+        scale_dtype = element.scale_dtype(torch.float32 if self.stored.is_float else params_dtype)
+        forms = {PACKED: (self.share.words, torch.int32), SCALE: (groups, scale_dtype)}
+        if element.has_row_scale:
+            forms[GLOBAL_SCALE] = (1, torch.float32)
         if not self.stored.symmetric:
             forms[ZERO_POINT] = (ceil_div(groups * bits, 32), torch.int32)
         for name, (count, dtype) in forms.items():
@@ -153,6 +173,17 @@ class AsymLinearMethod(DenseMethod, OnOurKernel):
     def _staged(self, layer: Any) -> QuantizedWeight:
         """This rank's share, with its columns sorted by group."""
         stored, bits, scale = self.stored, self.share.bits, layer.weight_scale.data
+        if stored.is_float:
+            factors = layer.weight_global_scale.data[None] if stored.element.has_row_scale else None
+            return weight_in_words(
+                stored.element,
+                layer.weight_packed.data[None],
+                scale[None],
+                len(self.share.columns),
+                factors=factors,
+                group_size=stored.group_size,
+                first_column=self.share.columns.start,
+            )
         if stored.symmetric:
             zero = torch.full_like(scale, 2 ** (stored.bits - 1), dtype=torch.uint8)
         else:

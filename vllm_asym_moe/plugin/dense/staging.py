@@ -8,11 +8,12 @@ import torch
 from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
-from vllm_asym_moe.core.bitpack import as_unsigned
+from vllm_asym_moe.core.bitpack import as_unsigned, ceil_div
 from vllm_asym_moe.core.reordering import column_order
 from vllm_asym_moe.core.share import Share, rank_range
 from vllm_asym_moe.formats.base import BIAS, WeightScheme, WeightSpec
 from vllm_asym_moe.formats.compressed_tensors.tensors import (
+    GLOBAL_SCALE,
     PACK_QUANTIZED,
     PACKED,
     SCALE,
@@ -22,7 +23,7 @@ from vllm_asym_moe.formats.compressed_tensors.tensors import (
 from vllm_asym_moe.formats.dense import GROUPS
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.plugin.load import LayerLoad, StagedMethod
-from vllm_asym_moe.plugin.parts import loaded_parameters
+from vllm_asym_moe.plugin.parts import fill_dummy, loaded_parameters
 from vllm_asym_moe.plugin.support import DenseSite
 
 if TYPE_CHECKING:
@@ -62,7 +63,14 @@ class DenseMethod(StagedMethod, LinearMethodBase):
 
     def parameters_to_watch(self, layer: Any) -> Iterable[tuple[str, torch.Tensor]]:
         """Not those that repacking adds."""
-        names = (PACKED, SCALE, GROUPS, BIAS, *[ZERO_POINT] * (not self.stored.symmetric))
+        names = (
+            PACKED,
+            SCALE,
+            GLOBAL_SCALE,
+            GROUPS,
+            BIAS,
+            *[ZERO_POINT] * (not self.stored.symmetric),
+        )
         return (each for each in loaded_parameters(layer) if each[0] in names)
 
     def fit(self, parameter: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -75,7 +83,10 @@ class DenseMethod(StagedMethod, LinearMethodBase):
             tensor = plain_zero_points(tensor, stored.bits, len(tensor) * 32 // stored.bits)
         rows = range(len(tensor))
         spec = WeightSpec(replace(stored, format=PACK_QUANTIZED), len(rows), columns)
-        if problem := spec.form_problem(parameter, tensor.dtype, tensor.shape):
+        if stored.is_float:  # the stream has compared the scales with the codes
+            if parameter == PACKED and tensor.shape[1] != ceil_div(columns * stored.bits, 32):
+                raise ValueError(f"the layer has {columns} inputs")
+        elif problem := spec.form_problem(parameter, tensor.dtype, tensor.shape):
             raise ValueError(f"it {problem}")
         if parameter == PACKED:
             padded = None if stored.format == PACK_QUANTIZED else False
@@ -87,9 +98,13 @@ class DenseMethod(StagedMethod, LinearMethodBase):
         self._check_loaders(layer)
         is_filled = load is not None and load.has_begun
         # Rows that the model does without may lie in new memory, or hold an old layout's bytes.
-        for part, scales in zip("qkv", layer.weight_scale.data.split(self._parts), strict=False):
-            if load and (not is_filled or part in load.absent(SCALE)):
-                scales.zero_()
+        for name in (SCALE, PACKED, GLOBAL_SCALE)[: 3 if self.stored.is_float else 1]:
+            held = getattr(layer, name).data.split(self._parts) if hasattr(layer, name) else ()
+            for part, rows in zip("qkv", held, strict=False):
+                if load and (not is_filled or part in load.absent(SCALE)):
+                    rows.zero_()
+        if load is None:
+            fill_dummy(self.stored.element, layer.weight_packed.data, layer.weight_scale.data)
         if self.stored.reordered and not is_filled:
             getattr(layer, GROUPS).data.zero_()
         device = layer.weight_packed.device  # some kernels delete this parameter

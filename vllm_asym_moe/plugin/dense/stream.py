@@ -10,15 +10,16 @@ import torch
 from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_asym_moe.checkpoint.modules import Module
-from vllm_asym_moe.checkpoint.names import DRAFT, LANGUAGE, SPEECH, Place
+from vllm_asym_moe.checkpoint.names import DRAFT, LANGUAGE, SPEECH, Place, is_host_table
 from vllm_asym_moe.core.log import logger
 from vllm_asym_moe.formats import scaled_bytes
-from vllm_asym_moe.formats.base import BIAS, WEIGHT, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.base import BIAS, WEIGHT, WeightScheme, WeightSpec, is_plain
 from vllm_asym_moe.formats.dense import Tensors, converted, unpacked
 from vllm_asym_moe.plugin.claims import DenseClaim, claim_of
 from vllm_asym_moe.plugin.dense.rotary import RotaryRows
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
 from vllm_asym_moe.plugin.load import Load
+from vllm_asym_moe.plugin.parts import KV_CACHE_SCALE
 from vllm_asym_moe.plugin.source import Source
 
 
@@ -62,26 +63,30 @@ class DenseStream:
         self._counted |= {name for claim in rounded for name in claim.modules}
         self._announce({name: reasons.get(name) for name in sorted(self._unpacked)})
 
-    def must_see(self, module: str, suffix: str) -> bool:
+    def must_see(self, module: str, suffix: str, dtype: torch.dtype) -> bool:
         """Also what we round, and the other parts of an unpacked weight's layer, to count them."""
-        return self._reads(module, suffix) or (suffix == WEIGHT and module in self._counted)
+        return self._reads(module, suffix, dtype) or (suffix == WEIGHT and module in self._counted)
 
-    def _reads(self, module: str, suffix: str) -> bool:
+    def _reads(self, module: str, suffix: str, dtype: torch.dtype) -> bool:
         """Whether the tensor is a quantized weight's that we check. Others pass untouched."""
         if (scheme := self._scheme_of(module)) is None:
             return False
         if suffix == BIAS:
             return module in self._unbiased
-        return scheme.is_bytes or scheme.holds(suffix)
+        return scheme.is_bytes or (scheme.holds(suffix) and not is_plain(suffix, dtype))
 
     def convert(
         self, name: str, module: str, suffix: str, tensor: torch.Tensor, load: Load
     ) -> Iterator[tuple[str, torch.Tensor]]:
         stored, scheme = self._modules.get(module), self._scheme_of(module)
-        if stored and not stored.scheme and suffix == self._source.quant_config.format.codes:
+        is_codes = suffix == self._source.quant_config.format.codes and tensor.ndim > 1
+        is_codes = is_codes and not (is_plain(suffix, tensor.dtype) or is_host_table(module))
+        # Without headers, a `weight` of bytes would be copied into one of floats.
+        if is_codes and not (stored.scheme if stored else scheme or suffix != WEIGHT):
             raise AsymMoEError(f"{name} is quantized, and the running model's weight is not")
-        if scheme is None or not self._reads(module, suffix):
-            is_scale = stored and stored.scheme and suffix in scaled_bytes.SCALES
+        if scheme is None or not self._reads(module, suffix, tensor.dtype):
+            is_scale = bool(stored and stored.scheme and suffix in scaled_bytes.SCALES)
+            is_scale |= self._source.is_asked_for and bool(KV_CACHE_SCALE.fullmatch(suffix))
             if is_scale and not (tensor.is_meta or tensor.float().isfinite().all()):
                 raise AsymMoEError(f"{name} holds scales that are not finite numbers")
             yield name, tensor
@@ -107,7 +112,7 @@ class DenseStream:
         if module in self._modules:
             return self._schemes.get(module)
         scheme = self._source.quant_config.scheme_of(module, Module(module).classes)
-        return None if scheme is None or scheme.unsupported else scheme
+        return None if scheme is None or scheme.unsupported or is_host_table(module) else scheme
 
     def _required(self, module: str, scheme: WeightScheme) -> Collection[str]:
         if scheme.is_bytes:

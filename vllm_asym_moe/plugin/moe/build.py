@@ -159,6 +159,10 @@ def _hand_over(config: "AsymMoEConfig", layer: Any, schemes: ExpertSchemes, reas
     refusal = f"our kernels do not serve {layer.layer_name}, because {reason}"
     remedy = "Quantize the model" if reason == schemes.unsupported else "Serve"
     remedy += " without that"
+    if floats := next((each for each in schemes.distinct if each.is_ours_alone), None):
+        raise AsymMoEError(
+            f"{refusal}, and we give {floats} to no other kernel. {remedy}. {support.PLUGIN_OFF}"
+        )
     if config.is_asked_for and compat.takes_adapters(layer, get_current_vllm_config()):
         raise AsymMoEError(
             f"{refusal}, and vLLM's for these weights may leave out a LoRA adapter. {remedy}, or "

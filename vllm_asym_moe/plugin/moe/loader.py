@@ -120,8 +120,9 @@ class ExpertLoader:
                 share.copy_(torch.empty_like(share))
             return
 
-        replace(spec, rows=len(shard_ids) * spec.rows).check(name, suffix, tensor, self.dtype)
-        if suffix == spec.format.scale:
+        whole = replace(spec, rows=2 * spec.rows, fused=True) if shard_id == _GATE_UP else spec
+        whole.check(name, suffix, tensor, self.dtype)
+        if suffix == spec.format.scale and not spec.scheme.element.byte_scale:
             self._fit_scale_dtype(load, param, projection.matrix, name, tensor)
         tensors: tuple[torch.Tensor, ...] = (tensor,)
         if shard_id == _GATE_UP:
@@ -158,8 +159,9 @@ class ExpertLoader:
             memory = host.behind(param) if (host := host_of(load.layer)) else param
             scratch[view] = projection.staged(memory, served, spec.scheme)
         target = scratch[view][self._local_index(expert)]
-        if any(needs) or spec.format != PACK_QUANTIZED:  # so that the GPU moves the codes about
-            tensor = spec.format.pack_quantized(suffix, tensor.to(param.device), spec)
+        if any(needs) or spec.format.rows_axis:  # so that the GPU moves the codes about
+            tensor = tensor.to(param.device)
+        tensor = spec.format.pack_quantized(suffix, tensor, spec)
         if served == GROUP_INDEX:
             scratch["order", expert, shard_id] = target.copy_(column_order(tensor))
             for waiting in scratch.pop(("waiting", expert), ()):

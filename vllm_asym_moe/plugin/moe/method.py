@@ -34,7 +34,7 @@ from vllm_asym_moe.plugin.moe.orders import Orders
 from vllm_asym_moe.plugin.moe.placement import placement_of
 from vllm_asym_moe.plugin.moe.staging import plan_share
 from vllm_asym_moe.plugin.offload_plan import Layer
-from vllm_asym_moe.plugin.parts import EXPONENT, OF_EXPERTS, SUFFIXES, loaded_parameters
+from vllm_asym_moe.plugin.parts import EXPONENT, OF_EXPERTS, SUFFIXES, fill_dummy, loaded_parameters
 
 if TYPE_CHECKING:
     from vllm_asym_moe.plugin.config import AsymMoEConfig
@@ -137,6 +137,9 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
                 for name, parameter in layer.named_parameters(recurse=False):
                     if name.startswith(OF_EXPERTS):
                         initialize_single_dummy_weight(parameter.data)
+            for name, layout in self._matrices().items() if load is None else ():
+                matrix = _packed_matrix(layer, name, layout)
+                fill_dummy(layout.element, matrix.codes.data, matrix.scale.data)
             self._pack(layer)
         self._holds_staged_tensors = False
         if self.moe_kernel is None and host:
@@ -247,9 +250,9 @@ class AsymMoEMethod(StagedMethod, FusedMoEMethodBase):
 
     def _add_exponents(self, layer: Any, matrix: str, layout: MatrixLayout) -> None:
         """Registered late, because a reload waits for every parameter that it found at first."""
-        if not hasattr(layer, name := f"{matrix}_{EXPONENT}"):
-            codes = layer.w2_weight_packed
-            shape, dtype = layout.tensor_specs(self.loader.dtype)["exponent"]
+        spec = layout.tensor_specs(self.loader.dtype).get("exponent")
+        if spec and not hasattr(layer, name := f"{matrix}_{EXPONENT}"):
+            codes, (shape, dtype) = layer.w2_weight_packed, spec
             replace_parameter(layer, name, codes.data.new_empty(len(codes), *shape, dtype=dtype))
 
     def checked_plan(self, layer: Any, experts: PackedExperts) -> Plan | None:

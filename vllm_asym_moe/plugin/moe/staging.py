@@ -17,8 +17,9 @@ from vllm_asym_moe.core.bitpack import as_unsigned, ceil_div, pack_codes
 from vllm_asym_moe.core.layout import ExpertsLayout, PackedMatrix
 from vllm_asym_moe.core.share import Share, rank_range
 from vllm_asym_moe.core.weight import QuantizedWeight
-from vllm_asym_moe.formats.base import BIAS, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.base import BIAS, WeightScheme, WeightSpec, weight_in_words
 from vllm_asym_moe.formats.compressed_tensors.tensors import (
+    GLOBAL_SCALE,
     GROUP_INDEX,
     PACK_QUANTIZED,
     PACKED,
@@ -68,6 +69,7 @@ class Projection:
             PACKED: (rows, share.words),
             SCALE: (rows, groups),
             ZERO_POINT: (ceil_div(rows * share.bits, 32), groups),
+            GLOBAL_SCALE: (rows, 1),
             BIAS: (rows,),
         }[suffix]
         if suffix == ZERO_POINT:
@@ -90,6 +92,8 @@ class Projection:
             return share.codes(tensor, bits, device, padded, row_order, column_order)
         if suffix == SCALE:
             return share.per_group(tensor, size, row_order)
+        if suffix == GLOBAL_SCALE:
+            return share.take_rows(tensor, row_order)
         if suffix == BIAS:
             # The ranks' outputs are summed, so only the first adds a bias that all of them share.
             return share.take_rows(tensor, row_order) * (share.columns.start == 0)
@@ -111,17 +115,18 @@ class Projection:
                 for field, tensor in matrix.tensors()
                 if field != "exponent"
             }
-            if scheme.symmetric:
+            if scheme.symmetric and ZERO_POINT in staged:
                 middle = torch.full((8,), 2 ** (scheme.bits - 1), dtype=torch.uint8, device="cpu")
                 staged[ZERO_POINT].fill_(int(pack_codes(middle, share.bits)[0]))
             stacks.append(
-                QuantizedWeight(
-                    packed=staged[PACKED],
-                    scale=staged[SCALE],
-                    zero_point=staged[ZERO_POINT],
-                    bits=share.bits,
+                weight_in_words(
+                    matrix.layout.element,
+                    staged[PACKED],
+                    staged[SCALE],
+                    len(share.columns),
+                    zero_point=staged.get(ZERO_POINT),
+                    factors=staged.get(GLOBAL_SCALE),
                     group_size=scheme.group_size,
-                    in_features=len(share.columns),
                     bias=staged.get(BIAS),
                     first_column=share.columns.start,
                 )

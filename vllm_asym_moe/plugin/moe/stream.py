@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from vllm_asym_moe.checkpoint.names import PROJECTIONS, ExpertName, separate_projections
-from vllm_asym_moe.formats.base import BIAS, REDOWNLOAD, WEIGHT, WeightSpec
+from vllm_asym_moe.formats.base import BIAS, REDOWNLOAD, WEIGHT, WeightSpec, is_plain
 from vllm_asym_moe.formats.compressed_tensors.tensors import (
     PACK_QUANTIZED,
     SHAPE,
@@ -54,6 +54,9 @@ def convert(
     if suffix == SHAPE and (len(claims) != 1 or (schemes and not roles)):
         return
     if not (schemes and roles and reads(claims)):
+        is_codes = suffix == WEIGHT and not is_plain(suffix, tensor.dtype)
+        if is_codes and claims and all(claim.schemes is None for claim in claims):
+            raise AsymMoEError(f"{name} is quantized, and the running model's experts are not")
         yield name, tensor
         return
 
@@ -61,8 +64,10 @@ def convert(
     # ERNIE-VL numbers its experts for images, which are narrower, after those for text.
     claim = claims[min((found.expert or 0) // len(row), len(claims) - 1)]
     pieces = [(found.expert or 0, tensor)]
-    if found.expert is None and suffix != SHAPE and tensor.ndim:
-        pieces = list(enumerate(tensor))
+    if found.expert is None and suffix != SHAPE:  # one scale may stand for the whole stack
+        pieces = list(
+            enumerate(tensor.reshape(1).expand(len(row)) if tensor.numel() == 1 else tensor)
+        )
     for expert, piece in pieces:
         if expert >= len(row) and len(claims) == 1:
             raise AsymMoEError(
@@ -70,8 +75,9 @@ def convert(
                 f"config gives it {len(row)}. {REDOWNLOAD}"
             )
         spec = WeightSpec(row[expert % len(row)], *claim.size(roles[0]))
-        whole = replace(spec, rows=2 * spec.rows) if len(roles) == 2 else spec
-        if suffix not in spec.required and not (suffix == BIAS and claim.has_bias):
+        whole = replace(spec, rows=2 * spec.rows, fused=True) if len(roles) == 2 else spec
+        is_wanted = suffix in spec.required or (suffix == BIAS and claim.has_bias)
+        if not is_wanted or is_plain(suffix, piece.dtype):
             _check_unused(name, suffix, piece, whole, claim)
             continue
         if len(roles) == 2 or not claim.method:  # our own loader checks what reaches it

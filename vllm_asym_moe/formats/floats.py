@@ -1,0 +1,121 @@
+"""Weights whose codes are floats. Libraries differ only in the tensors' names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from vllm_asym_moe.core.bitpack import as_words, ceil_div
+from vllm_asym_moe.core.element import FP8, MXFP4, NVFP4, Element
+from vllm_asym_moe.formats.base import FLOATS, WEIGHT, Form, Format, Shape, WeightScheme, WeightSpec
+
+GROUP_SIZES = {NVFP4: 16, MXFP4: 32, FP8: None}
+# The scales of activations, which say nothing of the weights.
+OF_ACTIVATIONS = ("input_scale", "input_global_scale", "input_zero_point", "output_scale")
+_SCALE_DTYPES = {NVFP4: ("float8_e4m3fn",), MXFP4: ("uint8", "float8_e8m0fnu")}
+
+
+@dataclass(frozen=True)
+class Floats(Format):
+    """Under ModelOpt's and Quark's names."""
+
+    kind: Element
+
+    codes, scale, tensor_scale = WEIGHT, "weight_scale", "weight_scale_2"
+    zero, group_index, leftovers = "weight_zero_point", "weight_g_idx", OF_ACTIVATIONS
+    rows_axis = 0
+
+    @property
+    def scheme(self) -> WeightScheme:
+        return WeightScheme(self, self.kind.bits, GROUP_SIZES[self.kind], True, is_float=True)
+
+    def element(self, bits: int) -> Element:
+        return self.kind
+
+    def sizes(self, scheme: WeightScheme, shapes: Mapping[str, Shape]) -> list[tuple[int, int]]:
+        widths = {self.codes: 8 // scheme.bits, self.scale: scheme.group_size}
+        matrices = ((shapes.get(suffix, ()), width) for suffix, width in widths.items())
+        return [(n[0], n[1] * width) for n, width in matrices if width and len(n) == 2 and all(n)]
+
+    def split_rows(
+        self, suffix: str, tensor: torch.Tensor, half: WeightSpec, interleaved: bool
+    ) -> tuple[torch.Tensor, ...]:
+        if tensor.numel() == 1:
+            return tensor, tensor
+        return (tensor[0::2], tensor[1::2]) if interleaved else tensor.chunk(2)
+
+    def value_problem(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> str | None:
+        if suffix == self.zero and tensor.float().any():
+            return f"is not zero, but {self.kind.name} has no zero points"
+        return super().value_problem(suffix, tensor, spec)
+
+
+class Float4(Floats):
+    """NVFP4 and MXFP4: e2m1 codes, two to a byte, and a byte of scale for each group."""
+
+    codes_dtype = "uint8"
+    divides: ClassVar[bool] = False  # by the tensor's scale, where others multiply
+
+    def forms(self, suffix: str, spec: WeightSpec) -> list[Form]:
+        if suffix == self.codes:
+            return [(self.codes_dtype, (spec.rows, ceil_div(spec.columns, 2)))]
+        if suffix == self.scale:
+            return [(dtype, (spec.rows, spec.groups)) for dtype in _SCALE_DTYPES[self.kind]]
+        return _scalar_forms(spec) if suffix == self.tensor_scale else []
+
+    def pack_quantized(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+        if suffix == self.codes:
+            return as_words(tensor)
+        if suffix == self.tensor_scale:
+            return _for_each_row(self._factors(tensor), spec)
+        return tensor.view(torch.uint8) if suffix == self.scale else tensor
+
+    def largest_scale(self, scales: torch.Tensor) -> float:
+        return self.kind.largest_scale(scales.view(torch.uint8)).item()
+
+    def value_problem(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> str | None:
+        if suffix != self.tensor_scale:
+            return super().value_problem(suffix, tensor, spec)
+        is_sound = (tensor * self._factors(tensor)).isfinite().all()  # also of 1 / 0 and 1 / inf
+        return None if is_sound else f"holds {tensor.tolist()}, which scales no weight finitely"
+
+    def _factors(self, tensor_scale: torch.Tensor) -> torch.Tensor:
+        return tensor_scale.float().reciprocal() if self.divides else tensor_scale.float()
+
+
+@dataclass(frozen=True)
+class Float8(Floats):
+    """e4m3 codes, with a scale for the tensor or for each row."""
+
+    kind: Element = FP8
+
+    codes_dtype = "float8_e4m3fn"
+
+    def forms(self, suffix: str, spec: WeightSpec) -> list[Form]:
+        if suffix == self.codes:
+            return [(self.codes_dtype, (spec.rows, spec.columns))]
+        by_row = [(dtype, shape) for shape in ((spec.rows,), (spec.rows, 1)) for dtype in FLOATS]
+        return _scalar_forms(spec) + by_row if suffix == self.scale else []
+
+    def pack_quantized(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+        if suffix == self.codes:
+            return as_words(tensor.view(torch.uint8))
+        return _for_each_row(tensor, spec) if suffix == self.scale else tensor
+
+    def value_problem(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> str | None:
+        # e4m3's NaNs are the largest byte of each sign.
+        if suffix == self.codes and (
+            tensor.view(torch.int8).amax() == 0x7F or tensor.view(torch.uint8).amax() == 0xFF
+        ):
+            return "holds nan, not finite numbers"
+        return super().value_problem(suffix, tensor, spec)
+
+
+def _scalar_forms(spec: WeightSpec) -> list[Form]:
+    return [(dtype, shape) for shape in [(), (1,), *[(2,)] * spec.fused] for dtype in FLOATS]
+
+
+def _for_each_row(scales: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+    """[rows, 1]"""
+    return scales.reshape(-1, 1).expand(-1, spec.rows // scales.numel()).reshape(-1, 1)
