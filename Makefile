@@ -9,6 +9,7 @@ NEWEST_PYTHON := 3.14
 
 VLLM ?= $(NEWEST_VLLM)
 PYTHON ?= python3
+SCHEME ?= int4
 UV := $(or $(shell command -v uv),.venvs/uv/bin/uv)
 export UV
 # Without cached bytecode, each process that imports vLLM spends half a minute compiling it.
@@ -69,7 +70,7 @@ granite: $(ENV)/.ready
 	@$(ENV)/bin/python -c 'import examples.demo; examples.demo.granite_checkpoint()'
 
 demo-machine-code: granite
-	$(ENV)/bin/pytest --quiet --capture=no tests/granite/test_machine_code.py
+	$(ENV)/bin/pytest --quiet --capture=no tests/granite/test_machine_code.py -k $(SCHEME)
 
 demo-awq: granite
 	$(ENV)/bin/pytest --quiet --capture=no tests/granite/test_awq.py

@@ -17,14 +17,14 @@ LOG = CHECKPOINT.with_name("server.log")
 FLAGS = ["--max-model-len", "256", "--enforce-eager", "--gpu-memory-utilization", "0.5"]
 
 
-def granite_checkpoint() -> Path:
+def granite_checkpoint(scheme: str = "int4") -> Path:
     """The quantized model, made on the first call."""
-    if not CHECKPOINT.exists():
+    if not (checkpoint := CHECKPOINT.with_name(f"granite-{scheme}")).exists():
         print(f"==> Downloading {MODEL} (2.7 GB)", flush=True)
         source = download()
-        print("==> Quantizing its experts to asymmetric int4", flush=True)
-        quantize_granite(source, CHECKPOINT)
-    return CHECKPOINT
+        print(f"==> Quantizing its experts to {scheme}", flush=True)
+        quantize_granite(source, checkpoint, scheme)
+    return checkpoint
 
 
 def main() -> None:

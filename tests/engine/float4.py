@@ -8,7 +8,7 @@ import torch
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 # The half-byte of a word that holds each of eight columns.
 QUARK_PLACES = {"order": [0, 1, 2, 3, 4, 5, 6, 7], "reorder": [0, 4, 1, 5, 2, 6, 3, 7]}
-# Activations and the KV cache keep their precision.
+# These are no part of a weight.
 UNUSED = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 PARTS = ("", "_packed", "_scale", "_scale_2", "_global_scale", "_zero_point")
 

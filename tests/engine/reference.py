@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AttentionInterface,
     AutoConfig,
 )
 
@@ -99,10 +100,30 @@ def with_one_wrong_zero_point(tensors):
     return tensors | {name: wrong}
 
 
+def round_keys_and_values(model, scales):
+    """To FP8, as a KV cache with these scales holds them."""
+    plain = AttentionInterface()["sdpa"]
+
+    def attention(module, query, key, value, mask, **options):
+        layer = f"model.layers.{module.layer_idx}.self_attn"
+        own = (scales[f"{layer}.{each}_proj.{each}_scale"] for each in "kv")
+        key, value = (
+            (each / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+            for each, scale in zip((key, value), own, strict=True)
+        )
+        return plain(module, query, key, value, mask, **options)
+
+    AttentionInterface.register(name := f"fp8_{id(model)}", attention)
+    model.config._attn_implementation = name
+
+
 def load_reference(folder, tensors=None):
     """The model in `folder`; `tensors` stands in for its weight file."""
     is_damaged, tensors = bool(tensors), dict(tensors or load_file(folder / "model.safetensors"))
     section = quantization_section(folder)
+    kv_scales = {
+        name: each for name, each in tensors.items() if name.endswith(("k_scale", "v_scale"))
+    }
     if (folder / "dequantized.json").exists():
         assert len(decode(tensors, folder)) == is_damaged
     elif float4.is_for(section):
@@ -124,6 +145,8 @@ def load_reference(folder, tensors=None):
         use_kernels=False,
     )
     assert not any(report.values()), report
+    if kv_scales:
+        round_keys_and_values(model, kv_scales)
     return model
 
 

@@ -1,11 +1,12 @@
-"""What GPTQModel, auto-round and AutoAWQ wrote, against those libraries' own dequantization."""
+"""What each format's own library wrote, against that library's dequantization."""
 
 import pytest
 from safetensors.torch import load_file
 
 from tests.checkpoint.builder import check
+from tests.engine import float4
 from tests.engine.engine import FIXTURE
-from tests.engine.reference import decode
+from tests.engine.reference import decode, quantization_section
 from tests.engine.test_engines import assert_matches_transformers
 
 FOLDERS = sorted(path.parent for path in FIXTURE.parent.glob("*/dequantized.json"))
@@ -40,14 +41,25 @@ def at_release(*values):
         at_release("autoround-awq", ("--pipeline-parallel-size", "2")),
         at_release("autoround-awq-mixed", ()),
         at_release("autoround-asym", TWO_RANKS),
+        ("modelopt-mixed", ()),
+        at_release("modelopt-nvfp4", TWO_RANKS),
+        at_release("nvfp4", (*TWO_RANKS, "--enable-expert-parallel")),
+        at_release("mxfp4", TWO_RANKS),
+        at_release("quark-mxfp4", ()),
+        at_release("quark-int4", TWO_RANKS),
+        at_release("quark-int4-sym", ()),
+        at_release("quark-int4-order", ()),
     ],
     ids=lambda value: value if isinstance(value, str) else " ".join(value),
 )
 def test_through_an_engine(name, flags):
     folder, flags = FIXTURE.parent / f"tiny-{name}", ("--quantization", "asym_moe", *flags)
-    assert "asym_moe is on" in assert_matches_transformers(
-        folder, *flags, damage=with_one_wrong_code
+    damage = (
+        float4.with_one_wrong_code
+        if float4.is_for(quantization_section(folder))
+        else with_one_wrong_code
     )
+    assert "asym_moe is on" in assert_matches_transformers(folder, *flags, damage=damage)
 
 
 @pytest.mark.release

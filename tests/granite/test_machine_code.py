@@ -15,6 +15,7 @@ import pytest
 import torch
 from tqdm import tqdm
 
+from examples.demo import granite_checkpoint
 from testing.absent_gpu import absent_gpu
 from testing.emulator import execute
 from testing.oracle import assert_right, dequantize
@@ -131,7 +132,10 @@ def compare(checkpoint: Path) -> None:
 
 
 @pytest.mark.release
-def test_the_answer_is_the_torch_paths(granite, pytestconfig):
+@pytest.mark.usefixtures("granite")
+@pytest.mark.parametrize("scheme", ["int4", "nvfp4", "mxfp4"])
+def test_the_answer_is_the_torch_paths(scheme, pytestconfig):
+    granite = granite_checkpoint(scheme)
     host = [sys.executable, "-m", "vllm_cpu_host"]
     command = [*host, sys.executable, "-m", "tests.granite.test_machine_code", granite]
     in_one_process = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

@@ -29,7 +29,7 @@ class Checkpoint:
     def __init__(
         self, seed=0, layers=LAYERS, form_of=lambda layer: {}, config=(), count=COUNT, **form
     ):
-        writer = form.pop("writer", None)
+        storage = {"writer": form.pop("writer")} if "writer" in form else {}
         self.layers = [
             Experts(count, seed=100 * seed + layer, **form | form_of(layer))
             for layer in range(layers)
@@ -38,7 +38,7 @@ class Checkpoint:
         self.config |= dict(config)
         stored = {}
         for index, experts in enumerate(self.layers):
-            stored |= under(f"model.layers.{index}.mlp.experts", experts.tensors(writer=writer))
+            stored |= under(f"model.layers.{index}.mlp.experts", experts.tensors(**storage))
         self.tensors = completed(config_of(**self.config), stored)
 
     def save(self, folder):

@@ -101,6 +101,7 @@ class Experts:
         bias=False,
         form_of=lambda expert, name: {},
         seed=0,
+        weight=Weight,
         **form,
     ):
         torch.manual_seed(seed)
@@ -109,7 +110,7 @@ class Experts:
         for expert in range(count):
             for name in names:
                 shape = (hidden, intermediate) if name == names[-1] else (intermediate, hidden)
-                self.weights[expert, name] = Weight(*shape, **form | form_of(expert, name))
+                self.weights[expert, name] = weight(*shape, **form | form_of(expert, name))
                 if bias:
                     self.biases[expert, name] = torch.randn(shape[0]).half()
 

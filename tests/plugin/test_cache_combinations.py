@@ -20,6 +20,7 @@ from tests.plugin.cached import (
     quick_collection,
 )
 from tests.plugin.checkpoints import group
+from tests.plugin.floats import FloatWeight, modelopt_section, quark_section
 from tests.plugin.int8 import int8, rounded
 from tests.plugin.models import Model
 from tests.plugin.ranks import assert_close, run_layer
@@ -35,6 +36,13 @@ release = pytest.mark.release
 
 EARLY, LATE = r"re:.*layers\.[0-2]\..*experts\..*", r"re:.*layers\.[3-5]\..*experts\..*"
 GPTQ = WRITERS["GPTQ v2"]
+
+
+def floats(library, element, config):
+    weight = partial(FloatWeight, library=library, element=element)
+    return dict(weight=weight, config={"quantization_config": config})
+
+
 # Checkpoint's keywords, and the number of caches on one rank.
 SCHEMES = {
     "int4": ({}, 1),
@@ -53,6 +61,8 @@ SCHEMES = {
         dict(order=1, writer=GPTQ, config={"quantization_config": GPTQ.section(reordered=True)}),
         1,
     ),
+    "nvfp4": (floats("modelopt", "nvfp4", modelopt_section()), 1),
+    "mxfp4": (floats("quark", "mxfp4", quark_section()), 1),
 }
 TWO = {"parallel_config__tensor_parallel_size": 2, "ranks": (1, 2)}
 SPLITS = {
@@ -103,7 +113,14 @@ class Pair:
 
     def fail_and_repair(self, seed):
         tensors = self.checkpoint(seed + 50).tensors
-        last = {n: t * torch.nan for n, t in of_layers(tensors, [5]).items() if "scale" in n}
+        scales = {
+            n: t for n, t in of_layers(tensors, [5]).items() if n.endswith(("scale", "scales"))
+        }
+        last = {
+            n: torch.full_like(t.view(torch.uint8), 0xFF).view(t.dtype)
+            for n, t in scales.items()
+            if t.ndim
+        }
         for server in (self.resident, self.cached):
             with pytest.raises(AsymMoEError):
                 server.reload(tensors | last)
@@ -158,6 +175,7 @@ def _layerwise(monkeypatch):
     ("scheme", "split"),
     [
         ("mixed", "expert"),
+        ("nvfp4", "tensor"),
         pytest.param("reordered", "tensor", marks=release),
         *(pytest.param(scheme, "one rank", marks=release) for scheme in SCHEMES),
         *(pytest.param("split groups", each, marks=release) for each in list(SPLITS)[1:]),
@@ -172,7 +190,7 @@ def test_no_update_leaves_old_weights_in_the_pool(tmp_path, scheme, split):
 
 
 @pytest.mark.usefixtures("_layerwise")
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(24))
 @release
 def test_drawn_combinations(tmp_path, seed):
     draw = random.Random(seed)

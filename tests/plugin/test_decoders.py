@@ -25,7 +25,7 @@ EXPERT_PARALLEL = {"parallel_config__enable_expert_parallel": True}
 def draw_scheme(draw, writer):
     form = {
         "bits": draw(st.sampled_from(writer.widths)),
-        "size": draw(st.sampled_from([16, 32, 64, 128, None])),
+        "size": draw(st.sampled_from(getattr(writer, "sizes", [16, 32, 64, 128, None]))),
         "symmetric": draw(st.booleans()),
     }
     return form, bool(writer.reorders and form["size"] and draw(st.booleans()))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tests.plugin.checkpoints import group, pack_by_hand, section
+from tests.plugin.floats import QUARK_WEIGHTS, quark_section
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 THREE_BIT_WORDS = [0x24924924, 0x92492492, 0x49249249]
@@ -81,6 +82,28 @@ class GptqModel(LessOne):
         return (words - torch.tensor(ones)[torch.arange(words.shape[1]) % len(ones)]).int()
 
 
+@dataclass
+class Quark:
+    signed: bool
+    packing: str = "reorder"
+    widths, reorders, lowest_zero, sizes = (4,), False, 0, (16, 32, 64, 128)
+
+    def section(self, bits=4, size=32, symmetric=False, reordered=False):
+        weight = dict(
+            dtype="int4" if self.signed else "uint4", group_size=size, symmetric=symmetric
+        )
+        return quark_section(QUARK_WEIGHTS["uint4"] | weight, export={"pack_method": self.packing})
+
+    def tensors(self, weight):
+        def pack(values):
+            order = AWQ_ORDER if self.packing == "reorder" else list(range(8))
+            values = (values + 16) % 16 - 8 if self.signed else values  # two's complement
+            return run_of_bits(values.T.unflatten(1, (-1, 8))[..., order].flatten(1), 4)
+
+        codes, zero, scale = pack(weight.codes), pack(weight.zero), weight.scale.T.contiguous()
+        return {"weight": codes, "weight_zero_point": zero, "weight_scale": scale}
+
+
 def by_gptqmodel(release):
     return {"quant_method": "gptq", "meta": {"quantizer": [f"gptqmodel:{release}"]}}
 
@@ -99,6 +122,8 @@ WRITERS = {
     "AutoRound": Flat(by_autoround(""), tuple(range(2, 9))),
     "AutoRound as GPTQ": LessOne(by_autoround(":auto_gptq"), tuple(range(2, 9)), lowest_zero=1),
     "AutoRound as AWQ": Awq(by_autoround(":auto_awq"), (4, 5, 6, 7)),
+    "Quark uint4": Quark(signed=False),
+    "Quark int4 in order": Quark(signed=True, packing="order"),
 }
 
 

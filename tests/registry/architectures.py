@@ -352,7 +352,7 @@ BUILT = {
 # The cases that vLLM alone cannot load either, and what the refusal says.
 REFUSED = {
     "MuseSparkForConditionalGeneration": (".*", "on ROCm"),
-    "MiMoV2ForCausalLM": ("fp8|hybrid", "fused and in FP8"),
+    "MiMoV2ForCausalLM": ("fp8|hybrid|mixed", "fused and in FP8"),
     "HYV4MTPModel": ("^all|^rest", "shared_head.head"),  # it knows only an unquantized output head
     # Any pattern for the draft in GPTQ's `dynamic` makes vLLM build all of it unquantized.
     "Qwen3_5MoeMTP": ("gptq", "no quantized experts"),

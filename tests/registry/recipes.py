@@ -12,6 +12,7 @@ import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import save_file
 
+from tests.plugin import floats
 from tests.plugin.checkpoints import group, section
 from tests.plugin.writers import AWQ_ORDER
 
@@ -61,6 +62,32 @@ def _autoround(codes, zero, scale):
 
 def _gptq(codes, zero, scale):
     return _autoround(codes, zero, scale) | {"g_idx": torch.arange(codes.shape[1]).int() // GROUP}
+
+
+def _quark(codes, zero, scale):
+    names = {"qweight": "weight", "qzeros": "weight_zero_point", "scales": "weight_scale"}
+    return {names[suffix]: tensor for suffix, tensor in _awq(codes, zero, scale).items()}
+
+
+def _float4(library, element):
+    def stored_as(codes, zero, scale):
+        e2m1 = torch.tensor([0, 2, 4, 5])[codes.abs().long()] + 8 * (codes < 0)
+        factor = 2.0 ** torch.randint(-10, -4, ()) if element == "nvfp4" else 1
+        scale = scale.float().repeat_interleave(GROUP // floats.GROUPS[element], 1) / factor
+        return floats.stored(library, element, e2m1.to(torch.uint8), scale, factor)
+
+    return stored_as
+
+
+def _float4_section(element):
+    storage = f"{element}-pack-quantized"
+    return lambda kept: section(floats.float_group(element), ignore=kept, format=storage)
+
+
+def _modelopt_fp8(weight):
+    scale = 2.0 ** torch.randint(-10, -6, ())
+    codes = (weight / scale).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scale, "input_scale": torch.ones(())}
 
 
 def _fp8(weight, block, scale_name):
@@ -119,7 +146,16 @@ FORMATS = {
 }
 # Integer experts beside dense layers in FP8: declared, and as hybrids of two checkpoints have them.
 FORMATS |= {"fp8": (True, _compressed_tensors, _with_fp8_section), "hybrid": FORMATS["autoround"]}
+FORMATS |= {
+    "nvfp4": (False, _float4("ct", "nvfp4"), _float4_section("nvfp4")),
+    "mxfp4": (False, _float4("ct", "mxfp4"), _float4_section("mxfp4")),
+    "modelopt": (False, _float4("modelopt", "nvfp4"), lambda k: floats.modelopt_section(ignore=k)),
+    "mixed": (False, _float4("modelopt", "nvfp4"), lambda k: floats.modelopt_section({}, k)),
+    "quark": (True, _quark, lambda k: floats.quark_section(floats.QUARK_WEIGHTS["uint4"], (), k)),
+    "quarkmx": (False, _float4("quark", "mxfp4"), lambda k: floats.quark_section(exclude=k)),
+}
 _DENSE_AS = {
+    "mixed": _modelopt_fp8,
     "fp8": lambda weight: _fp8(weight, (1, weight.shape[1]), "weight_scale"),
     "hybrid": lambda weight: _fp8(weight, (128, 128), "weight_scale_inv"),
 }
@@ -140,10 +176,10 @@ class Weights:
                 self.values[name] = (torch.rand(tensor.shape) + 0.5).bfloat16().float()
 
     def _draw_codes(self, name, shape):
-        """With so few digits that even FP8 holds each value exactly."""
+        """With so few digits that even MXFP4 holds each value exactly."""
         codes = torch.randint(-3, 4, shape, dtype=torch.int8)
         groups = *shape[:-1], -(-shape[-1] // GROUP)
-        scale = torch.randint(4, 6, groups) * 2 ** torch.randint(3, groups) / 256
+        scale = 2 ** torch.randint(1, 5, groups) / 256
         self._linear[name] = codes, scale.half()
         return codes * scale.repeat_interleave(GROUP, -1)[..., : shape[-1]]
 
@@ -167,7 +203,14 @@ class Weights:
                 stored = {suffix: torch.stack([one[suffix] for one in each]) for suffix in each[0]}
             del tensors[name]
             tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in stored.items()}
-        return self.config | {"quantization_config": section_of(kept)}, tensors
+        quantization = section_of(kept)
+        if format == "mixed":
+            modules = {name.removesuffix(".weight") for name in self._linear} - set(kept)
+            quantization["quantized_layers"] = {
+                name: {"quant_algo": "NVFP4" if re.search(EXPERT, name) else "FP8"}
+                for name in sorted(modules)
+            }
+        return self.config | {"quantization_config": quantization}, tensors
 
 
 def _is_linear(name, tensor):

@@ -39,6 +39,12 @@ CASES = [
     "rest-symmetric",
     "dense-fp8",
     "dense-hybrid",
+    "all-modelopt",
+    "dense-mixed",
+    "half-nvfp4",
+    "dense-mxfp4",
+    "part-quark",
+    "dense-quarkmx",
 ]
 # What each commit runs: the families that people serve most, and one of each kind of loader.
 SAMPLE = {

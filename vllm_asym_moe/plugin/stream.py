@@ -74,8 +74,9 @@ class WeightStream:
             for stored_name, stored in weights:
                 if stored_name in self._strays:
                     continue
-                for name, tensor in self._convert(self._usual(stored_name), stored, load):
+                for name, tensor in self._convert(stored_name, stored, load):
                     load.names.append(name)
+                    name = self._usual(name)
                     for pattern, replacement in self._renames.items():
                         name = pattern.sub(replacement, name)
                     yield name, tensor
@@ -87,7 +88,7 @@ class WeightStream:
         return name
 
     def _convert(self, name: str, tensor: torch.Tensor, load: Load) -> Weights:
-        module, suffix = split_name(name)
+        module, suffix = split_name(self._usual(name))
         is_vector = self.source.quant_config.format.renamed(suffix, PACK_QUANTIZED) in _VECTORS
         stacked = tensor.ndim == 3 - is_vector or (suffix == SHAPE and tensor.shape == (3,))
         stacked = stacked or module in self._stacks  # a tensor's scales have fewer axes

@@ -64,6 +64,15 @@ class HostPlatform(CpuPlatform):
             compilation.mode, compilation.compile_sizes = mode, compilation.compile_sizes or []
             vllm_config.kernel_config.enable_jit_warmup = False  # it tries every kind of sampling
 
+    @classmethod
+    def get_attn_backend_cls(cls, *arguments, **options):
+        from vllm.v1.attention.backends import cpu_attn
+
+        # vLLM's own operators want AVX-512 for a cache in FP8.
+        cpu_attn._get_attn_isa = lambda *_, **__: "vec"
+        cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = lambda *_: True
+        return super().get_attn_backend_cls(*arguments, **options)
+
     def is_sleep_mode_available(self):
         return True
 

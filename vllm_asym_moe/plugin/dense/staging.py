@@ -83,8 +83,9 @@ class DenseMethod(StagedMethod, LinearMethodBase):
             tensor = plain_zero_points(tensor, stored.bits, len(tensor) * 32 // stored.bits)
         rows = range(len(tensor))
         spec = WeightSpec(replace(stored, format=PACK_QUANTIZED), len(rows), columns)
-        if stored.is_float:  # the stream has compared the scales with the codes
-            if parameter == PACKED and tensor.shape[1] != ceil_div(columns * stored.bits, 32):
+        if stored.is_float:  # the stream has checked all but their width
+            words = ceil_div(columns * stored.bits, 32)
+            if tensor.shape[1] != (words if parameter == PACKED else spec.groups):
                 raise ValueError(f"the layer has {columns} inputs")
         elif problem := spec.form_problem(parameter, tensor.dtype, tensor.shape):
             raise ValueError(f"it {problem}")
