@@ -43,6 +43,16 @@ def dequantize(codes, zero, scale, groups):
     return (codes.double() - zero[..., groups]) * scale.double()[..., groups]
 
 
+def dequantize_fp4(packed, scale, groups, tensor_scale=1.0):
+    """`packed` is uint8 [..., N, K / 2], and `scale` e4m3 or e8m0. As OCP's MX defines them."""
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)[..., : len(groups)].double()
+    sign, exponent, mantissa = codes // 8, codes // 2 % 4, codes % 2
+    size = torch.where(exponent > 0, 2 ** (exponent - 1) * (1 + mantissa / 2), mantissa / 2)
+    if scale.dtype != torch.float8_e4m3fn:
+        scale = 2 ** (scale.view(torch.uint8).double() - 127)
+    return (-1) ** sign * size * scale.double()[..., groups] * tensor_scale
+
+
 def moe(project, names, count, x, weights, ids, activation=None, weigh_inputs=False):
     """`project(name, expert, x)` is one of the projections `names`, of which the last is down.
 

@@ -6,6 +6,7 @@ import torch
 
 from testing import oracle
 from vllm_asym_moe import pack_experts
+from vllm_asym_moe.formats.compressed_tensors.tensors import MXFP4_PACKED, NVFP4_PACKED
 from vllm_asym_moe.tools.bench.cases import (
     random_inputs,
     random_orders,
@@ -20,12 +21,25 @@ FORMS = {
     "int8-fp16": {"bits": 8, "dtype": FP16},
     "int8-bf16": {"bits": 8, "dtype": BF16},
 }
+FP4 = {
+    "nvfp4": {"format": NVFP4_PACKED, "group_size": 16, "symmetric": True},
+    "mxfp4": {"format": MXFP4_PACKED, "group_size": 32, "symmetric": True},
+}
+FP4_FORMS = {
+    f"{element}-{name}": {**scheme, "dtype": dtype}
+    for element, scheme in FP4.items()
+    for name, dtype in {"fp16": FP16, "bf16": BF16}.items()
+}
 # No size is a multiple of a panel or a group.
 RAGGED = {
     "int4-g16-fp16": LayerShape(3, 3, 200, 88, True, "gelu", 4, 16, FP16),
     "int4-g128-bf16": LayerShape(3, 3, 200, 88, True, "swigluoai", 4, 128, BF16),
     "int8-channel-fp16": LayerShape(3, 3, 200, 88, False, "relu2", 8, None, FP16),
     "int8-g64-bf16": LayerShape(3, 3, 200, 88, True, "gelu_tanh", 8, 64, BF16),
+}
+RAGGED_FP4 = {
+    form: LayerShape(3, 3, 200, 88, name != "relu2", name, **FP4_FORMS[form])
+    for form, name in zip(FP4_FORMS, ["gelu", "silu", "relu2", "swigluoai"], strict=True)
 }
 OUTLIER_COLUMNS = (5, 6, 39, 60)
 
@@ -38,13 +52,19 @@ def _unpack(words, bits):
 def values(weight, expert):
     """One expert's [N, K] in float64. Stored codes and zero points share their offset."""
     rows, columns = weight.rows, weight.columns
+    group = torch.arange(columns, device=weight.packed.device) // (weight.group_size or columns)
+    if weight.packed.dtype == torch.uint8:
+        factor = 1.0 if weight.tensor_scale is None else weight.tensor_scale[expert].view(-1, 1)
+        return oracle.dequantize_fp4(weight.packed[expert], weight.scale[expert], group, factor)
     codes = _unpack(weight.packed[expert], weight.bits)[:, :columns]
     zero = _unpack(weight.zero_point[expert].T, weight.bits).T[:rows]
-    group = torch.arange(columns, device=codes.device) // (weight.group_size or columns)
     return oracle.dequantize(codes, zero, weight.scale[expert], group)
 
 
 def _set_to_zero_point(weight, column):
+    if weight.packed.dtype == torch.uint8:
+        weight.packed[..., column // 2] &= 0x8F if column % 2 else 0xF8  # of either sign
+        return
     bits = weight.bits
     zero = weight.zero_point[..., column // (weight.group_size or weight.columns)]
     word, shift = divmod(column * bits, 32)

@@ -25,7 +25,7 @@ def waits_for_all_products(loop):
 def test_the_loaded_words_are_the_operand(form, tokens):
     for launch in gemms(compile_layer("sm_90", replace(QWEN, **FORMS[form]), tokens)):
         figures = measure(launch)
-        words = figures.weights * launch.arguments["MATRIX"].bits / 32
+        words = figures.weights * launch.arguments["ELEMENT"].bits / 32
         if tokens == 16:  # only packed words, scales and zero points change threads
             assert count(figures.body, "SHFL") <= words + 4
             assert (count(figures.body, "HMMA"), count(figures.body, "HGMMA")) == (16, 0)

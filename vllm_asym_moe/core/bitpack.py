@@ -98,6 +98,23 @@ def swap_bits(words: torch.Tensor, swaps: Iterable[tuple[int, int]]) -> torch.Te
     return words
 
 
+def move_bits(words: torch.Tensor, moves: Iterable[tuple[int, int]], back: bool) -> torch.Tensor:
+    """For each (shift, mask), the masked bits are rotated left. The masks cover a word."""
+    result = torch.zeros_like(words)
+    for shift, mask in moves:
+        if back:
+            shift, mask = -shift % 32, (mask << shift | mask >> 32 - shift) % 2**32
+        if stays := mask % 2 ** (32 - shift):
+            result |= (words & _as_int32(stays)).bitwise_left_shift_(shift)
+        if wraps := mask >> 32 - shift:
+            result |= (words >> 32 - shift).bitwise_and_(wraps)
+    return result
+
+
+def _as_int32(mask: int) -> int:
+    return (mask ^ 2**31) - 2**31
+
+
 def transpose_squares(words: torch.Tensor, bits: int) -> torch.Tensor:
     """In place, on contiguous int32 [any, 32 / bits, n]: code i of word j becomes code j of word i.
 

@@ -29,11 +29,6 @@ class Element(NamedTuple):
         return self.scale == "e4m3"
 
     @property
-    def magnitude(self) -> int:
-        """No value reaches 2 to this power."""
-        return self.bits if self.code == "int" else 3
-
-    @property
     def byte_scale(self) -> torch.dtype | None:
         """torch's name for its scale, unless that is a float of the checkpoint's choice."""
         return _BYTE_SCALES.get(self.scale)

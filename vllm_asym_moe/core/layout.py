@@ -152,11 +152,11 @@ class PackedMatrix:
 
     layout: MatrixLayout
     # A word holds consecutive columns of one row: the even ones in its low half and the odd ones
-    # in its high half, so that one mask yields a pair of 16-bit floats.
+    # in its high half, so that one mask yields a pair of 16-bit floats. e2m1's bits then move.
     codes: torch.Tensor  # int32 [E, panels, words, 64]
     scale: torch.Tensor  # [E, panels, groups, 64]
     zero: torch.Tensor | None = None  # uint8 [E, panels, groups, 64 * bits / 8]
-    # Times 2**-exponent, a row's largest possible weight lies at the top of fp16's range.
+    # Times 2**-exponent, a row's weights lie in fp16's range. See `panels.scale_span`.
     exponent: torch.Tensor | None = None  # int8 [E, panels, 1, 64]
     row_scale: torch.Tensor | None = None  # float32 [E, panels, 1, 64]
     bias: torch.Tensor | None = None  # float32 [E, panels * 64]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_asym_moe.core.bitpack import pack_codes, swap_bits, unpack_codes
+from vllm_asym_moe.core.bitpack import move_bits, pack_codes, swap_bits, unpack_codes
 from vllm_asym_moe.core.codes import Codes
 from vllm_asym_moe.core.element import Element
 from vllm_asym_moe.core.layout import PANEL_ROWS, MatrixLayout, PackedMatrix
@@ -13,13 +13,15 @@ from vllm_asym_moe.core.layout import PANEL_ROWS, MatrixLayout, PackedMatrix
 _MAX_EXPONENT = 120
 # Real models have dead groups, with scales such as 4e-31 or 0, beside ordinary ones.
 NEGLIGIBLE_SCALE = 2.0**-24
+# From a byte's two e2m1 codes to the places that kernels/e2m1.py reads.
+_E2M1_MOVES = ((0, 0x70707070), (1, 0x87878787), (4, 0x08080808))
 
 
 def scale_span(element: Element) -> int:
-    """A row's scales may differ by 2 to this power, and its weights stay normal numbers in fp16.
+    """A row's scales may differ by 2 to this power, and fp16 holds its weights.
 
-    `exponent` puts the largest at 2**(14 - magnitude) or above, and normal numbers end at 2**-14.
-    e2m1 has one bit less of magnitude, and needs it for the value 0.5.
+    For integers `exponent` puts the largest at 2**(14 - bits) or above, and normal numbers end at
+    2**-14. For e2m1 it puts the largest at 2, and 0.5 times 2**-23 is the last subnormal.
     """
     return 28 - element.bits
 
@@ -35,16 +37,14 @@ class Rows(NamedTuple):
 def to_panels(weight: Rows, layout: MatrixLayout) -> dict[str, torch.Tensor]:
     """A PackedMatrix's tensors for whole panels of groups. Overwrites `weight.words`."""
     element, names = layout.element, layout.tensors(weight.scale.dtype)
-    tensors = {
-        "codes": _rows_last(_evens_first(weight.words, element.bits)),
-        "scale": _rows_last(weight.scale),
-    }
+    words = _evens_first(weight.words, element.bits)
+    if element.code == "e2m1":
+        words = move_bits(words, _E2M1_MOVES, back=False)
+    tensors = {"codes": _rows_last(words), "scale": _rows_last(weight.scale)}
     if "zero" in names:
         tensors["zero"] = pack_codes(_rows_last(weight.zero), element.bits).view(torch.uint8)
     if "exponent" in names:
-        # The largest scale is under 2 to this power.
-        magnitude = torch.frexp(element.scales(weight.scale).abs().amax(-1).float()).exponent
-        exponent = (magnitude + element.magnitude - 15).clamp(-_MAX_EXPONENT, _MAX_EXPONENT)
+        exponent = _exponents(weight.scale, element)
         tensors["exponent"] = _rows_last(exponent.to(torch.int8)[..., None])
     return tensors
 
@@ -56,7 +56,10 @@ def from_panels(matrix: PackedMatrix, expert: int, panels: slice = slice(None)) 
     def own(name: str) -> torch.Tensor:
         return matrix.panels(name)[expert : expert + 1, panels]
 
-    codes = unpack_codes(_rows_first(own("codes")), element.bits, layout.padded_columns)
+    words = _rows_first(own("codes"))
+    if element.code == "e2m1":
+        words = move_bits(words, _E2M1_MOVES, back=True)
+    codes = unpack_codes(words, element.bits, layout.padded_columns)
     codes = codes.unflatten(-1, (-1, 2, 16 // element.bits)).mT.flatten(-3)
     scale = _rows_first(own("scale"))
     zero = torch.zeros_like(scale, dtype=torch.uint8)
@@ -64,6 +67,15 @@ def from_panels(matrix: PackedMatrix, expert: int, panels: slice = slice(None)) 
         zero = _rows_first(unpack_codes(own("zero").view(torch.int32), element.bits, PANEL_ROWS))
     row_scale = own("row_scale").flatten(1) if element.has_row_scale else None
     return Codes(codes, scale, zero, layout.group_size, element=element, row_scale=row_scale)
+
+
+def _exponents(scale: torch.Tensor, element: Element) -> torch.Tensor:
+    """[E, N, groups] -> [E, N]"""
+    if element.scale == "e8m0":  # which is its exponent plus 127
+        return (scale.amax(-1).short() - 128).clamp(min=-126)
+    # The largest scale is under 2 to this power.
+    magnitude = torch.frexp(scale.abs().amax(-1).float()).exponent
+    return (magnitude + element.bits - 15).clamp(-_MAX_EXPONENT, _MAX_EXPONENT)
 
 
 def _evens_first(words: torch.Tensor, bits: int) -> torch.Tensor:

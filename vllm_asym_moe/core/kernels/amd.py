@@ -37,6 +37,20 @@ def dequantize2(
 
 
 @core.extern
+def multiply2(pair: tl.tensor, scale: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """pair * scale, for a word that holds two fp16 numbers. It keeps subnormals."""
+    return _call("multiply2", [pair, scale], tl.int32, _semantic)
+
+
+@core.extern
+def pick_bytes(
+    low: tl.tensor, high: tl.tensor, indices: tl.tensor, _semantic: Any = None
+) -> tl.tensor:
+    """Each byte of `indices` picks one of the eight bytes of `low` and `high`."""
+    return _call("pick_bytes", [low, high, indices], tl.int32, _semantic)
+
+
+@core.extern
 def truncate2(low: tl.tensor, high: tl.tensor, _semantic: Any = None) -> tl.tensor:
     """A word that holds two float32 numbers, truncated to bf16."""
     return _call("truncate2", [low, high], tl.int32, _semantic)

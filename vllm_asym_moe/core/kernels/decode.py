@@ -1,7 +1,7 @@
 """A few tokens: each slot reads its expert's weights by itself, so nothing is sorted.
 
-At each step a thread takes a quad of rows and a run of columns. A run lies within one group, so
-the scale multiplies its sum and no weight is ever dequantized.
+At each step a thread takes a quad of rows and a run of columns. A scale multiplies the sum of
+its group's columns in the run, so no weight is ever dequantized.
 
 A team of BLOCK_N / 4 threads covers the program's rows. The teams divide among themselves the slots
 that add up to one output, and then each slot's runs.
@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels import amd, epilogue
+from vllm_asym_moe.core.kernels import amd, decoder, epilogue, scales
 from vllm_asym_moe.core.kernels.gemm import Gemm
+from vllm_asym_moe.core.kernels.integers import zero_points
 from vllm_asym_moe.core.kernels.routing import Routing, frame_of, local_id
-from vllm_asym_moe.core.kernels.runs import load_run, run_by_dot2, run_in_float32
 from vllm_asym_moe.core.kernels.states import States
 from vllm_asym_moe.core.kernels.target import cache_hint, launch_options
 from vllm_asym_moe.core.kernels.unpack import (
@@ -25,10 +25,10 @@ from vllm_asym_moe.core.kernels.unpack import (
     QUADS,
     Weights,
     code_offset,
+    group_of,
     group_offset,
     load4,
     weights_of,
-    zero_points,
 )
 from vllm_asym_moe.core.tiling.geometry import run_length
 from vllm_asym_moe.core.tiling.gpu import Gpu
@@ -46,6 +46,30 @@ class DecodeConstants(NamedTuple):
 
 
 @triton.jit
+def _split4(t: tl.tensor) -> tuple[tl.tensor, ...]:
+    """[T, 4] -> four of [T]"""
+    even, odd = tl.split(tl.reshape(t, [t.shape[0], 2, 2]))
+    t0, t2 = tl.split(even)
+    t1, t3 = tl.split(odd)
+    return t0, t1, t2, t3
+
+
+@triton.jit
+def _load_run(x_ptr: tl.tensor, first: tl.tensor, K_PER_THREAD: tl.constexpr) -> tl.tuple:
+    """K_PER_THREAD / 2 of int32 [T], with two inputs in each. `first` counts in eights."""
+    x = ()
+    for i in tl.static_range(K_PER_THREAD // 8):
+        x += _split4(load4(x_ptr, first + i))
+    return x
+
+
+@triton.jit
+def _part(run: tl.tuple, INDEX: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
+    SIZE: tl.constexpr = len(run) // PARTS
+    return run[INDEX * SIZE : (INDEX + 1) * SIZE]
+
+
+@triton.jit
 def _sum_runs(
     x_ptr: tl.tensor,
     x_starts: tl.tuple,  # BLOCK_M of them: where each token's row starts, in eights
@@ -56,6 +80,7 @@ def _sum_runs(
     code_mask: tl.tensor,
     dtype: tl.constexpr,
     MATRIX: tl.constexpr,
+    ELEMENT: tl.constexpr,
     TILE: tl.constexpr,
     TARGET: tl.constexpr,
 ) -> tl.tuple:
@@ -65,7 +90,8 @@ def _sum_runs(
     K_PER_THREAD: tl.constexpr = TILE.K_PER_THREAD
     RUNS: tl.constexpr = MATRIX.K // K_PER_THREAD
     RAGGED: tl.constexpr = RUNS % TILE.teams_per_slot != 0
-    WORDS: tl.constexpr = K_PER_THREAD * MATRIX.bits // 32  # in a run
+    WORDS: tl.constexpr = K_PER_THREAD * ELEMENT.bits // 32  # in a run
+    GROUPS: tl.constexpr = max(1, K_PER_THREAD // MATRIX.group_size)  # that it touches
     EIGHTS: tl.constexpr = K_PER_THREAD // 8
     CACHE: tl.constexpr = TILE.cache
 
@@ -74,25 +100,31 @@ def _sum_runs(
         run = first_run + step
         if RAGGED:
             run = tl.minimum(run, RUNS - 1)
-        group = first_group + run // (MATRIX.group_size // K_PER_THREAD) * QUADS
+        group = first_group + group_of(run, K_PER_THREAD, MATRIX) * QUADS
         words = ()  # of int32 [threads, 4]
         for i in tl.static_range(WORDS):
             words += (load4(weights.codes, first_word + (run * WORDS + i) * QUADS, CACHE),)  # type: ignore
-        xs = [load_run(x_ptr, start + run * EIGHTS, K_PER_THREAD) for start in x_starts]
-        scale, zero = load4(weights.scale, group), tl.load(weights.zero + group)
+        xs = [_load_run(x_ptr, start + run * EIGHTS, K_PER_THREAD) for start in x_starts]
+        held = ()  # of [threads, 4]
+        for g in tl.static_range(GROUPS):
+            held += (load4(weights.scale, group + g * QUADS),)  # type: ignore
+        zero = tl.load(weights.zero + group) if ELEMENT.has_zero else None
         if TARGET.schedules:
             amd.fence()
-        scale, zero = scale.to(tl.float32), zero_points(zero, MATRIX.bits)
+        scale = [scales.in_float32(each, ELEMENT) for each in held]
+        zeros = zero_points(zero, ELEMENT.bits) if ELEMENT.has_zero else None
 
         sums = ()
         for m in tl.static_range(BLOCK_M):
-            if TILE.dot2:
-                term = scale * run_by_dot2(words, xs[m], zero, dtype)
-            else:
-                term = scale * run_in_float32(words, xs[m], zero, code_mask, dtype, TARGET)
-            if RAGGED:
-                term = tl.where((first_run + step < RUNS)[:, None], term, 0.0)
-            sums += (totals[m] + term,)  # type: ignore
+            total = totals[m]
+            for g in tl.static_range(GROUPS):
+                codes, x = _part(words, g, GROUPS), _part(xs[m], g, GROUPS)
+                dot = decoder.dot(codes, x, zeros, code_mask, dtype, TILE.dot2, ELEMENT, TARGET)
+                term = scale[g] * dot
+                if RAGGED:
+                    term = tl.where((first_run + step < RUNS)[:, None], term, 0.0)
+                total += term
+            sums += (total,)  # type: ignore
         totals = sums  # type: ignore
     return totals
 
@@ -115,6 +147,7 @@ def decode_kernel(
     X: tl.constexpr,  # StateConstants
     OUT: tl.constexpr,
     MATRIX: tl.constexpr,
+    ELEMENT: tl.constexpr,
     EXPERTS: tl.constexpr,
     ACTIVATION: tl.constexpr,  # or None
     DELTA: tl.constexpr,  # or None
@@ -167,12 +200,17 @@ def decode_kernel(
     for m in tl.static_range(BLOCK_M):
         x_row = tl.minimum(slot + m, M - 1) if m else slot // X.slots_per_row
         x_starts += (x_row * (X.stride // 8),)  # type: ignore
+    row_scale = 1.0
+    if weights.row_scale is not None:
+        row_scale = load4(weights.row_scale, (expert * MATRIX.panels + read_panel) * QUADS + quad)
     where = first_word, first_group, first_run
-    totals = _sum_runs(x_ptr, x_starts, weights, *where, code_mask, dtype, MATRIX, TILE, TARGET)
+    totals = _sum_runs(
+        x_ptr, x_starts, weights, *where, code_mask, dtype, MATRIX, ELEMENT, TILE, TARGET
+    )
 
     # Finish each thread's sum, add up the teams', and store.
     for m in tl.static_range(BLOCK_M):
-        total = totals[m]
+        total = decoder.restored(totals[m], ELEMENT) * row_scale
         if weights.bias is not None:
             bias = load4(weights.bias, (expert * MATRIX.panels + read_panel) * QUADS + quad)
             total += tl.where((first_run == 0)[:, None], bias, 0.0)

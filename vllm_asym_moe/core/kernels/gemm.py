@@ -33,6 +33,7 @@ class Gemm:
             "topk_weights_ptr": self.topk_weights,
             "delta_ptr": delta and delta.values,
             "MATRIX": constants_of(self.matrix.layout),
+            "ELEMENT": self.matrix.layout.element,
             "ACTIVATION": self.activation and _constants(self.activation, self.gated),
             "DELTA": delta and DeltaConstants(delta.projections, delta.lead, delta.channels),
         }

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
-from vllm_asym_moe.core.kernels import epilogue, operand
+from vllm_asym_moe.core.kernels import decoder, epilogue, operand
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.mainloop import Stripe, multiply
 from vllm_asym_moe.core.kernels.sort import Blocks
@@ -46,6 +46,7 @@ class GroupedConstants(NamedTuple):
     k_warps: int  # one of the two is 1
     wgmma: bool
     fence: bool
+    flushes: bool  # the matrix instruction reads subnormals as zero
     cache: str
 
 
@@ -112,6 +113,7 @@ def grouped_kernel(
     OUT: tl.constexpr,
     RESCALE: tl.constexpr,  # x has yet to be scaled into fp16's range
     MATRIX: tl.constexpr,
+    ELEMENT: tl.constexpr,
     ACTIVATION: tl.constexpr,  # or None
     DELTA: tl.constexpr,  # or None
     TILE: tl.constexpr,  # GroupedConstants
@@ -141,7 +143,7 @@ def grouped_kernel(
         first_row,
         weights.codes + code_offset(expert, panel, MATRIX) * 4,
         weights.scale + group_offset(expert, panel, MATRIX) * 4,
-        weights.zero + group_offset(expert, panel, MATRIX),
+        weights.zero + group_offset(expert, panel, MATRIX) if ELEMENT.has_zero else None,
         tl.cast(expert, tl.int64) * MATRIX.N,
         first_run,
         last_run,
@@ -166,6 +168,7 @@ def grouped_kernel(
                 weights.exponent,
                 stripe,
                 MATRIX,
+                ELEMENT,
                 TILE,
                 OPERAND,
                 TARGET,
@@ -174,17 +177,23 @@ def grouped_kernel(
             # Undo the scaling into fp16, and apply what follows the matrix.
             row = first_row + tl.arange(0, BLOCK_N)
             inside = row < MATRIX.N if RAGGED else None
+            # A scale of one byte may reach the ends of float32, so there the inputs' goes first.
+            if X_SCALED and ELEMENT.scale != "float":
+                y *= _per_row(power_of_two(x_exponent))
             if weights.exponent is not None:
                 exponent = tl.load(weights.exponent + stripe.expert_start + row, inside)
-                y *= power_of_two(exponent)[None, :]
-            if X_SCALED:
+                y = decoder.restored_product(y, power_of_two(exponent), TILE.flushes, ELEMENT)
+            if weights.row_scale is not None:
+                row_scale = tl.load(weights.row_scale + stripe.expert_start + row, inside)
+                y = decoder.restored_product(y, row_scale, TILE.flushes, ELEMENT)
+            if X_SCALED and ELEMENT.scale == "float":
                 y *= _per_row(power_of_two(x_exponent))
             if weights.bias is not None:
                 bias = tl.load(weights.bias + stripe.expert_start + row, inside)
                 y += tl.where(split == 0, bias, 0.0)[None, :]
             if topk_weights_ptr is not None:
                 # On RDNA4 this reload avoids a spill for int4, and would cause one for int8.
-                if RESCALE and MATRIX.bits == 4:
+                if RESCALE and ELEMENT.bits == 4:
                     slot = _slots(sorted_ids_ptr, index, M, True)
                 y *= _per_row(tl.load(topk_weights_ptr + tl.maximum(slot, 0)))
             if delta_ptr is not None:
@@ -220,6 +229,7 @@ def grouped(
     """`x` has a row for every token or for every slot. `out` has `split_k` for every slot."""
     tiles, dtype, slots = geometry.tiles, x.values.dtype, len(out.values) // split_k
     in_bf16 = gpu.variant == "hopper" and dtype == torch.bfloat16
+    scales_fit = in_bf16 and gemm.matrix.layout.element.scale == "float"
     rescale = needs_rescaling(dtype, gpu) and not x.rescaled
     key = geometry, gemm.matrix.layout, dtype
     # Triton cannot pipeline a loop that calls `amd.pin` or `amd.fence`.
@@ -231,7 +241,7 @@ def grouped(
             x.amax,
             out.values,
             out.amax,
-            weights_of(gemm.matrix, with_exponent=not in_bf16),
+            weights_of(gemm.matrix, with_exponent=not scales_fit),
             blocks.sorted_ids,
             blocks.experts,
             **gemm.arguments,
@@ -269,6 +279,7 @@ def _launch_settings(
         k_warps=tiles.warps if tiles.warps_split_k else 1,
         wgmma=takes_wgmma(tiles, gpu),
         fence=needs_fence and gpu.variant == "amd" and stages == 1,
+        flushes=gpu.traits.flushes_fp16,
         cache=cache_hint(tiles.stream, gpu),
     )
     options = launch_options(gpu) | {"num_warps": tiles.warps, "num_stages": stages}

@@ -3,16 +3,24 @@
 import triton
 import triton.language as tl
 
-_DEQUANTIZE = """{
+_DEQUANTIZE = tl.constexpr("""{
     .reg .b32 codes, zero, scale;
     lop3.b32 codes, $1, $2, $3, 0xEA;
     mov.b32 zero, {$4, $4};
     mov.b32 scale, {$5, $5};
     sub.rn.TYPE codes, codes, zero;
     mul.rn.TYPE $0, codes, scale;
-}"""
-_FP16 = tl.constexpr(_DEQUANTIZE.replace("TYPE", "f16x2"))
-_BF16 = tl.constexpr(_DEQUANTIZE.replace("TYPE", "bf16x2"))
+}""")
+_MULTIPLY = tl.constexpr("""{
+    .reg .b32 scale;
+    mov.b32 scale, {$2, $2};
+    mul.rn.TYPE $0, $1, scale;
+}""")
+
+
+@triton.constexpr_function
+def _typed(ptx: str, dtype: tl.dtype) -> str:
+    return ptx.replace("TYPE", "bf16x2" if dtype == tl.bfloat16 else "f16x2")
 
 
 @triton.jit
@@ -20,9 +28,16 @@ def dequantize2(
     word: tl.tensor, MASK: tl.constexpr, BIAS: tl.constexpr, zero: tl.tensor, scale: tl.tensor
 ) -> tl.tensor:
     """((word & MASK | BIAS) - zero) * scale, on both 16-bit floats of a word."""
-    PTX: tl.constexpr = _BF16 if scale.dtype == tl.bfloat16 else _FP16
+    PTX: tl.constexpr = _typed(_DEQUANTIZE, scale.dtype)
     operands = [word, tl.full([], MASK, tl.int32), tl.full([], BIAS, tl.int32), zero, scale]
     return tl.inline_asm_elementwise(PTX, "=r,r,r,r,h,h", operands, tl.int32, True, 1)
+
+
+@triton.jit
+def multiply2(pair: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """pair * scale, likewise. It keeps subnormals."""
+    PTX: tl.constexpr = _typed(_MULTIPLY, scale.dtype)
+    return tl.inline_asm_elementwise(PTX, "=r,r,h", [pair, scale], tl.int32, True, 1)
 
 
 @triton.jit

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.core.kernels import amd, operand
-from vllm_asym_moe.core.kernels.pairs import dequantize
+from vllm_asym_moe.core.kernels import amd, decoder, operand, scales
 from vllm_asym_moe.core.kernels.states import into_fp16
-from vllm_asym_moe.core.kernels.unpack import PANEL_ROWS, QUADS, load4
+from vllm_asym_moe.core.kernels.unpack import PANEL_ROWS, QUADS, group_of, load4
 
 
 class Stripe(NamedTuple):
@@ -17,8 +16,8 @@ class Stripe(NamedTuple):
     first_row: Any
     codes: Any  # at the stripe's first panel, as are the next two
     scale: Any
-    zero: Any
-    expert_start: Any  # in the biases and exponents
+    zero: Any  # or None
+    expert_start: Any  # in what has a value for each row
     first_run: Any
     last_run: Any
 
@@ -40,6 +39,18 @@ def _locate(
 
 
 @triton.jit
+def _for_each_word(values: tl.tensor, WORDS: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
+    """[(group, thread), 4] -> [(word, thread), 4]"""
+    GROUPS: tl.constexpr = values.shape[0] // THREADS
+    if GROUPS == 1:
+        values = tl.broadcast_to(values[None], [WORDS, THREADS, 4])
+    else:
+        values = tl.reshape(values, [GROUPS, 1, THREADS, 4])
+        values = tl.broadcast_to(values, [GROUPS, WORDS // GROUPS, THREADS, 4])
+    return tl.reshape(values, [WORDS * THREADS, 4])
+
+
+@triton.jit
 def multiply(
     x_ptr: tl.tensor,
     x_start: tl.tensor,  # [M]: where each row starts, or negative where the block has no slot
@@ -47,6 +58,7 @@ def multiply(
     exponent_ptr: tl.tensor,  # Weights'
     stripe: Stripe,
     MATRIX: tl.constexpr,
+    ELEMENT: tl.constexpr,
     TILE: tl.constexpr,
     OPERAND: tl.constexpr,
     TARGET: tl.constexpr,
@@ -54,7 +66,8 @@ def multiply(
     """-> float32 [M, BLOCK_N]"""
     K_PER_THREAD: tl.constexpr = TILE.K_PER_THREAD
     RUNS: tl.constexpr = MATRIX.K // K_PER_THREAD
-    WORDS: tl.constexpr = K_PER_THREAD * MATRIX.bits // 32  # in a run
+    WORDS: tl.constexpr = K_PER_THREAD * ELEMENT.bits // 32  # in a run
+    GROUPS: tl.constexpr = max(1, K_PER_THREAD // MATRIX.group_size)  # that it touches
     THREADS: tl.constexpr = TILE.BLOCK_N // 4 * TILE.k_lanes
     CACHE: tl.constexpr = TILE.cache
 
@@ -64,11 +77,14 @@ def multiply(
     first_quad = stripe.first_row % PANEL_ROWS // 4 if TILE.BLOCK_N < PANEL_ROWS else 0
     last_panel = MATRIX.panels - 1 - first_panel if MATRIX.N % TILE.BLOCK_N else None
 
-    # A thread loads one scale and zero point for each row of its quad, and WORDS words of codes.
-    panel, quad, lane = _locate(tl.arange(0, THREADS), first_quad, last_panel, TILE, OPERAND)
+    # For each row of its quad, a thread loads GROUPS scales and zero points, and WORDS words.
+    load = tl.arange(0, GROUPS * THREADS)  # (group, thread)
+    thread = load % THREADS if GROUPS > 1 else load
+    panel, quad, lane = _locate(thread, first_quad, last_panel, TILE, OPERAND)
     first_group = panel * MATRIX.group_panel_stride + quad
-    if exponent_ptr is not None:
-        row_exponent = load4(exponent_ptr, panel * QUADS + quad)
+    if GROUPS > 1:
+        first_group += load // THREADS * QUADS
+    row_exponent = None if exponent_ptr is None else load4(exponent_ptr, panel * QUADS + quad)
     load = tl.arange(0, WORDS * THREADS)  # (word, thread)
     panel, quad, word_lane = _locate(load % THREADS, first_quad, last_panel, TILE, OPERAND)
     first_word = panel * MATRIX.code_panel_stride + load // THREADS * QUADS + quad
@@ -87,9 +103,11 @@ def multiply(
         x = tl.load(x_ptr + step * K_PER_THREAD + x_offset, wanted, 0.0)
         step_ptr = stripe.codes + step * (WORDS * QUADS * 4)
         word = load4(step_ptr, first_word + word_run * (WORDS * QUADS), CACHE)
-        group = first_group + run // (MATRIX.group_size // K_PER_THREAD) * QUADS
+        group = first_group + group_of(run, K_PER_THREAD, MATRIX) * QUADS
         scale = load4(stripe.scale, group, CACHE if TARGET.streams_scales else "")
-        zero = operand.load_zero_points(stripe.zero, group, MATRIX.bits, OPERAND)
+        zero = None
+        if ELEMENT.has_zero:
+            zero = operand.load_zero_points(stripe.zero, group, ELEMENT.bits, OPERAND)
         if TILE.fence:
             amd.fence()
 
@@ -99,7 +117,9 @@ def multiply(
         # which every warp then does to all of it.
         if TILE.fence or (TARGET.schedules and x_exponent is not None):
             x = amd.pin(x)
-        scale = scale.to(x.dtype) if exponent_ptr is None else into_fp16(scale, row_exponent)
-        weights = dequantize(word, zero, scale, MATRIX.bits, TARGET)
+        scale = scales.in_16_bits(scale, row_exponent, x.dtype, ELEMENT)
+        zeros = _for_each_word(zero, WORDS, THREADS) if ELEMENT.has_zero else None
+        scale = _for_each_word(scale, WORDS, THREADS)
+        weights = decoder.operand(word, zeros, scale, TILE.flushes, ELEMENT, TARGET)
         total = operand.dot(weights, x, total, TILE, OPERAND)
     return operand.in_row_order(total, TILE, OPERAND)

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.kernels import hopper
-from vllm_asym_moe.core.kernels.unpack import load4, zero_points
+from vllm_asym_moe.core.kernels.integers import zero_points
+from vllm_asym_moe.core.kernels.unpack import load4
 
 
 @triton.jit

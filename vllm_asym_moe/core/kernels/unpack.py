@@ -12,6 +12,7 @@ from vllm_asym_moe.core import layout
 PANEL_ROWS = tl.constexpr(layout.PANEL_ROWS)
 QUADS = tl.constexpr(layout.PANEL_QUADS)
 _CACHED = tl.constexpr("")
+_QUAD_OF_ZEROS = {4: torch.int16, 8: torch.int32}
 
 
 class Weights(NamedTuple):
@@ -19,9 +20,10 @@ class Weights(NamedTuple):
 
     codes: Any  # int32 [experts, panels, K * bits / 32, 64]
     scale: Any  # [experts, panels, groups, 64]
-    zero: Any  # [experts, panels, groups, 16], with a quad's zero points in each element
+    zero: Any  # [experts, panels, groups, 16], with a quad's zero points in each element; or None
     bias: Any  # float32 [experts, N], or None
-    exponent: Any  # int8 [experts, N], or None where the kernel does not multiply in fp16
+    exponent: Any  # int8 [experts, N], or None where the kernel does not scale rows by it
+    row_scale: Any  # float32 [experts, N], or None
 
 
 class MatrixConstants(NamedTuple):
@@ -30,7 +32,6 @@ class MatrixConstants(NamedTuple):
     N: int
     K: int
     panels: int
-    bits: int
     group_size: int
     code_expert_stride: int
     code_panel_stride: int
@@ -39,17 +40,17 @@ class MatrixConstants(NamedTuple):
 
 
 def weights_of(matrix: layout.PackedMatrix, with_exponent: bool = False) -> Weights:
-    assert matrix.zero is not None
-    zero = matrix.zero.view(torch.int16 if matrix.layout.element.bits == 4 else torch.int32)
-    exponent = matrix.exponent if with_exponent else None
-    return Weights(matrix.codes, matrix.scale, zero, matrix.bias, exponent)
+    zero, exponent = matrix.zero, matrix.exponent if with_exponent else None
+    if zero is not None:
+        zero = zero.view(_QUAD_OF_ZEROS[matrix.layout.element.bits])
+    return Weights(matrix.codes, matrix.scale, zero, matrix.bias, exponent, matrix.row_scale)
 
 
 @cache
 def constants_of(matrix: layout.MatrixLayout) -> MatrixConstants:
     sizes = matrix.panels * layout.PANEL_ROWS, matrix.padded_columns, matrix.panels
     strides = *matrix.code_strides, *matrix.group_strides
-    return MatrixConstants(*sizes, matrix.element.bits, matrix.group_size, *strides)
+    return MatrixConstants(*sizes, matrix.group_size, *strides)
 
 
 @triton.jit
@@ -67,6 +68,15 @@ def group_offset(expert: tl.tensor, panel: tl.tensor, MATRIX: tl.constexpr) -> t
 
 
 @triton.jit
+def group_of(run: tl.tensor, K_PER_THREAD: tl.constexpr, MATRIX: tl.constexpr) -> tl.tensor:
+    """A run's first group."""
+    if MATRIX.group_size < K_PER_THREAD:
+        return run * (K_PER_THREAD // MATRIX.group_size)
+    else:
+        return run // (MATRIX.group_size // K_PER_THREAD)
+
+
+@triton.jit
 def load4(pointer: tl.tensor, index: tl.tensor, CACHE: tl.constexpr = _CACHED) -> tl.tensor:
     """[T] -> [T, 4]: elements 4 * index to 4 * index + 3."""
     pointer = pointer + (index * 4)[:, None] + tl.arange(0, 4)[None, :]
@@ -77,24 +87,6 @@ def load4(pointer: tl.tensor, index: tl.tensor, CACHE: tl.constexpr = _CACHED) -
 
 
 @triton.jit
-def zero_points(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """[T] -> int32 [T, 4]. The low bits of a word hold the zero points of a quad."""
-    word = word.to(tl.int32)
-    rows = tl.join(tl.join(word, word >> (2 * BITS)), tl.join(word >> BITS, word >> (3 * BITS)))
-    return tl.reshape(rows, [word.shape[0], 4]) & (2**BITS - 1)
-
-
-@triton.jit
-def difference(code: tl.tensor, zero: tl.tensor, TARGET: tl.constexpr) -> tl.tensor:
-    """code - zero in float32. OR-ed into the mantissa of 2**23, an integer needs no conversion."""
-    zero = (zero | 0x4B000000).to(tl.float32, bitcast=True)
-    if TARGET.converts_bytes:
-        return code.to(tl.float32) - (zero - 8388608.0)
-    else:
-        return (code | 0x4B000000).to(tl.float32, bitcast=True) - zero
-
-
-@triton.jit
 def low_half(word: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return word.to(tl.int16).to(dtype, bitcast=True)
 
@@ -102,6 +94,17 @@ def low_half(word: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def high_half(word: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return (word >> 16).to(tl.int16).to(dtype, bitcast=True)
+
+
+@triton.jit
+def half_of(word: tl.tensor, HIGH: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    return high_half(word, dtype) if HIGH else low_half(word, dtype)
+
+
+@triton.jit
+def halves(word: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """[...] -> [..., 2]"""
+    return tl.join(low_half(word, dtype), high_half(word, dtype))
 
 
 @triton.jit

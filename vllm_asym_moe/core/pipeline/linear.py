@@ -36,11 +36,17 @@ def _by_dequantize(
     most = max(1, tiles.mebibytes * 2**20 // (PANEL_ROWS * buffer.row_bytes))
     at_once = ceil_div(layout.panels, ceil_div(layout.panels, most))  # pieces of nearly one size
     scratch = buffer.allocate(at_once * PANEL_ROWS, x)
+    rest = None if matrix.row_scale is None else matrix.row_scale.new_empty(len(scratch))
     for panel in range(0, layout.panels, at_once):
-        dequantize(matrix, panel, scratch[: (layout.panels - panel) * PANEL_ROWS], gpu)
+        dequantize(matrix, panel, scratch[: (layout.panels - panel) * PANEL_ROWS], rest, gpu)
         rows = slice(panel * PANEL_ROWS, min((panel + at_once) * PANEL_ROWS, layout.rows))
         weights = scratch[: rows.stop - rows.start, : layout.columns].T
-        if matrix.bias is None:
-            torch.mm(x, weights, out=out[:, rows])
+        y, bias = out[:, rows], None if matrix.bias is None else matrix.bias[0, rows]
+        if rest is not None:
+            torch.mm(x, weights, out=y)
+            factor = rest[: y.shape[1]]
+            y.mul_(factor) if bias is None else torch.addcmul(bias, y, factor, out=y)
+        elif bias is None:
+            torch.mm(x, weights, out=y)
         else:
-            torch.addmm(matrix.bias[0, rows].to(x.dtype), x, weights, out=out[:, rows])
+            torch.addmm(bias.to(x.dtype), x, weights, out=y)

@@ -30,8 +30,14 @@ WGMMA = Operand("wgmma", 8, k_width=2, adjacent=4)
 
 
 def run_length(layout: MatrixLayout, most: int) -> int:
-    """The consecutive columns that a thread takes at each step. They must share a group."""
-    return math.gcd(most, layout.group_size, layout.padded_columns)
+    """The consecutive columns that a thread takes at each step.
+
+    They share a group. Without zero points they may be whole groups instead, since NVFP4's are so
+    small that steps of one would double the loop's overhead.
+    """
+    longest = math.gcd(most, layout.padded_columns)
+    whole_groups = not layout.element.has_zero and longest % layout.group_size == 0
+    return longest if whole_groups else math.gcd(longest, layout.group_size)
 
 
 def takes_wgmma(tiles: GroupedTiles, gpu: Gpu) -> bool:

@@ -38,8 +38,12 @@ def decode_tiles(gpu: Gpu, problem: Problem, index: int) -> list[DecodeTiles]:
 
 
 def can_dequantize(gpu: Gpu, problem: Problem) -> bool:
-    """Torch's GEMM rescales nothing, so it would lose small fp16 values on a card that flushes."""
-    return problem.dense and not (gpu.traits.flushes_fp16 and problem.dtype == torch.float16)
+    """Torch's GEMM rescales nothing.
+
+    In fp16 it would lose small values on a card that flushes, and weights with e8m0 scales on any.
+    """
+    loses = gpu.traits.flushes_fp16 or problem.matrices[0].element.scale == "e8m0"
+    return problem.dense and not (loses and problem.dtype == torch.float16)
 
 
 def candidates(gpu: Gpu, problem: Problem, index: int, like: Tiles) -> Sequence[Tiles]:

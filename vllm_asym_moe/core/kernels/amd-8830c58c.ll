@@ -32,7 +32,22 @@ define i32 @asym_moe_dequantize2(i32 %pair, half %zero, half %scale) alwaysinlin
   ret i32 %result
 }
 
+; pair * scale, likewise.
+define i32 @asym_moe_multiply2(i32 %pair, half %scale) alwaysinline {
+  %values = bitcast i32 %pair to <2 x half>
+  %scale1 = insertelement <2 x half> poison, half %scale, i32 0
+  %scale2 = shufflevector <2 x half> %scale1, <2 x half> poison, <2 x i32> zeroinitializer
+  %weights = fmul <2 x half> %values, %scale2
+  %result = bitcast <2 x half> %weights to i32
+  ret i32 %result
+}
+
 declare i32 @llvm.amdgcn.perm(i32, i32, i32)
+
+define i32 @asym_moe_pick_bytes(i32 %low, i32 %high, i32 %indices) alwaysinline {
+  %result = call i32 @llvm.amdgcn.perm(i32 %high, i32 %low, i32 %indices)
+  ret i32 %result
+}
 
 ; Two floats truncated to bf16, in one word. 0x07060302 picks the upper two bytes of each.
 define i32 @asym_moe_truncate2(float %low, float %high) alwaysinline {

@@ -1,0 +1,113 @@
+"""The decoder of FP4's codes: a sign, two bits of exponent and one of mantissa.
+
+Under an fp16's sign and the last two bits of its exponent, a code is that number times 2**-14, with
+no arithmetic. 0.5 is then subnormal. So a byte holds its first code where an fp16's high byte does,
+and its second around that:
+
+    bit     7   6   5   4   3   2   1   0
+    first   s               e   e   m
+    second      e   e   m               s   of the byte below, or of the word's last
+
+The first codes of a word's bytes are columns 0, 4, 1 and 5, and the second ones 2, 6, 3 and 7.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_asym_moe.core.element import E2M1
+from vllm_asym_moe.core.kernels import amd, hopper
+from vllm_asym_moe.core.kernels.unpack import half_of, halves
+
+UNIT = tl.constexpr(2.0**-14)  # what the value 1 decodes to in a dot product
+LIFT = tl.constexpr(2.0**10)  # makes a normal number of any subnormal fp16
+_SIGNS = tl.constexpr(0x80808080 - 2**32)
+
+# The low bytes of the eight magnitudes in bf16, in two words, and then their high bytes.
+_bytes = (torch.tensor(E2M1, device="cpu") * UNIT.value).bfloat16().view(torch.uint8).view(8, 2)
+_TABLE = tl.constexpr(tuple(_bytes.T.flatten().view(torch.int32).tolist()))
+
+
+@triton.jit
+def _rotated(word: tl.tensor) -> tl.tensor:
+    """By one bit to the right, which brings the second codes' signs to the top of their bytes."""
+    return (word.to(tl.uint32) >> 1).to(tl.int32) | word << 31
+
+
+@triton.jit
+def _fp16_pair(word: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
+    """Columns 2 * PAIR and 2 * PAIR + 1, times UNIT."""
+    if PAIR % 2:
+        word = _rotated(word) & _SIGNS | word >> 3 & ~_SIGNS
+    if PAIR < 2:
+        word <<= 8
+    return word & (0x8E008E00 - 2**32)
+
+
+@triton.jit
+def _bf16_pair(word: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
+    """The same numbers, by a table. At the bottom of bf16, their products would underflow."""
+    signs, index = (_rotated(word), word >> 4) if PAIR % 2 else (word, _rotated(word))
+    index &= 0x07070707
+    low = amd.pick_bytes(_word(_TABLE[0]), _word(_TABLE[1]), index)
+    high = amd.pick_bytes(_word(_TABLE[2]), _word(_TABLE[3]), index) | signs & _SIGNS
+    return amd.pick_bytes(low, high, _word(0x06020400 if PAIR < 2 else 0x07030501))
+
+
+@triton.jit
+def _word(VALUE: tl.constexpr) -> tl.tensor:
+    return tl.full([], VALUE, tl.int32)
+
+
+@triton.jit
+def _in_float32(word: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    return half_of(_fp16_pair(word, COLUMN // 2), COLUMN % 2, tl.float16).to(tl.float32)
+
+
+@triton.jit
+def value(word: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    return _in_float32(word, COLUMN) * (1 / UNIT)
+
+
+@triton.jit
+def run_by_dot2(words: tl.tuple, x: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
+    """sum(code * x) * UNIT"""
+    dot = tl.zeros(words[0].shape, tl.float32)
+    for i in tl.static_range(len(x)):
+        word = words[i // 4]
+        codes = _bf16_pair(word, i % 4) if dtype == tl.bfloat16 else _fp16_pair(word, i % 4)
+        dot = amd.dot2(codes, x[i][:, None], dot, dtype)
+    return dot
+
+
+@triton.jit
+def run_in_float32(words: tl.tuple, x: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
+    """sum(code * x) * UNIT"""
+    dot = tl.zeros(words[0].shape, tl.float32)
+    for k in tl.static_range(2 * len(x)):
+        factor = half_of(x[k // 2], k % 2, dtype).to(tl.float32)
+        dot = tl.fma(_in_float32(words[k // 8], k % 8), factor[:, None], dot)
+    return dot
+
+
+@triton.jit
+def scaled_pair(
+    word: tl.tensor,
+    scale: tl.tensor,
+    PAIR: tl.constexpr,
+    FLUSHES: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> tl.tensor:
+    """code * scale * the smallest normal number of the scale's dtype. With FLUSHES, times LIFT."""
+    dtype: tl.constexpr = scale.dtype
+    pair = _fp16_pair(word, PAIR)
+    if dtype == tl.bfloat16:  # three bits lower. The signs stay: one by extension, one by carry
+        pair = ((pair >> 3) + 0x7000) & (0x81C081C0 - 2**32)
+    if TARGET.variant == "amd":
+        if FLUSHES:
+            pair = amd.multiply2(pair, tl.full([], LIFT, dtype))
+        return halves(amd.multiply2(pair, scale), dtype)
+    elif TARGET.variant == "hopper":
+        return halves(hopper.multiply2(pair, scale), dtype)
+    else:
+        return halves(pair, dtype) * (LIFT if FLUSHES else 1.0) * tl.join(scale, scale)
