@@ -9,7 +9,7 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 # The half-byte of a word that holds each of eight columns.
 QUARK_PLACES = {"order": [0, 1, 2, 3, 4, 5, 6, 7], "reorder": [0, 4, 1, 5, 2, 6, 3, 7]}
 # These are no part of a weight.
-UNUSED = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
+UNUSED = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale", ".output_scale")
 PARTS = ("", "_packed", "_scale", "_scale_2", "_global_scale", "_zero_point")
 
 
@@ -42,7 +42,10 @@ def weight_of(parts, section):
     if codes.dtype == torch.int32:
         return quark_int4(parts, section)
     if codes.dtype == torch.float8_e4m3fn:
-        return codes.float() * scale
+        scale = 2.0 ** (scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
+        scale = scale.reshape(len(scale) if scale.ndim else 1, -1)
+        block = torch.ones(len(codes) // len(scale), codes.shape[1] // scale.shape[1])
+        return codes.float() * torch.kron(scale, block)
     if scale.dtype == torch.uint8:
         return float4(codes, 2.0 ** (scale.float() - 127))
     if "weight_global_scale" in parts:

@@ -23,6 +23,7 @@ from vllm_asym_moe.checkpoint.locations import Folder
 from vllm_asym_moe.formats.dense import unpacked
 
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+KV_SCALE = re.compile(r"(.*\.[kv]_proj)\.([kv]|output)_scale")
 ZERO_POINTS = ("zero_point", "qzeros")
 PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
@@ -106,7 +107,7 @@ def round_keys_and_values(model, scales):
 
     def attention(module, query, key, value, mask, **options):
         layer = f"model.layers.{module.layer_idx}.self_attn"
-        own = (scales[f"{layer}.{each}_proj.{each}_scale"] for each in "kv")
+        own = (scales[f"{layer}.{each}_proj"] for each in "kv")
         key, value = (
             (each / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
             for each, scale in zip((key, value), own, strict=True)
@@ -121,9 +122,7 @@ def load_reference(folder, tensors=None):
     """The model in `folder`; `tensors` stands in for its weight file."""
     is_damaged, tensors = bool(tensors), dict(tensors or load_file(folder / "model.safetensors"))
     section = quantization_section(folder)
-    kv_scales = {
-        name: each for name, each in tensors.items() if name.endswith(("k_scale", "v_scale"))
-    }
+    kv_scales = {m[1]: t.float() for name, t in tensors.items() if (m := KV_SCALE.fullmatch(name))}
     if (folder / "dequantized.json").exists():
         assert len(decode(tensors, folder)) == is_damaged
     elif float4.is_for(section):

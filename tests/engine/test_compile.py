@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.engine.engine import completion, converse
+from tests.engine.engine import FIXTURE, completion, converse
 from tests.engine.options import KERNELS, PROMPTS, REORDERED, assert_right, save_mixed_model
 
 pytest.importorskip("vllm_cpu_host")
@@ -38,3 +38,8 @@ def test_reordered_weights_and_a_second_start_from_the_cache(tmp_path):
         log = assert_serves_compiled(REORDERED, tmp_path, "float16", dense_layers=2)
         assert ("Compiling a graph" in log) != is_cached
         assert ("Directly load" in log) == is_cached
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "modelopt-blocks"])
+def test_floats(tmp_path, name):
+    assert_serves_compiled(FIXTURE.parent / f"tiny-{name}", tmp_path, "float16", dense_layers=2)

@@ -13,6 +13,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from examples.quantize_granite import quantize_granite
+from tests.engine import float4
 from tests.engine.engine import FIXTURE, serve
 from tests.engine.reference import load_reference, logprob_gaps, with_one_wrong_zero_point
 from tests.engine.tiny_models import EXPERTS, VOCABULARY_SIZE, quantize_in_place, save_model, scheme
@@ -143,3 +144,17 @@ def test_pipeline_parallel_with_gelu_experts_and_widths_that_differ_by_layer(tmp
     )
     log = assert_matches_transformers(tmp_path, "--pipeline-parallel-size", "2")
     assert_two_ranks_have_our_layers(log, "PP")
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("element", "ranks"), [("nvfp4", "PP"), ("mxfp4", "DP")])
+def test_float4_with_pipeline_and_data_parallel_after_a_reload(tmp_path, element, ranks):
+    sizes = dict(num_hidden_layers=2, num_local_experts=4, intermediate_size=96)
+    source = save_model(tmp_path / "source", "granitemoe", **sizes)
+    quantize_granite(source, model := tmp_path / "model", element)
+    shutil.copytree(model, old := tmp_path / "old")
+    damage = float4.with_one_wrong_code
+    save_file(damage(load_file(model / "model.safetensors")), old / "model.safetensors")
+    flags = ["--pipeline-parallel-size", "2"] * (ranks == "PP")
+    options = dict(damage=damage, start_on=old, data_parallel_size=1 + (ranks == "DP"))
+    assert_two_ranks_have_our_layers(assert_matches_transformers(model, *flags, **options), ranks)

@@ -196,3 +196,11 @@ def test_the_embedding_and_a_quantized_head(tmp_path):
     # With an adapter for the head, vLLM 0.36 gives no log-probabilities for the prompt.
     requests = [each | {"body": each["body"] | {"echo": False}} for each in batch("base", "peft")]
     assert_answers(model, {"base": base, "peft": merged}, [requests], *flags)
+
+
+@release
+@pytest.mark.parametrize("name", ["nvfp4", "quark-mxfp4"])
+def test_adapters_on_float4(tmp_path, name):
+    rounds = [batch("all", "base", "experts")]
+    model = FIXTURE.parent / f"tiny-{name}"
+    assert_adapts(model, tmp_path, ["all", "experts"], rounds, *TWO_RANKS, dtype="float16")

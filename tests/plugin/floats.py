@@ -7,18 +7,24 @@ import torch
 from tests.engine.float4 import E2M1
 from tests.plugin.checkpoints import Experts, section
 
-GROUPS = {"nvfp4": 16, "mxfp4": 32}
+GROUPS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8 blocks": 128, "fp8 blocks inv": 128}
 
 
 def stored(library, element, codes, scale, factor):
     """`codes` are uint8, one to a byte. `scale` and `factor` are floats that multiply."""
-    if element == "fp8":
-        scale = scale.flatten() if library == "quark" else factor
-        return {"weight": codes.view(torch.float8_e4m3fn), "weight_scale": scale}
+    powers = (scale.float().log2() + 127).round().to(torch.uint8)
+    if "fp8" in element:
+        name, scale = {
+            "fp8": ("weight_scale", scale.flatten() if library == "quark" else factor),
+            "mxfp8": ("weight_scale", powers),
+            "fp8 blocks": ("weight_scale", scale[::128, None, :, None]),
+            "fp8 blocks inv": ("weight_scale_inv", scale[::128]),
+        }[element]
+        return {"weight": codes.view(torch.float8_e4m3fn), name: scale}
     packed = codes[:, 0::2] | codes[:, 1::2] << 4
     tensors = {"weight_packed" if library == "ct" else "weight": packed}
     if element == "mxfp4":
-        return tensors | {"weight_scale": (scale.float().log2() + 127).round().to(torch.uint8)}
+        return tensors | {"weight_scale": powers}
     tensors["weight_scale"] = scale.to(torch.float8_e4m3fn)
     if library == "ct":
         return tensors | {
@@ -32,41 +38,40 @@ class FloatWeight:
     """Like checkpoints.Weight. No two have the same scale for the tensor."""
 
     def __init__(self, rows, columns, library, element):
-        self.library, self.element = library, element
-        size = GROUPS.get(element, columns)
+        self.library, self.element, self.size = library, element, GROUPS.get(element, columns)
         self.codes = torch.randint(0, 16, (rows, columns), dtype=torch.uint8)
-        self.scale, self.factor = torch.ones(rows, columns // size), torch.ones(())
         unit = torch.tensor(2.0 ** -(columns.bit_length() // 2 + 2))
-        if element == "mxfp4":
-            self.scale = unit * 2.0 ** torch.randint(-1, 2, self.scale.shape)
+        if "fp8" in element:
+            codes = (torch.randn(rows, columns) * 99).clamp(-448, 448).to(torch.float8_e4m3fn)
+            self.codes, unit = codes.view(torch.uint8), unit / 32
+        draws = torch.rand(rows, -(-columns // self.size))
+        self.scale, self.factor = (draws + 0.5) * unit, torch.ones(())
+        if "mx" in element:
+            self.scale = unit * 2.0 ** (3 * draws - 1).floor()
+        elif "blocks" in element:
+            self.scale = self.scale[torch.arange(rows) // 128]
         elif element == "nvfp4":
-            self.scale = (torch.rand(self.scale.shape) * 400 + 48).to(torch.float8_e4m3fn).float()
+            self.scale = (draws * 400 + 48).to(torch.float8_e4m3fn).float()
             self.factor = unit / (128 + 256 * torch.rand(()))
             if library == "ct":  # so that its inverse is exact too
                 self.factor = unit / 2.0 ** torch.randint(7, 10, ())
-        else:
-            self.codes = (
-                (torch.randn(rows, columns) * 99)
-                .clamp(-448, 448)
-                .to(torch.float8_e4m3fn)
-                .view(torch.uint8)
-            )
-            steps = (torch.rand(rows, 1) + 0.5) * unit / 32
-            self.scale, self.factor = (
-                (steps, self.factor) if library == "quark" else (self.scale, steps[0, 0])
-            )
+        elif library == "modelopt":
+            self.scale, self.factor = torch.ones_like(draws), self.scale[0, 0]
 
     def values(self):
-        if self.element == "fp8":
+        if "fp8" in self.element:
             values = self.codes.view(torch.float8_e4m3fn).double()
         else:
             values = torch.cat([E2M1, -E2M1]).double()[self.codes.long()]
         scale = self.scale.double() * self.factor.double()
-        return values * scale.repeat_interleave(values.shape[1] // scale.shape[1], 1)
+        return values * scale[:, torch.arange(values.shape[1]) // self.size]
 
     def tensors(self):
         tensors = stored(self.library, self.element, self.codes, self.scale, self.factor)
-        return {suffix: tensor.clone() for suffix, tensor in tensors.items()}
+        return {
+            suffix: tensor.clone(memory_format=torch.contiguous_format)
+            for suffix, tensor in tensors.items()
+        }
 
 
 def float_group(element, targets=("Linear",), activations=True):
@@ -103,16 +108,21 @@ def quark_section(weight=QUARK_WEIGHTS["mxfp4"], layers=(), exclude=("lm_head",)
     } | others
 
 
+def beside_nvfp4(algorithm):
+    names = ("mlp.experts", "self_attn.o_proj", "self_attn.o_proj1")
+    return modelopt_section({"other": "NVFP4"} | {f"model.layers.0.{n}": algorithm for n in names})
+
+
 # The config under which a weight named by dense.NAME or checkpoints.PREFIX is in this form.
 FORMS = {
     ("ct", "nvfp4"): section(float_group("nvfp4"), format="nvfp4-pack-quantized"),
     ("ct", "mxfp4"): section(float_group("mxfp4"), format="mxfp4-pack-quantized"),
     ("modelopt", "nvfp4"): modelopt_section(),
     ("quark", "mxfp4"): quark_section(),
-    ("modelopt", "fp8"): modelopt_section(
-        {"other": "NVFP4", "model.layers.0.mlp.experts": "FP8"}
-        | {f"model.layers.0.self_attn.o_proj{part}": "FP8" for part in ("", "1")}
-    ),
+    ("modelopt", "fp8"): beside_nvfp4("FP8"),
+    ("modelopt", "mxfp8"): beside_nvfp4("MXFP8"),
+    ("modelopt", "fp8 blocks"): beside_nvfp4("FP8_PB_WO"),
+    ("modelopt", "fp8 blocks inv"): beside_nvfp4("FP8_BLOCK_SCALES"),
     ("quark", "fp8"): quark_section(layers={"model.layers.0.*": QUARK_WEIGHTS["fp8"]}),
 }
 

@@ -106,7 +106,8 @@ def test_a_layer_of_qwen3s_size_takes_at_most_3_percent_more_than_its_file(form)
     held, stored = (
         sum(t.nbytes for t in each) for each in (layer.parameters(), experts.tensors().values())
     )
-    assert stored * 0.99 < held < stored * 1.03
+    has_wider_scales = form[1] != "fp8" and "fp8" in form[1]  # by 1 byte in 32
+    assert stored * 0.99 < held < stored * (1.03 + has_wider_scales / 32)
 
 
 @each_model
@@ -190,6 +191,16 @@ def test_modelopts_own_file(tmp_path, in_config):
     assert check(tmp_path)[1]["problems"] == []
 
 
+@pytest.mark.parametrize("stored", ["fp8 blocks", "fp8 blocks inv"])
+@pytest.mark.parametrize("algorithm", ["FP8_PB_WO", "FP8_BLOCK_SCALES"])
+def test_blocks_of_fp8_under_either_name(tmp_path, monkeypatch, algorithm, stored):
+    config = modelopt_section({PREFIX: "NVFP4"} | dict.fromkeys(DENSE, algorithm), KEPT)
+    monkeypatch.setitem(MODELS, "blocks", ("modelopt", "nvfp4", stored, config))
+    checkpoint = Checkpoint("blocks")
+    checkpoint.assert_served(model := Model(checkpoint.save(tmp_path), "asym_moe"))
+    assert model.module.get_submodule(DENSE[3]).quant_method.layout.element.name == "fp8"
+
+
 @pytest.mark.parametrize("suffix", ["pre_quant_scale", "input_rotation"])
 @pytest.mark.parametrize("module", [DENSE[3], f"{PREFIX}.1.up_proj"])
 def test_a_tensor_that_the_config_does_not_announce_is_named(tmp_path, module, suffix):
@@ -228,9 +239,9 @@ def quark(**changes):
     [
         *(
             (modelopt_section(name), f"in {name}, which")
-            for name in ("NVFP4_AWQ", "W4A8_AWQ", "MXFP8")
+            for name in ("NVFP4_AWQ", "W4A8_AWQ", "MXFP4")
         ),
-        (modelopt_section({PREFIX: "NVFP4", "a": "FP8_PB_WO"}), "in FP8_PB_WO"),
+        (modelopt_section({PREFIX: "NVFP4", "a": "INT8_PB_WO"}), "in INT8_PB_WO"),
         (modelopt_section("FP8"), "all in FP8"),
         (modelopt_section({}), "has no quantized_layers"),
         (modelopt_section(group_size=32), "groups of 32"),

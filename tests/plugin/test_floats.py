@@ -88,7 +88,7 @@ def fused(experts, expert):
 @each_form
 @pytest.mark.parametrize("stacked", [False, True])
 def test_gate_and_up_as_one_weight_with_a_scale_for_each(form, stacked):
-    experts = float_experts(form, intermediate=96)
+    experts = float_experts(form, intermediate=256 if "blocks" in form[1] else 96)
     each = [
         {f"gate_up_proj.{suffix}": tensor for suffix, tensor in fused(experts, e).items()}
         | {f"down_proj.{s}": t for s, t in experts.weights[e, "down_proj"].tensors().items()}
@@ -98,6 +98,13 @@ def test_gate_and_up_as_one_weight_with_a_scale_for_each(form, stacked):
     if stacked:
         tensors = {name: torch.stack([own[name] for own in each]) for name in each[0]}
     assert_serves(experts, FORMS[form], 2, tensors)
+
+
+def test_gate_and_up_that_share_a_block_are_refused():
+    form = "modelopt", "fp8 blocks inv"
+    tensors = {f"0.gate_up_proj.{s}": t for s, t in FloatWeight(192, 128, *form).tensors().items()}
+    with pytest.raises(AsymMoEError, match="gate and up share blocks"):
+        Rank(float_experts(form, intermediate=96), FORMS[form]).load(tensors)
 
 
 def test_one_scale_for_a_whole_stack():
@@ -202,6 +209,7 @@ DAMAGE = [
     (MODELOPT, "weight_scale_2", lambda t: t / 0, "holds inf"),
     (NVFP4, "weight_global_scale", lambda t: t * 0, r"holds \[0.0\]"),
     (NVFP4, "weight_global_scale", lambda t: t / 0, r"holds \[inf\]"),
+    (("modelopt", "mxfp8"), "weight_scale", with_byte(0xFF), "holds nan"),
     (FP8, "weight", with_byte(0x7F), "holds nan"),
     (FP8, "weight", with_byte(0xFF), "holds nan"),
     (FP8, "weight_scale", lambda t: t * torch.nan, "holds nan"),

@@ -50,19 +50,19 @@ CASES = [
 SAMPLE = {
     "BailingMoeV2_5ForCausalLM": ["part-awq"],
     "DeepseekForCausalLM": ["all-asymmetric"],
-    "DeepseekV3ForCausalLM": ["dense-fp8"],
+    "DeepseekV3ForCausalLM": ["dense-fp8", "dense-mixed"],
     "Ernie4_5_VLMoeForConditionalGeneration": ["experts-autoround"],
-    "GptOssForCausalLM": ["dense-asymmetric"],
+    "GptOssForCausalLM": ["dense-asymmetric", "dense-quarkmx"],
     "GraniteMoeHybridForCausalLM": ["experts-symmetric"],
-    "KimiLinearForCausalLM": ["part-awq"],
+    "KimiLinearForCausalLM": ["part-awq", "dense-mxfp4"],
     "LagunaForCausalLM": ["experts-symmetric", "dense-asymmetric"],
     "LongcatFlashForCausalLM": ["part-awq"],
     "MiMoV2ForCausalLM": ["dense-hybrid"],
-    "Qwen2MoeForCausalLM": ["dense-asymmetric"],
+    "Qwen2MoeForCausalLM": ["dense-asymmetric", "all-modelopt"],
     "Qwen3_5MoeMTP": ["experts-autoround"],
     "Qwen4ExpForConditionalGeneration": ["experts-autoround", "dense-asymmetric"],
     "Qwen4ExpMTP": ["experts-autoround"],
-    "Step3TextForCausalLM": ["dense-gptq"],
+    "Step3TextForCausalLM": ["dense-gptq", "half-nvfp4"],
 }
 
 

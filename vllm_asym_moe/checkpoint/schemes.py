@@ -62,11 +62,10 @@ class SchemeFinder:
     def is_undeclared_fp8(self, module: Module) -> bool:
         """As it is left where the experts of an FP8 model were quantized afterwards."""
         weight = module.tensors.get(WEIGHT)
-        declared = any(
-            each.is_float and each.bits == 8 and each.symmetric for each in self._schemes
-        )
-        is_fp8 = weight is not None and weight.dtype == "F8_E4M3"
-        return is_fp8 and not (declared and self._format.scale in module.tensors)
+        if weight is None or weight.dtype != "F8_E4M3":
+            return False
+        declared = (s for s in self._schemes if s.is_float and s.bits == 8 and s.symmetric)
+        return not any((each.format or self._format).scale in module.tensors for each in declared)
 
     def assign(
         self, module: Module, size: Size | None, spellings: Iterable[str], classes: Collection[str]

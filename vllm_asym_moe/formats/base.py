@@ -98,6 +98,10 @@ class Format(ABC):
     def element(self, bits: int) -> Element:
         return integer(bits)
 
+    def held_scale(self, stored: str) -> str:
+        """The dtype of a float scale, after `pack_quantized`."""
+        return stored
+
     def rows(self, suffix: str, shape: Shape) -> int | None:
         """Of the weight whose codes or scales have this shape, if it shows without the width."""
         return shape[0]
@@ -202,8 +206,12 @@ class WeightScheme:
         return suffix in self.required or suffix in optional
 
     def __str__(self) -> str:
+        if self.is_ours_alone:
+            return self.element.name + f" g{self.group_size}" * bool(
+                self.bits == 8 and self.group_size
+            )
         if self.is_float:
-            return self.element.name if self.format else f"float{self.bits}"
+            return f"float{self.bits}"
         groups = f"g{self.group_size}" if self.group_size else "channel-wise"
         kind = ("symmetric" if self.symmetric else "asymmetric") + " reordered" * self.reordered
         return f"int{self.bits} {groups} {kind}"
@@ -274,7 +282,10 @@ class WeightSpec:
             raise CheckpointError(f"{name} {problem}. {REDOWNLOAD}.")
         narrowed = (BIAS,) if self.scheme.element.byte_scale else (self.format.scale, BIAS)
         is_narrowed = suffix in narrowed and dtype == torch.float16 != tensor.dtype
-        if is_narrowed and (largest := tensor.abs().max().item()) > torch.finfo(dtype).max:
+        if (
+            is_narrowed
+            and (largest := self.format.largest(suffix, tensor)) > torch.finfo(dtype).max
+        ):
             raise CheckpointError(
                 f"{name} holds {largest:g}, and float16 ends at 65504. Serve with --dtype bfloat16."
             )

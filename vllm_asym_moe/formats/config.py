@@ -61,20 +61,21 @@ class QuantConfig:
 
 def ordered_config(
     method: str,
-    first: WeightScheme,
+    declared: Sequence[WeightScheme],  # which no rule need name
     rules: Mapping[str, WeightScheme],  # by target; the first match counts
     ignore: Collection[str],
     **fields: Any,
 ) -> QuantConfig:
     """For any config but compressed-tensors', which ranks its targets in a way of its own."""
-    schemes = dict.fromkeys([first, *rules.values()])
+    schemes = dict.fromkeys([*declared, *rules.values()])
     if len(schemes) > MAX_GROUPS:
         raise CheckpointError(f"{SECTION} is past the limit of {MAX_GROUPS:,} schemes")
-    assert first.format is not None
+    format = declared[0].format
+    assert format is not None
     return QuantConfig(
         method,
-        first.format,
-        {str(scheme): scheme for scheme in schemes},
+        format,
+        {f"scheme_{number}": scheme for number, scheme in enumerate(schemes)},
         rules,
         Patterns(rules, SECTION, in_order=True),
         Patterns([*ignore, _ROUTERS], SECTION),

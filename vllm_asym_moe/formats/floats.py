@@ -8,9 +8,18 @@ import torch
 
 from vllm_asym_moe.core.bitpack import as_words, ceil_div
 from vllm_asym_moe.core.element import FP8, MXFP4, NVFP4, Element
-from vllm_asym_moe.formats.base import FLOATS, WEIGHT, Form, Format, Shape, WeightScheme, WeightSpec
+from vllm_asym_moe.formats.base import (
+    FLOATS,
+    WEIGHT,
+    CheckpointError,
+    Form,
+    Format,
+    Shape,
+    WeightScheme,
+    WeightSpec,
+)
 
-GROUP_SIZES = {NVFP4: 16, MXFP4: 32, FP8: None}
+_GROUP_SIZES = {NVFP4: 16, MXFP4: 32}
 # The scales of activations, which say nothing of the weights.
 OF_ACTIVATIONS = ("input_scale", "input_global_scale", "input_zero_point", "output_scale")
 _SCALE_DTYPES = {NVFP4: ("float8_e4m3fn",), MXFP4: ("uint8", "float8_e8m0fnu")}
@@ -27,8 +36,12 @@ class Floats(Format):
     rows_axis = 0
 
     @property
+    def group_size(self) -> int | None:
+        return _GROUP_SIZES.get(self.kind)
+
+    @property
     def scheme(self) -> WeightScheme:
-        return WeightScheme(self, self.kind.bits, GROUP_SIZES[self.kind], True, is_float=True)
+        return WeightScheme(self, self.kind.bits, self.group_size, True, is_float=True)
 
     def element(self, bits: int) -> Element:
         return self.kind
@@ -110,6 +123,61 @@ class Float8(Floats):
         ):
             return "holds nan, not finite numbers"
         return super().value_problem(suffix, tensor, spec)
+
+
+class Float8Blocks(Float8):
+    """With a scale for each square of 128, which becomes that of a group in each of its rows."""
+
+    group_size = 128
+
+    def forms(self, suffix: str, spec: WeightSpec) -> list[Form]:
+        if suffix != self.scale:
+            return super().forms(suffix, spec)
+        rows, columns = blocks = ceil_div(spec.rows, self.group_size), spec.groups
+        squeezed = tuple(count for count in blocks if count > 1)
+        shapes = dict.fromkeys([blocks, (rows, 1, columns, 1), squeezed])
+        return [(dtype, shape) for shape in shapes for dtype in FLOATS]
+
+    def rows(self, suffix: str, shape: Shape) -> int | None:
+        return shape[0] if suffix == self.codes else None
+
+    def pack_quantized(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+        if suffix != self.scale:
+            return super().pack_quantized(suffix, tensor, spec)
+        return tensor.reshape(-1, spec.groups).repeat_interleave(self.group_size, 0)[: spec.rows]
+
+    def split_rows(
+        self, suffix: str, tensor: torch.Tensor, half: WeightSpec, interleaved: bool
+    ) -> tuple[torch.Tensor, ...]:
+        if interleaved or half.rows % self.group_size:
+            raise CheckpointError("gate and up share blocks of scales. Save them as two weights")
+        return tensor.chunk(2)
+
+
+class DeepSeekBlocks(Float8Blocks):
+    scale = "weight_scale_inv"  # which multiplies all the same
+
+
+class MxFloat8(Float8):
+    """With a power of two for each group of 32. bfloat16 holds every one."""
+
+    group_size = 32
+
+    def forms(self, suffix: str, spec: WeightSpec) -> list[Form]:
+        if suffix != self.scale:
+            return super().forms(suffix, spec)
+        return [(dtype, (spec.rows, spec.groups)) for dtype in _SCALE_DTYPES[MXFP4]]
+
+    def held_scale(self, stored: str) -> str:
+        return "bfloat16"
+
+    def pack_quantized(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+        if suffix != self.scale:
+            return super().pack_quantized(suffix, tensor, spec)
+        return MXFP4.scales(tensor).bfloat16()
+
+    def largest_scale(self, scales: torch.Tensor) -> float:
+        return MXFP4.largest_scale(scales.view(torch.uint8)).item()
 
 
 def _scalar_forms(spec: WeightSpec) -> list[Form]:

@@ -8,14 +8,21 @@ from vllm_asym_moe.core.element import NVFP4
 from vllm_asym_moe.formats.base import CheckpointError, WeightScheme, not_decoded
 from vllm_asym_moe.formats.config import HEAD, LINEAR, SECTION, QuantConfig, ordered_config
 from vllm_asym_moe.formats.fields import field, mapping, strings
-from vllm_asym_moe.formats.floats import Float4, Float8
+from vllm_asym_moe.formats.floats import DeepSeekBlocks, Float4, Float8, Float8Blocks, MxFloat8
 from vllm_asym_moe.formats.patterns import from_wildcards
 
 METHOD, FILE = "ModelOpt", "hf_quant_config.json"
 _MIXED, _LAYERS = "MIXED_PRECISION", "quantized_layers"
 _NVFP4, _FP8 = Float4(NVFP4).scheme, Float8().scheme
-_WEIGHT_ONLY = {"W4A16_NVFP4": _NVFP4, "W8A16_FP8": _FP8}
-_SCHEMES = {"NVFP4": _NVFP4, "FP8": _FP8, "FP8_PER_CHANNEL_PER_TOKEN": _FP8, **_WEIGHT_ONLY}
+_BLOCKS = Float8Blocks().scheme, DeepSeekBlocks().scheme  # either may stand under either name
+_WEIGHT_ONLY = {"W4A16_NVFP4": _NVFP4, "W8A16_FP8": _FP8, "FP8_PB_WO": _BLOCKS[0]}
+_SCHEMES = _WEIGHT_ONLY | {
+    "NVFP4": _NVFP4,
+    "FP8": _FP8,
+    "FP8_PER_CHANNEL_PER_TOKEN": _FP8,
+    "FP8_BLOCK_SCALES": _BLOCKS[1],
+    "MXFP8": MxFloat8().scheme,
+}
 # Settings under which the tensors mean something else.
 _VARIANTS = ("weight_scale_encoding", "pre_quant_scale", "has_zero_point", "lora_rank")
 
@@ -50,7 +57,7 @@ def parse(section: Mapping[str, Any]) -> QuantConfig:
     key = "ignore" if "ignore" in settings else "exclude_modules"
     return ordered_config(
         METHOD,
-        _NVFP4,
+        [_NVFP4, *(_BLOCKS if set(_BLOCKS) & set(rules.values()) else ())],
         rules,
         [each for name in strings(settings.get(key) or [], key) for each in _excluded(name)],
         narrow_inputs=any(each not in _WEIGHT_ONLY for each in algorithms.values()),

@@ -89,7 +89,7 @@ def parse(section: Mapping[str, Any]) -> QuantConfig:
     if not (first := next((each for each in rules.values() if each.element != FP8), None)):
         raise not_decoded(METHOD, "is all in FP8" if rules else "quantizes no weight")
     fields = {"narrow_inputs": narrow_inputs, "plain_kv_scales": True, "renames": _RENAMES}
-    return ordered_config(METHOD, first, rules, ignore, **fields)
+    return ordered_config(METHOD, [first], rules, ignore, **fields)
 
 
 def _rules(section: Mapping[str, Any]) -> dict[str, tuple[str, Mapping[str, Any]]]:

@@ -101,4 +101,4 @@ def flat_config(
 ) -> QuantConfig:
     targets = [HEAD] * (section.get("lm_head") is True) + [*LINEAR]
     rules = {**overrides, **{each: default for each in targets if each not in overrides}}
-    return ordered_config(method, default, rules, ignore)
+    return ordered_config(method, [default], rules, ignore)

@@ -24,12 +24,8 @@ from vllm_asym_moe.formats.fields import field, mapping, strings
 
 _STORAGES = [each.value for each in CompressionFormat]
 _REORDERINGS = ("group", "dynamic", "true")
-# The storage and the strategy of each float that we read. Integers are `pack-quantized`.
-_FLOATS = {
-    NVFP4: ("nvfp4-pack-quantized", "tensor_group"),
-    MXFP4: ("mxfp4-pack-quantized", "group"),
-    FP8: ("float-quantized", "channel"),
-}
+# The storage of each float that we read. Integers are `pack-quantized`.
+_FLOATS = {NVFP4: "nvfp4-pack-quantized", MXFP4: "mxfp4-pack-quantized", FP8: "float-quantized"}
 
 
 def matches(section: Any) -> bool:
@@ -88,8 +84,10 @@ def parse(section: Mapping[str, Any], takes_float4: bool = True) -> QuantConfig:
 
 def group_of(scheme: WeightScheme, targets: Collection[str] = LINEAR) -> dict[str, Any]:
     """The entry of config_groups for such weights in order, and 16-bit activations."""
-    integers = "pack-quantized", "group" if scheme.group_size else "channel"
-    storage, strategy = _FLOATS.get(scheme.element, integers)
+    storage = _FLOATS.get(scheme.element, "pack-quantized")
+    strategy = (
+        "tensor_" * scheme.element.has_row_scale + "group" if scheme.group_size else "channel"
+    )
     weights = {
         "num_bits": scheme.bits,
         "type": "float" if scheme.is_float else "int",

@@ -133,8 +133,11 @@ class AsymLinearMethod(DenseMethod, OnOurKernel):
             len(self.group_share.groups(self.stored.group_size)),
             attributes["weight_loader"],
         )
-        # FP8's scales are float32 as a rule, and there is only one in each row.
-        scale_dtype = element.scale_dtype(torch.float32 if self.stored.is_float else params_dtype)
+        scale_dtype = params_dtype
+        if self.stored.is_float and self.stored.format:  # whose scales are never rounded
+            scale_dtype = element.scale_dtype(
+                getattr(torch, self.stored.format.held_scale("float32"))
+            )
         forms = {PACKED: (self.share.words, torch.int32), SCALE: (groups, scale_dtype)}
         if element.has_row_scale:
             forms[GLOBAL_SCALE] = (1, torch.float32)

@@ -15,7 +15,7 @@ from vllm.config import CUDAGraphMode, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.platforms import current_platform
 
-from vllm_asym_moe.formats.base import REDOWNLOAD
+from vllm_asym_moe.formats.base import FLOATS, REDOWNLOAD
 from vllm_asym_moe.formats.experts import ROLES, ExpertSchemes, configured_schemes
 from vllm_asym_moe.plugin import NAME, compat, support
 from vllm_asym_moe.plugin.claims import ExpertsClaim
@@ -70,12 +70,10 @@ def _scale_dtypes(config: "AsymMoEConfig", prefix: str) -> dict[str, torch.dtype
     stored = config.matcher.experts(prefix) if config.matcher else None
     dtypes: dict[str, torch.dtype] = {}
     for module in stored.modules if stored else ():
-        entry = module.spec and module.tensors.get(module.spec.format.scale)
-        if entry and entry.torch_dtype in ("float16", "bfloat16", "float32"):
-            matrix, dtype = (
-                "w2" if "down" in module.roles else "w13",
-                getattr(torch, entry.torch_dtype),
-            )
+        format = module.spec and module.spec.format
+        entry = format and module.tensors.get(format.scale)
+        if format and entry and (held := format.held_scale(entry.torch_dtype)) in FLOATS:
+            matrix, dtype = "w2" if "down" in module.roles else "w13", getattr(torch, held)
             dtypes[matrix] = torch.promote_types(dtype, dtypes.get(matrix, dtype))
     return dtypes
 

@@ -123,7 +123,8 @@ class ExpertLoader:
         whole = replace(spec, rows=2 * spec.rows, fused=True) if shard_id == _GATE_UP else spec
         whole.check(name, suffix, tensor, self.dtype)
         if suffix == spec.format.scale and not spec.scheme.element.byte_scale:
-            self._fit_scale_dtype(load, param, projection.matrix, name, tensor)
+            scale = spec.format.pack_quantized(suffix, tensor, whole)
+            self._fit_scale_dtype(load, param, projection.matrix, name, scale)
         tensors: tuple[torch.Tensor, ...] = (tensor,)
         if shard_id == _GATE_UP:
             with reported(about=name):
