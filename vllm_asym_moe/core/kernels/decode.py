@@ -28,6 +28,7 @@ from vllm_asym_moe.core.kernels.unpack import (
     group_of,
     group_offset,
     load4,
+    split4,
     weights_of,
 )
 from vllm_asym_moe.core.tiling.geometry import run_length
@@ -46,20 +47,11 @@ class DecodeConstants(NamedTuple):
 
 
 @triton.jit
-def _split4(t: tl.tensor) -> tuple[tl.tensor, ...]:
-    """[T, 4] -> four of [T]"""
-    even, odd = tl.split(tl.reshape(t, [t.shape[0], 2, 2]))
-    t0, t2 = tl.split(even)
-    t1, t3 = tl.split(odd)
-    return t0, t1, t2, t3
-
-
-@triton.jit
 def _load_run(x_ptr: tl.tensor, first: tl.tensor, K_PER_THREAD: tl.constexpr) -> tl.tuple:
     """K_PER_THREAD / 2 of int32 [T], with two inputs in each. `first` counts in eights."""
     x = ()
     for i in tl.static_range(K_PER_THREAD // 8):
-        x += _split4(load4(x_ptr, first + i))
+        x += split4(load4(x_ptr, first + i))
     return x
 
 

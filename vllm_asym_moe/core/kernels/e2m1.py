@@ -46,7 +46,16 @@ def _fp16_pair(word: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _bf16_pair(word: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
-    """The same numbers, by a table. At the bottom of bf16, their products would underflow."""
+    """Likewise at the bottom of bf16: times 2**-126, with e e m in bits 8 to 6."""
+    SHIFT: tl.constexpr = (5, 2, -3, -6)[PAIR]
+    sizes = word << SHIFT if SHIFT > 0 else word >> -SHIFT
+    signs = (_rotated(word) if PAIR % 2 else word) << (8 if PAIR < 2 else 0)
+    return signs & (0x80008000 - 2**32) | sizes & 0x01C001C0
+
+
+@triton.jit
+def _bf16_pair_by_table(word: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
+    """Times UNIT. A dot product with the pair above would underflow."""
     signs, index = (_rotated(word), word >> 4) if PAIR % 2 else (word, _rotated(word))
     index &= 0x07070707
     low = amd.pick_bytes(_word(_TABLE[0]), _word(_TABLE[1]), index)
@@ -74,8 +83,10 @@ def run_by_dot2(words: tl.tuple, x: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
     """sum(code * x) * UNIT"""
     dot = tl.zeros(words[0].shape, tl.float32)
     for i in tl.static_range(len(x)):
-        word = words[i // 4]
-        codes = _bf16_pair(word, i % 4) if dtype == tl.bfloat16 else _fp16_pair(word, i % 4)
+        if dtype == tl.bfloat16:
+            codes = _bf16_pair_by_table(words[i // 4], i % 4)
+        else:
+            codes = _fp16_pair(words[i // 4], i % 4)
         dot = amd.dot2(codes, x[i][:, None], dot, dtype)
     return dot
 
@@ -100,9 +111,7 @@ def scaled_pair(
 ) -> tl.tensor:
     """code * scale * the smallest normal number of the scale's dtype. With FLUSHES, times LIFT."""
     dtype: tl.constexpr = scale.dtype
-    pair = _fp16_pair(word, PAIR)
-    if dtype == tl.bfloat16:  # three bits lower. The signs stay: one by extension, one by carry
-        pair = ((pair >> 3) + 0x7000) & (0x81C081C0 - 2**32)
+    pair = _bf16_pair(word, PAIR) if dtype == tl.bfloat16 else _fp16_pair(word, PAIR)
     if TARGET.variant == "amd":
         if FLUSHES:
             pair = amd.multiply2(pair, tl.full([], LIFT, dtype))

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.core.element import Element
 from vllm_asym_moe.core.kernels import decoder, epilogue, operand
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.mainloop import Stripe, multiply
@@ -46,6 +47,7 @@ class GroupedConstants(NamedTuple):
     k_warps: int  # one of the two is 1
     wgmma: bool
     fence: bool
+    pin_weights: bool
     flushes: bool  # the matrix instruction reads subnormals as zero
     cache: str
 
@@ -234,7 +236,7 @@ def grouped(
     key = geometry, gemm.matrix.layout, dtype
     # Triton cannot pipeline a loop that calls `amd.pin` or `amd.fence`.
     stages = 1 if rescale and gpu.variant == "amd" else _most_stages.get(key, tiles.stages)
-    tile, options = _launch_settings(geometry, gpu, stages)
+    tile, options = _launch_settings(geometry, gemm.matrix.layout.element, gpu, stages)
     try:
         grouped_kernel[(blocks.count * geometry.stripes, split_k)](
             x.values,
@@ -263,10 +265,12 @@ def grouped(
 
 @cache
 def _launch_settings(
-    geometry: TileGeometry, gpu: Gpu, stages: int
+    geometry: TileGeometry, element: Element, gpu: Gpu, stages: int
 ) -> tuple[GroupedConstants, dict[str, Any]]:
     tiles = geometry.tiles
-    needs_fence = gpu.traits.serializes_loads or tiles.warps_split_k
+    is_fp4 = element.code == "e2m1"  # whose loads LLVM would put in two trips on any card
+    needs_fence = gpu.traits.serializes_loads or tiles.warps_split_k or is_fp4
+    fence = needs_fence and gpu.variant == "amd" and stages == 1
     tile = GroupedConstants(
         BLOCK_M=tiles.tokens,
         TAIL_M=tiles.tail,
@@ -278,7 +282,8 @@ def _launch_settings(
         n_warps=1 if tiles.warps_split_k else tiles.warps,
         k_warps=tiles.warps if tiles.warps_split_k else 1,
         wgmma=takes_wgmma(tiles, gpu),
-        fence=needs_fence and gpu.variant == "amd" and stages == 1,
+        fence=fence,
+        pin_weights=fence and is_fp4,
         flushes=gpu.traits.flushes_fp16,
         cache=cache_hint(tiles.stream, gpu),
     )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.kernels.states import into_fp16
-from vllm_asym_moe.core.kernels.unpack import low_half
+from vllm_asym_moe.core.kernels.unpack import halves, low_half, split4
 
 E4M3_UNIT = tl.constexpr(2.0**-8)  # what a scale of 1 decodes to
 E4M3_PRODUCT_UNIT = tl.constexpr(2.0**-7)  # and its product with an e2m1 of 1, in 16 bits
@@ -12,8 +12,16 @@ E4M3_PRODUCT_UNIT = tl.constexpr(2.0**-7)  # and its product with an e2m1 of 1, 
 
 @triton.jit
 def _e4m3_in_fp16(held: tl.tensor) -> tl.tensor:
-    """Times E4M3_UNIT. With its exponent at the end of fp16's, subnormals stay right too."""
-    return low_half(held.to(tl.int8).to(tl.int32) << 7 & 0xBF80, tl.float16)
+    """[T, 4], times E4M3_UNIT. With its exponent at the end of fp16's, subnormals are right too."""
+    row0, row1, row2, row3 = split4(held.to(tl.int32))
+    word = row0 | row1 << 8 | row2 << 16 | row3 << 24  # as it was loaded
+    even, odd = _high_bytes_in_fp16(word << 8), _high_bytes_in_fp16(word)
+    return tl.reshape(tl.join(halves(even, tl.float16), halves(odd, tl.float16)), held.shape)
+
+
+@triton.jit
+def _high_bytes_in_fp16(word: tl.tensor) -> tl.tensor:
+    return word >> 1 & 0x3F803F80 | word & (0x80008000 - 2**32)
 
 
 @triton.jit

@@ -87,6 +87,15 @@ def load4(pointer: tl.tensor, index: tl.tensor, CACHE: tl.constexpr = _CACHED) -
 
 
 @triton.jit
+def split4(t: tl.tensor) -> tuple[tl.tensor, ...]:
+    """[T, 4] -> four of [T]"""
+    even, odd = tl.split(tl.reshape(t, [t.shape[0], 2, 2]))
+    t0, t2 = tl.split(even)
+    t1, t3 = tl.split(odd)
+    return t0, t1, t2, t3
+
+
+@triton.jit
 def low_half(word: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return word.to(tl.int16).to(dtype, bitcast=True)
 
