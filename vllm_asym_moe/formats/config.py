@@ -26,7 +26,8 @@ class QuantConfig:
     ignore: Patterns
     # (targets, ignore) of each transform that must be applied to activations at run time.
     transforms: Sequence[tuple[Patterns, Patterns]] = ()
-    narrow_inputs: bool = False  # it would quantize the activations of weights that we serve
+    # The bits to which it would quantize the activations of weights that we serve.
+    narrow_inputs: Mapping[WeightScheme, int] = field(default_factory=dict)
     plain_kv_scales: bool = False  # any are scalars, which no `kv_cache_scheme` need declare
     renames: Mapping[str, str] = field(default_factory=dict)  # of the endings of tensors' names
 

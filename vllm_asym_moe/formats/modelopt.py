@@ -47,13 +47,14 @@ def parse(section: Mapping[str, Any]) -> QuantConfig:
     rules = {name: _SCHEMES[algorithm] for name, algorithm in algorithms.items()}
     if _NVFP4 not in rules.values():
         raise not_decoded(METHOD, "is all in FP8")
+    narrow = {_SCHEMES[each] for each in algorithms.values() if each not in _WEIGHT_ONLY}
     key = "ignore" if "ignore" in settings else "exclude_modules"
     return ordered_config(
         METHOD,
         _NVFP4,
         rules,
         [each for name in strings(settings.get(key) or [], key) for each in _excluded(name)],
-        narrow_inputs=any(each not in _WEIGHT_ONLY for each in algorithms.values()),
+        narrow_inputs={scheme: scheme.bits for scheme in narrow},
         plain_kv_scales=True,
     )
 

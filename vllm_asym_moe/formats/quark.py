@@ -76,14 +76,15 @@ def parse(section: Mapping[str, Any]) -> QuantConfig:
     ):
         raise not_decoded(METHOD, f"is packed by the method {packing}")
 
-    rules, narrow_inputs = {}, False
+    rules, narrow_inputs = {}, {}
     ignore = [from_wildcards(name) for name in strings(section.get("exclude") or [], "exclude")]
     for target, (where, settings) in _rules(section).items():
         if settings.get("bias"):
             raise not_decoded(METHOD, "quantizes its biases")
         if settings.get("weight") is not None:
             rules[target] = _scheme(settings["weight"], packing == "order", f"{where}.weight")
-            narrow_inputs |= bool(settings.get("input_tensors"))
+            if inputs := settings.get("input_tensors"):
+                narrow_inputs[rules[target]] = _input_bits(inputs, f"{where}.input_tensors")
         elif target not in (HEAD, *LINEAR):
             ignore.append(target)
     if not (first := next((each for each in rules.values() if each.element != FP8), None)):
@@ -131,6 +132,11 @@ def _scheme(weight: Any, in_order: bool, where: str) -> WeightScheme:
     signed = dtype == "int4"
     symmetric = signed and field(weight, "symmetric", bool, where, False)
     return WeightScheme(QuarkInt4(signed, in_order), 4, size, symmetric)
+
+
+def _input_bits(inputs: Any, where: str) -> int:
+    first = mapping(inputs[0] if isinstance(inputs, list) else inputs, where)
+    return next((bits for bits in (4, 6) if str(bits) in str(first.get("dtype")).split("_")[0]), 8)
 
 
 def _check_algorithms(algorithms: Any) -> None:

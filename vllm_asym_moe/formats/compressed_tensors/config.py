@@ -63,7 +63,7 @@ def parse(section: Mapping[str, Any], takes_float4: bool = True) -> QuantConfig:
     config_groups = mapping(section.get("config_groups") or {}, "config_groups")
     if len(config_groups) > MAX_GROUPS:
         raise CheckpointError(f"config_groups is past the limit of {MAX_GROUPS:,} groups")
-    groups, by_target, narrow_inputs = {}, {}, False
+    groups, by_target, narrow_inputs = {}, {}, {}
     for name, group in config_groups.items():
         where = f"config_groups.{name}"
         targets = strings(mapping(group, where).get("targets"), f"{where}.targets")
@@ -72,7 +72,9 @@ def parse(section: Mapping[str, Any], takes_float4: bool = True) -> QuantConfig:
             groups[name] = _scheme(group, storage, where)
             if takes_float4 and (float4 := _float4(group, storage)):
                 groups[name] = float4
-                narrow_inputs |= bool(group.get("input_activations"))
+                if inputs := group.get("input_activations"):
+                    at = f"{where}.input_activations"
+                    narrow_inputs[float4] = field(mapping(inputs, at), "num_bits", int, at, 8)
             by_target.update(dict.fromkeys(targets, groups[name]))
     return QuantConfig(
         METHOD,
