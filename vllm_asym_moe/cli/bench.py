@@ -13,6 +13,7 @@ from vllm_asym_moe.cli.measuring import (
     DenseOption,
     DtypeOption,
     ExpertParallelOption,
+    FormatOption,
     Int8Option,
     MaxTokensOption,
     ModelArgument,
@@ -26,6 +27,7 @@ _MOST_NAMED_TOKENS = 65536
 
 def bench(
     model: ModelArgument = DEFAULT_MODEL,
+    format: FormatOption = None,
     tp: TpOption = 1,
     expert_parallel: ExpertParallelOption = False,
     dtype: DtypeOption = None,
@@ -54,7 +56,7 @@ def bench(
     """Verify and time the plugin's kernels for MODEL on this GPU, against vLLM's own."""
     started = time.monotonic()
     counts = None if tokens is None else _counts(tokens)
-    layers = find_layers(model, tp, expert_parallel, dtype, dense, int8)
+    layers = find_layers(model, format, tp, expert_parallel, dtype, dense, int8)
     from vllm_asym_moe.tools.bench import baselines, run
 
     routings = _names("--routing", routing, run.SKEWS)

@@ -14,11 +14,17 @@ from vllm_asym_moe.checkpoint.locations import locate
 from vllm_asym_moe.cli.common import FAILED, TP_OPTION, bullets, format_size, plain_errors, say
 
 if TYPE_CHECKING:
-    from vllm_asym_moe.tools.check.report import ExpertGroup, HostMemory, Plan, Report
+    from vllm_asym_moe.tools.check.report import ExpertGroup, HostMemory, Plan, Report, VllmKernel
 
 _LABEL_WIDTH = 14
 _MOST_CARDS, _MOST_GIB = 64, 2**16
 _KERNELS = {"asym_moe": "asym_moe", "vllm": "vLLM's own", "nobody": "none, see below"}
+
+_OUTCOMES = {
+    "kernel": "has kernels for these weights",
+    "emulation": "only emulates some or all of these weights",
+    "refusal": "cannot load these weights",
+}
 
 
 def check(
@@ -81,12 +87,15 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         yield "MoE layers", _name_layers(group.layers)
         yield "", _describe(group)
         yield "", f"kernel: {_KERNELS[group.served_by]}"
-        if group.served_by == "asym_moe" and report.ok:
-            yield "", f"without the plugin: {_own_kernel(group)}"
+        is_said_below = report.vllm_alone and not group.without_plugin
+        if group.served_by == "asym_moe" and report.ok and not is_said_below:
+            yield "", f"without the plugin: {_own_kernel(group.without_plugin)}"
     if kinds := ", ".join(f"{count} {kind}" for kind, count in report.dense_layers.items()):
         yield "Other layers", f"linear layers, routers and embeddings: {kinds}"
-    if report.dense_layers.keys() - {"unquantized"}:  # which kernel depends on card and options
-        yield "", "kernel: vLLM's own where it has one for this GPU, else asym_moe"
+    yield from (("", line) for line in _dense_lines(report))
+    if report.quantizes_activations:
+        yield "Activations", "stay in 16 bits with the plugin, though the checkpoint quantizes them"
+    yield from zip(("vLLM alone", ""), _alone_lines(report), strict=False)
     is_pipeline = report.plan and report.plan.pipeline_parallel_size > 1
     each = "over the stages" if is_pipeline else "per GPU"
     if memory := report.memory_per_rank:
@@ -106,6 +115,35 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         yield from _plan_lines(report.plan)
         yield from zip(("Host memory", "", ""), _host_lines(report.plan.host), strict=False)
     yield from version_lines(report.versions).items()
+
+
+def _dense_lines(report: "Report") -> Iterator[str]:
+    floats = report.dense_without_plugin
+    if floats:
+        yield f"kernel for {' and '.join(floats)}: asym_moe"
+    for name, kernel in floats.items():
+        if kernel:
+            yield f"{name} without the plugin: {_own_kernel(kernel)}"
+    if report.dense_layers.keys() - {"unquantized", *floats}:  # it depends on card and options
+        which = "for the others" if floats else "kernel"
+        yield f"{which}: vLLM's own where it has one for this GPU, else asym_moe"
+
+
+def _alone_lines(report: "Report") -> Iterator[str]:
+    if not (alone := report.vllm_alone):
+        return
+    yield f"{_OUTCOMES[alone.outcome]} on {alone.card or 'ROCm'}"
+    if alone.card is None:
+        cards = "NVIDIA's cards" + " and gfx950" * ("mxfp4" in report.formats)
+        yield f"it may have kernels for {cards}: run check there, without --vram"
+    elif report.plugin_command and alone.outcome == "emulation":
+        yield "but the card has native FP4, so the model stays with vLLM" + (
+            ", whose kernels for it need AITER" * report.machine.rocm
+        )
+    elif report.plugin_command:
+        yield "so the flag is needed only for a cache of experts, or for int8 dense layers"
+    elif alone.outcome == "kernel" or (alone.is_native and alone.outcome == "emulation"):
+        yield "but the model does not fit, and the cache of experts needs the flag"
 
 
 def _plan_lines(plan: "Plan") -> Iterator[tuple[str, str]]:
@@ -149,12 +187,13 @@ def _print_verdict(report: "Report") -> None:
         say(f"  {report.int8_command}")
     plan = report.plan
     has_options = plan and (plan.cpu_offload_gb or plan.max_model_len != plan.default_max_model_len)
-    if report.bench_command and has_options:
+    if report.plugin_command or (report.bench_command and has_options):
         typer.secho("\nTo serve with the plugin:", bold=True)
-        say(f"  {report.serve_command}")
+        say(f"  {report.plugin_command or report.serve_command}")
     advice = (
         "vLLM's own HIP kernel may be faster here. Compare" if report.bench_command else "Serve"
     )
+    advice += " on vLLM's own kernels" * bool(report.plugin_command)
     typer.secho(f"\nThe config and headers pass. {advice} with:", fg="green", bold=True)
     say(f"  {report.bench_command or report.serve_command}")
 
@@ -172,8 +211,8 @@ def _describe(group: "ExpertGroup") -> str:
     )
 
 
-def _own_kernel(group: "ExpertGroup") -> str:
-    if (kernel := group.without_plugin) is None:
+def _own_kernel(kernel: "VllmKernel | None") -> str:
+    if kernel is None:
         return "unknown, since vLLM chooses its kernel only on a GPU"
     if kernel.name is None:
         return f"vLLM cannot load these layers: {kernel.refusal}"

@@ -28,6 +28,14 @@ DEFAULT_MODEL = "qwen3-30b-a3b"
 ModelArgument = Annotated[
     str, typer.Argument(metavar="[MODEL]", help="A folder, a Hub id, or a preset's name.")
 ]
+FormatOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="A preset's weights: int4, the default, nvfp4 or mxfp4 in compressed-tensors, "
+        "or modelopt-nvfp4, quark-mxfp4 or quark-int4.",
+    ),
+]
 DtypeOption = Annotated[Dtype | None, typer.Option(help="By default, that of the model's config.")]
 MaxTokensOption = Annotated[
     int, typer.Option(min=1, max=MAX_TOKENS, help="The largest batch, in tokens.")
@@ -54,7 +62,13 @@ class Layers(NamedTuple):
 
 
 def find_layers(
-    name: str, tp: int, expert_parallel: bool, dtype: Dtype | None, dense: bool, int8: bool
+    name: str,
+    format: str | None,
+    tp: int,
+    expert_parallel: bool,
+    dtype: Dtype | None,
+    dense: bool,
+    int8: bool,
 ) -> Layers:
     with plain_errors():
         import torch
@@ -62,7 +76,7 @@ def find_layers(
         from vllm_asym_moe.tools.bench.dense_cases import dense_shards, rounded_shards
         from vllm_asym_moe.tools.bench.workload import shards
 
-        model, notes = _model(name)
+        model, notes = _model(name, format)
     if dtype:
         model = replace(model, experts=replace(model.experts, dtype=getattr(torch, dtype.value)))
     try:
@@ -74,8 +88,8 @@ def find_layers(
     return Layers(experts, dense_layers + rounded, notes + left_out + none_found)
 
 
-def _model(model: str) -> "tuple[Model, list[str]]":
-    from vllm_asym_moe.tools.bench.cases import PRESETS
+def _model(model: str, format: str | None) -> "tuple[Model, list[str]]":
+    from vllm_asym_moe.tools.bench.cases import DEFAULT_FORMAT, FORMATS, PRESETS
     from vllm_asym_moe.tools.bench.dense_cases import preset_model
 
     if not os.path.exists(model) and "/" not in model:
@@ -84,7 +98,11 @@ def _model(model: str) -> "tuple[Model, list[str]]":
                 f"'{model}' is not a folder, a Hub id or one of the presets: {', '.join(PRESETS)}.",
                 WRONG_CALL,
             )
-        return preset_model(model.lower()), []
+        if (weights := (format or DEFAULT_FORMAT).lower()) not in FORMATS:
+            fail(f"--format takes {', '.join(FORMATS)}; not '{format}'.", WRONG_CALL)
+        return preset_model(model.lower(), weights), []
+    if format is not None:
+        fail("--format is for presets. A checkpoint is measured in its own.", WRONG_CALL)
 
     from vllm_asym_moe.checkpoint.locations import locate
     from vllm_asym_moe.formats.base import CheckpointError

@@ -10,6 +10,7 @@ from vllm_asym_moe.cli.measuring import (
     DenseOption,
     DtypeOption,
     ExpertParallelOption,
+    FormatOption,
     Int8Option,
     MaxTokensOption,
     ModelArgument,
@@ -21,6 +22,7 @@ from vllm_asym_moe.tools import MAX_TOKENS
 
 def tune(
     model: ModelArgument = DEFAULT_MODEL,
+    format: FormatOption = None,
     tp: TpOption = 1,
     expert_parallel: ExpertParallelOption = False,
     dtype: DtypeOption = None,
@@ -32,7 +34,7 @@ def tune(
     ] = None,
 ) -> None:
     """Find this GPU's fastest tile sizes for MODEL's layers, and save them for `vllm serve`."""
-    layers = find_layers(model, tp, expert_parallel, dtype, dense, int8)
+    layers = find_layers(model, format, tp, expert_parallel, dtype, dense, int8)
     from vllm_asym_moe.tools import tune as tuner
     from vllm_asym_moe.tools.bench.dense_served import served_by_us
     from vllm_asym_moe.tools.bench.workload import limited

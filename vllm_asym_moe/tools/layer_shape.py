@@ -1,7 +1,7 @@
 """The sizes and the scheme of a layer that a command builds without a checkpoint's weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -33,6 +33,7 @@ class LayerShape:
     # What vLLM's own layer is built from. Ours depends only on the format's element.
     method: str = METHOD
     format: Format = PACK_QUANTIZED
+    input_bits: int = 16  # of the activations
     down: WeightScheme | None = None  # where its grouping is not that of gate and up
 
     @property
@@ -44,7 +45,9 @@ class LayerShape:
         form, is_float = (self.bits, self.group_size, self.symmetric), self.element.code != "int"
         return WeightScheme(self.format, *form, is_float=is_float, reordered=self.reordered)
 
-    def in_scheme(self, scheme: WeightScheme) -> "LayerShape":
+    def in_scheme(
+        self, scheme: WeightScheme, narrow_inputs: Mapping[WeightScheme, int] | None = None
+    ) -> "LayerShape":
         return replace(
             self,
             bits=scheme.bits,
@@ -52,6 +55,7 @@ class LayerShape:
             symmetric=scheme.symmetric,
             reordered=scheme.reordered,
             format=scheme.format or PACK_QUANTIZED,
+            input_bits=(narrow_inputs or {}).get(scheme, 16),
             down=None,
         )
 
@@ -81,7 +85,7 @@ def shape_of_experts(checkpoint: "Checkpoint", layer: ExpertLayer) -> LayerShape
         declared_activation(config),
         dtype=getattr(torch, declared_dtype(config)),
         method=checkpoint.quant_config.method,
-    ).in_scheme(gate_up)
+    ).in_scheme(gate_up, checkpoint.quant_config.narrow_inputs)
     return replace(shape, down=None if down.grouping == gate_up.grouping else down)
 
 

@@ -44,7 +44,7 @@ def configured_model(config: Mapping[str, Any]) -> Model:
         for each in layers
         if not (quantization.targets.match(HEAD) if each.is_head else schemes[each.name])
     ]
-    return Model(experts, sizes, schemes, plain, config)
+    return Model(experts, sizes, schemes, plain, config, quantization.narrow_inputs)
 
 
 def _sizes(config: Mapping[str, Any], intermediate: int) -> DenseSizes | None:

@@ -44,7 +44,7 @@ def layer_shape(config: Mapping[str, Any]) -> LayerShape:
     )
     shape = LayerShape(experts, top_k, hidden, intermediate, gated, activation, dtype=dtype)
     scheme = _commonest_scheme(config, quantization, gated)
-    return replace(shape, method=quantization.method).in_scheme(scheme)
+    return replace(shape, method=quantization.method).in_scheme(scheme, quantization.narrow_inputs)
 
 
 def _commonest_scheme(

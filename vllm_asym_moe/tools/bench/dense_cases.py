@@ -8,7 +8,7 @@ from vllm_asym_moe.checkpoint.names import within_layer
 from vllm_asym_moe.core.window import Window
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.plugin import support
-from vllm_asym_moe.tools.bench.cases import PRESETS
+from vllm_asym_moe.tools.bench.cases import DEFAULT_FORMAT, PRESETS, in_format
 from vllm_asym_moe.tools.dense_layers import DenseWeight, PlainLayer
 from vllm_asym_moe.tools.layer_shape import LayerShape
 
@@ -71,7 +71,7 @@ DENSE_PRESETS = {
 class DenseShard:
     name: str
     shape: LayerShape  # of one expert, with `intermediate` rows and `hidden` columns
-    window: Window | None = None  # what is held of them, where only our kernel serves the layer
+    window: Window | None = None  # what is held of them, where no kernel of vLLM's takes the share
     rounded_from: PlainLayer | None = None  # if `"dense": "int8"` makes it
 
     @property
@@ -87,6 +87,7 @@ class Model:
     schemes: Mapping[str, WeightScheme | None] | None = None
     plain: Sequence[PlainLayer] = ()
     config: Mapping[str, Any] = field(default_factory=dict)
+    narrow_inputs: Mapping[WeightScheme, int] = field(default_factory=dict)
 
     @property
     def dense_weights(self) -> Mapping[str, DenseWeight]:
@@ -94,9 +95,9 @@ class Model:
         return dense.weights(self.experts.gated) if isinstance(dense, DenseSizes) else dense
 
 
-def preset_model(name: str) -> Model:
+def preset_model(name: str, format: str = DEFAULT_FORMAT) -> Model:
     """Its dense layers stand for a checkpoint that quantizes them, and for one that does not."""
-    experts, sizes = PRESETS[name], DENSE_PRESETS.get(name)
+    experts, sizes = in_format(PRESETS[name], format), DENSE_PRESETS.get(name)
     return Model(experts, sizes, plain=sizes.plain_layers(experts.gated) if sizes else ())
 
 
@@ -126,13 +127,14 @@ def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
             if scheme.unsupported:
                 notes.append(f"Skipped the {role} projection: {scheme.unsupported}.")
                 continue
-            shape = shape.in_scheme(scheme)
+            shape = shape.in_scheme(scheme, model.narrow_inputs)
         if (size := weight.on_rank(tp, role in _ROW_PARALLEL)) is None:
             notes.append(f"Skipped the {role} projection: it cannot be split over {tp} GPUs.")
             continue
         (parts, share), ranks = size, tp if role in _ROW_PARALLEL else 1
         window = support.dense_window(shape.scheme, share * ranks, ranks)
         is_plain = support.vllm_can_shard(shape.scheme, share * ranks, ranks, parts)
+        is_plain |= shape.scheme.is_float and share % (shape.group_size or share) == 0
         if reason := support.too_scattered(window):
             notes.append(
                 f"Skipped the {role} projection: it is dequantized at load, because {reason}."

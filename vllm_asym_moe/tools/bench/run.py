@@ -33,6 +33,8 @@ SKEWS = {"uniform": 0.0, "skewed": 1.0}
 CHECKED_TOKENS = 256
 # A baseline may round its activations to 8 bits. Up to this error it is timed, and marked.
 INEXACT_BOUND = 5e-2
+# Where the checkpoint asks for that. Rounding to 4 bits costs about a tenth in each matrix.
+FP8_INPUTS_BOUND, FP4_INPUTS_BOUND = 0.1, 0.4
 # After this many seconds no further back end starts, which keeps a run under two minutes.
 TIME_LIMIT = 95
 
@@ -114,6 +116,11 @@ def _measure_ours(workload: Workload, options: Options, bandwidth: float) -> _Me
         scheme += f"; down {shape.down}"
     report = LayerReport(workload.name, problem.key, scheme, plan.variant, tiles)
     report.rounded = isinstance(workload, RoundedWorkload)
+    if shape.input_bits < 16:
+        report.notes.append(
+            f"The checkpoint's activations have {shape.input_bits} bits. asym_moe keeps 16, and so "
+            "does the reference, so a baseline that rounds them has a larger error."
+        )
     if plan.variant != default.variant:
         report.notes.append(f"The {default.variant} kernels are not in use: see stderr's warning.")
 
@@ -149,10 +156,11 @@ def _baselines(layer: _Measured, supplier: Supplier, options: Options) -> list[B
 
 
 def _measure_baseline(layer: _Measured, baseline: Baseline) -> None:
-    name = baseline.name
+    name, bits = baseline.name, layer.workload.shape.input_bits
+    bound = {16: INEXACT_BOUND, 8: FP8_INPUTS_BOUND}.get(bits, FP4_INPUTS_BOUND)
     with baseline.copies() as copies:
         for row, batch in zip(layer.report.rows, layer.batches, strict=True):
-            if (error := batch.error(copies[-1])) < INEXACT_BOUND:
+            if (error := batch.error(copies[-1])) < bound:
                 row.microseconds[name] = batch.seconds(copies) * 1e6
                 if error >= TOLERANCE[batch.x.dtype]:
                     row.inexact.append(name)

@@ -44,8 +44,8 @@ def stored_model(checkpoint: Checkpoint) -> Model:
     layers = {name: found[name].most_common(1)[0][0] for name in DENSE_NAMES if name in found}
     weights = {name: weight for name, (weight, _) in layers.items()}
     schemes = {name: scheme for name, (_, scheme) in layers.items()}
-    plain = list(plain_layers(checkpoint))
-    return Model(experts, weights or None, schemes, plain, checkpoint.model_config)
+    plain, narrow = list(plain_layers(checkpoint)), checkpoint.quant_config.narrow_inputs
+    return Model(experts, weights or None, schemes, plain, checkpoint.model_config, narrow)
 
 
 def _commonest_experts(checkpoint: Checkpoint) -> LayerShape:

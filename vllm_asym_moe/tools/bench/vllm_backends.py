@@ -16,7 +16,13 @@ from vllm_asym_moe.tools.bench.workload import RoundedWorkload, Workload
 from vllm_asym_moe.tools.layer_shape import Site
 from vllm_asym_moe.tools.vllm_layers.building import build_unquantized
 from vllm_asym_moe.tools.vllm_layers.importing import one_line
-from vllm_asym_moe.tools.vllm_layers.kernels import AUTO, backend_names, configure, kernel_of
+from vllm_asym_moe.tools.vllm_layers.kernels import (
+    AUTO,
+    OwnRoutingError,
+    backend_names,
+    configure,
+    kernel_of,
+)
 from vllm_asym_moe.tools.vllm_layers.loading import loaded_copies, unquantized_copies
 
 
@@ -29,15 +35,20 @@ class Backends:
         """One baseline for each class of kernel, under the first name that gives it."""
         if isinstance(workload, RoundedWorkload):
             return self._unquantized(workload)
-        if workload.window:
-            return Offer(notes=["No baseline: no kernel of vLLM's takes a shard cut like this."])
         if workload.shape.down:
             return Offer(notes=["No baseline: vLLM takes one scheme for all of a layer's experts."])
+        scheme = workload.shape.scheme
+        is_regrouped = any(each.grouping != scheme.grouping for each in workload.weights)
+        if workload.window or (scheme.is_float and is_regrouped):
+            return Offer(notes=["No baseline: no kernel of vLLM's takes a shard cut like this."])
         offer, seen, site = Offer(), set(), workload.site
         for backend in (AUTO, *backend_names(site.of_experts)):
             name = STOCK if backend == AUTO else backend
             try:
                 kernel = kernel_of(self._config, site, backend)
+            except OwnRoutingError as error:
+                offer.notes.append(f"No baseline from {name}: {error}.")
+                continue
             except Exception as refusal:  # vLLM refuses with many types
                 offer.refused[name] = one_line(refusal)
                 continue
@@ -45,7 +56,7 @@ class Backends:
                 seen.add(kernel)
                 copies = partial(self._copies, workload, backend)
                 offer.baselines.append(Baseline(name, kernel.__name__, copies))
-        if not site.of_experts:
+        if not (site.of_experts or scheme.is_ours_alone):
             try:
                 served = kernel_of(self._config, site, AUTO, AsymMoEConfig)
                 offer.left_to = None if served is AsymLinearMethod else served.__name__

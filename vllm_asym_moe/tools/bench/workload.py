@@ -86,7 +86,7 @@ def shards(shape: LayerShape, tp: int, expert_parallel: bool = False) -> list[Sh
 
 class Workload(ABC):
     order: torch.Tensor | None = None  # int32 [experts, columns], if its inputs are gathered
-    window: Window | None = None  # of a dense layer that only our kernel serves
+    window: Window | None = None  # of a dense layer whose share no kernel of vLLM's takes
 
     def __init__(self, name: str, shape: LayerShape, packed: Any, problem: Problem) -> None:
         self.name, self.shape, self.packed, self.problem = name, shape, packed, problem
@@ -137,7 +137,7 @@ class ExpertsWorkload(Workload):
     def __init__(self, shard: Shard) -> None:
         shape, generator = shard.shape, torch.Generator(measuring_device()).manual_seed(0)
         local = replace(shape, experts=shard.local_experts)
-        weights = random_projections(local, generator)
+        weights = random_projections(local, generator, fused=True)
         if shard.down.grouping != shape.scheme.grouping:
             other = local.in_scheme(shard.down)
             weights["down"] = random_weight(other, shape.hidden, shape.intermediate, generator)

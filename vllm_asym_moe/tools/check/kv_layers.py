@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
@@ -10,7 +10,9 @@ from vllm_asym_moe.checkpoint.model_config import declared_size, text_config
 from vllm_asym_moe.checkpoint.modules import Module
 from vllm_asym_moe.checkpoint.names import LANGUAGE
 from vllm_asym_moe.core.bitpack import ceil_div
+from vllm_asym_moe.formats import modelopt
 from vllm_asym_moe.formats.base import WEIGHT
+from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
 from vllm_asym_moe.formats.detect import find_section
 from vllm_asym_moe.tools.dense_layers import FUSED_QKV, size_of
 
@@ -39,6 +41,19 @@ class Block(NamedTuple):
         return next((size_of(self.parts[leaf])[axis] for leaf in leaves if leaf in self.parts), 0)
 
 
+def modelopt_cache(model_config: Mapping[str, Any]) -> str | None:
+    """ "fp8" or "nvfp4", if vLLM takes that for `--kv-cache-dtype auto`. It does not for Quark."""
+    section = model_config.get("quantization_config")
+    if not (isinstance(section, Mapping) and modelopt.matches(section)):
+        return None
+    places = [each for each in (section.get("quantization"), section) if isinstance(each, Mapping)]
+    named = (each.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo") for each in places)
+    if isinstance(kind := next(filter(None, named), None), Mapping):
+        bits = kind.get("num_bits") if kind.get("type") == "float" else None
+        kind = "nvfp4" if bits == 4 else bits == 8 and kind.get("dynamic") is False and "fp8"
+    return name if (name := str(kind).lower()) in ("fp8", "nvfp4") else None
+
+
 class KvLayers:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.model_config
@@ -46,7 +61,9 @@ class KvLayers:
         self._heads = declared_size(config, "heads") or 1
         self._head_size = self._number("head_dim") or self._number("hidden_size") // self._heads
         section = find_section(config)
-        self._item_bytes = 1 if isinstance(section, dict) and section.get("kv_cache_scheme") else 2
+        has_scheme = compressed_tensors.matches(section) and section.get("kv_cache_scheme")
+        self._latent_bytes = 1 if modelopt_cache(config) else 2  # compressed-tensors' never counts
+        self._item_bytes = 1 if has_scheme else self._latent_bytes
         self.blocks = list(self._find_blocks(checkpoint))
         self.layers = 1 + max((block.layer for block in self.blocks), default=0)
         self._is_known = any(each.token_bytes for each in self._known_caches(1))
@@ -88,7 +105,8 @@ class KvLayers:
     def _width(self, block: Block, tp: int) -> int:
         """The bytes of one token's keys and values. 0 for a block that is no attention."""
         if latent := block.size(*LATENTS):
-            return 2 * latent  # whole on every rank, and never FP8 by the checkpoint's config
+            # Whole on every rank. Sparse attention's FP8 form has scales, and 16-bit positions.
+            return (2 if block.index_bytes else self._latent_bytes) * latent
         heads = self._number("num_attention_groups", "num_key_value_heads", "n_kv_heads")
         heads, size = heads or self._heads, self._head_size
         if keys := block.size("k_proj", "wk"):

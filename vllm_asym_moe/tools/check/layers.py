@@ -34,6 +34,9 @@ def add_layers(checkpoint: Checkpoint, report: Report) -> None:
     report.dense_layers = dict(
         Counter(str(m.scheme or "unquantized") for m in modules if m.is_matrix)
     )
+    report.dense_without_plugin = dict.fromkeys(
+        str(m.scheme) for m in modules if m.scheme and m.scheme.is_ours_alone
+    )
     for module in modules:
         # Headers give the length of a row only to a word, and ranks must divide the true one.
         if module.spec and module.spec.columns % COLUMN_MULTIPLE and not checkpoint.problems:

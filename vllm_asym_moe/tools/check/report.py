@@ -1,6 +1,7 @@
 """What `check` found. `--json` prints these fields under these names."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from vllm_asym_moe.tools.machine import Machine
 
@@ -18,6 +19,16 @@ class VllmKernel:
     name: str | None  # None: vLLM refuses the layer
     is_hip: bool = False
     refusal: str | None = None
+    is_emulation: bool = False
+
+
+@dataclass
+class VllmAlone:
+    """The worst that vLLM does with any of the floats."""
+
+    outcome: Literal["kernel", "emulation", "refusal"]
+    card: str | None  # its architecture. None: any of AMD's without native FP4
+    is_native: bool = False  # the card multiplies this FP4 itself
 
 
 @dataclass
@@ -105,12 +116,16 @@ class Report:
     shards: int = 0
     expert_groups: list[ExpertGroup] = field(default_factory=list)
     dense_layers: dict[str, int] = field(default_factory=dict)  # counted by format
+    dense_without_plugin: dict[str, VllmKernel | None] = field(default_factory=dict)  # of floats
+    quantizes_activations: bool = False  # which the plugin keeps in 16 bits
+    vllm_alone: VllmAlone | None = None  # for floats
     memory_per_rank: Memory | None = None
     step_bytes: StepBytes | None = None
     widened_bytes: int = 0
     plan: Plan | None = None
     int8_plan: Plan | None = None
     serve_command: str | None = None
+    plugin_command: str | None = None  # where `serve_command` leaves the model to vLLM
     int8_command: str | None = None  # where int8 dense layers save enough
     bench_command: str | None = None  # where vLLM's own kernel may be the faster
     problems: list[str] = field(default_factory=list)

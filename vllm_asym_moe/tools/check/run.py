@@ -13,6 +13,7 @@ from vllm_asym_moe.checkpoint.files import (
     ADAPTER_CONFIG_FILE,
     MISTRAL_SHARDS,
     config_file,
+    read_config,
     safetensors_files,
     tokenizer_faults,
 )
@@ -23,6 +24,7 @@ from vllm_asym_moe.core.text import shell_line
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.plugin import NAME, compat, support
 from vllm_asym_moe.tools.check import completeness
+from vllm_asym_moe.tools.check.kv_layers import modelopt_cache
 from vllm_asym_moe.tools.check.layers import add_layers
 from vllm_asym_moe.tools.check.memory import (
     Wishes,
@@ -35,7 +37,9 @@ from vllm_asym_moe.tools.check.memory import (
 from vllm_asym_moe.tools.check.placement import Model
 from vllm_asym_moe.tools.check.report import ESTIMATED, NOT_SHOWN_BY_HEADERS, Memory, Report
 from vllm_asym_moe.tools.check.step import step_bytes
-from vllm_asym_moe.tools.check.vllm_kernels import add_vllm_kernels
+from vllm_asym_moe.tools.check.tensor_scales import check_tensor_scales
+from vllm_asym_moe.tools.check.vllm_alone import add_vllm_alone, own_fp4_files, stays_with_vllm
+from vllm_asym_moe.tools.check.vllm_kernels import AITER
 from vllm_asym_moe.tools.check.weights import widened_bytes
 from vllm_asym_moe.tools.machine import this_machine, versions, with_memory_in_use
 
@@ -52,9 +56,14 @@ def check(model: str, revision: str | None = None, wishes: Wishes = _NO_WISHES) 
         report.problems.append(f"{reason}. Upgrade it, or convert the model with export-awq.")
         return report
     model = f"./{model}" if model.startswith("-") else model  # or it would be an option
-    words = ["vllm", "serve", model, "--quantization", NAME]
-    words += ["--revision", revision] if revision else []
+    alone = ["vllm", "serve", model, *(["--revision", revision] if revision else [])]
+    words = [*alone[:3], "--quantization", NAME, *alone[3:]]
     try:
+        if family := own_fp4_files(read_config(location)):
+            raise CheckpointError(
+                f"{family}'s own FP4 files stay with vLLM, which has a method for them. "
+                f"Serve them without the plugin's flag: {shell_line(alone)}"
+            )
         with _without_cycle_collection():
             sizes = _examine(checkpoint := read_checkpoint(location), report)
             if sizes and report.ok:
@@ -63,13 +72,23 @@ def check(model: str, revision: str | None = None, wishes: Wishes = _NO_WISHES) 
         report.problems.append(str(error))
     report.warnings += _machine_warnings(report, wishes)
     if report.ok:
-        add_vllm_kernels(checkpoint, report)
-        kernels = (group.without_plugin for group in report.expert_groups)
-        has_cache = report.plan and report.plan.expert_cache_bytes  # which vLLM's kernels lack
-        if any(kernel and kernel.is_hip for kernel in kernels) and not has_cache:
-            words = ["vllm-asym-moe", "bench", model]
-            report.bench_command = shell_line(words + ["--tp", str(report.tp)] * (report.tp > 1))
+        cards = [] if wishes.vram else serving_cards(machine)
+        add_vllm_alone(checkpoint, report, cards[0].architecture if cards else None)
+        if not (report.plan and report.plan.expert_cache_bytes):  # which vLLM's kernels lack
+            _give_way(report, wishes, model, alone)
     return report
+
+
+def _give_way(report: Report, wishes: Wishes, model: str, words: list[str]) -> None:
+    """To a kernel of vLLM's own. `words` start a server without the plugin."""
+    kernels = (group.without_plugin for group in report.expert_groups)
+    if (alone := report.vllm_alone) and stays_with_vllm(alone):
+        aiter = f"{AITER}=1 " * (alone.is_native and report.machine.rocm)
+        command = aiter + serve_command(words, wishes, report.plan, report.machine.rocm)
+        report.serve_command, report.plugin_command = command, report.serve_command
+    elif not alone and any(kernel and kernel.is_hip for kernel in kernels):
+        words = ["vllm-asym-moe", "bench", model]
+        report.bench_command = shell_line(words + ["--tp", str(report.tp)] * (report.tp > 1))
 
 
 @contextmanager
@@ -88,6 +107,7 @@ def _examine(checkpoint: Checkpoint, report: Report) -> Model | None:
     sizes = None
     report.method = checkpoint.quant_config.method
     report.formats = list(dict.fromkeys(map(str, checkpoint.quant_config.schemes)))
+    report.quantizes_activations = bool(checkpoint.quant_config.narrow_inputs)
     report.tensors, report.shards = len(checkpoint.shards.tensors), len(checkpoint.shards.files)
     report.problems += _file_problems(checkpoint)
     if refusal := support.config_refusal(checkpoint.quant_config, report.machine.release):
@@ -96,6 +116,7 @@ def _examine(checkpoint: Checkpoint, report: Report) -> Model | None:
         raise CheckpointError("This vLLM takes no integer experts for this model on ROCm.")
     if not checkpoint.shards.faults:
         check_leftovers(checkpoint)
+        check_tensor_scales(checkpoint)
         was_sound = not checkpoint.problems
         add_layers(checkpoint, report)
         groups = (group for group in report.expert_groups if group.served_by == "asym_moe")
@@ -179,6 +200,11 @@ def _file_warnings(checkpoint: Checkpoint) -> Iterator[str]:
     yield from _not_plain_utf8(location, ["generation_config.json"])  # vLLM goes on without it
     if shards.adapter_tensors or location.size(ADAPTER_CONFIG_FILE):
         yield "The LoRA adapter in this folder is applied only with --enable-lora --lora-modules."
+    if modelopt_cache(checkpoint.model_config) == "nvfp4":
+        yield (
+            "The config asks for an NVFP4 KV cache, which vLLM has only on NVIDIA's Blackwell. "
+            "Elsewhere add --kv-cache-dtype fp8, which the plan counts."
+        )
     loaded = shards.files
     if fnmatchcase(loaded[0], MISTRAL_SHARDS) and set(safetensors_files(location)) - set(loaded):
         yield f"Only {loaded[0]} was checked: vLLM loads it, and not the other weight files."

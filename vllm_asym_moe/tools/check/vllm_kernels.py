@@ -1,49 +1,115 @@
-"""Which kernel the installed vLLM would give the experts without the plugin, asked of vLLM."""
+"""Which kernels the installed vLLM would give the layers without the plugin, asked of vLLM."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
 
 from vllm_asym_moe.checkpoint.description import Checkpoint
+from vllm_asym_moe.checkpoint.model_config import declared_dtype
 from vllm_asym_moe.checkpoint.modules import ExpertLayer
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools import MAX_TOKENS
 from vllm_asym_moe.tools.check.report import Report, VllmKernel
-from vllm_asym_moe.tools.layer_shape import Site, shape_of_experts
+from vllm_asym_moe.tools.check.weights import input_ranks, is_loaded
+from vllm_asym_moe.tools.layer_shape import LayerShape, Site, shape_of_experts
 from vllm_asym_moe.tools.vllm_layers.importing import import_vllm, one_line
 
+AITER = "VLLM_ROCM_USE_AITER"
+_META = torch.device("meta")
 
-def add_vllm_kernels(checkpoint: Checkpoint, report: Report) -> None:
-    """vLLM chooses by the card, so without one there is no answer."""
-    groups = [group for group in report.expert_groups if group.served_by == "asym_moe"]
-    if not (groups and report.machine.vllm and report.machine.gpus):
-        return
-    sites = [_site(checkpoint, checkpoint.expert_layers[g.layers[0]], report.tp) for g in groups]
+
+def sites_of(checkpoint: Checkpoint, report: Report) -> list[Site]:
+    """One for each of the report's groups of our experts, and then for each dense float."""
+    groups = (group for group in report.expert_groups if group.served_by == "asym_moe")
+    sites = [_experts(checkpoint, checkpoint.expert_layers[g.layers[0]], report.tp) for g in groups]
+    return sites + [_dense(checkpoint, name, report.tp) for name in report.dense_without_plugin]
+
+
+def add_vllm_kernels(sites: Sequence[Site], report: Report, with_aiter: bool) -> list[VllmKernel]:
+    """For `sites_of`. vLLM chooses by the card, so without one there is no answer."""
+    if not (sites and report.machine.vllm and report.machine.gpus):
+        return []
     try:
-        for group, kernel in zip(groups, _kernels(sites), strict=True):
-            group.without_plugin = kernel
+        import_vllm(None)
+        with _aiter_on() if with_aiter else nullcontext():
+            kernels = list(_kernels(sites))
     except Exception as error:  # such as a vLLM that was built for another kind of GPU
         report.warnings.append(f"vLLM could not be asked for its own kernel: {one_line(error)}.")
+        return []
+    groups = [group for group in report.expert_groups if group.served_by == "asym_moe"]
+    for group, kernel in zip(groups, kernels, strict=False):
+        group.without_plugin = kernel
+    report.dense_without_plugin.update(
+        zip(list(report.dense_without_plugin), kernels[len(groups) :], strict=True)
+    )
+    return kernels
 
 
-def _kernels(sites: list[Site]) -> Iterator[VllmKernel]:
-    import_vllm(None)
+def _kernels(sites: Sequence[Site]) -> Iterator[VllmKernel]:
     from vllm_asym_moe.tools.vllm_layers import building, kernels
 
     with building.worker(MAX_TOKENS) as config:
         for site in sites:
+            if splits_a_group(site):
+                yield VllmKernel(None, refusal="a rank's inputs end inside a group")
+                continue
             try:
                 kernel = kernels.kernel_of(config, site)
             except Exception as refusal:  # vLLM refuses with many types
                 yield VllmKernel(None, refusal=one_line(refusal))
             else:
-                yield VllmKernel(kernel.__name__, is_hip=compat.is_hip(kernel))
+                name = kernel.__name__
+                yield VllmKernel(name, compat.is_hip(kernel), is_emulation="Emulation" in name)
 
 
-def _site(checkpoint: Checkpoint, layer: ExpertLayer, tp: int) -> Site:
+def splits_a_group(site: Site) -> bool:
+    """Of floats. Only loading the whole tensors would show that, not building one rank's layer."""
+    shape = site.shape
+    inputs = shape.intermediate if site.of_experts else shape.hidden
+    return shape.scheme.is_float and inputs % (shape.group_size or inputs) > 0
+
+
+@contextmanager
+def _aiter_on() -> Iterator[None]:
+    """vLLM reads the variable when it is imported."""
+    from vllm._aiter_ops import rocm_aiter_ops
+
+    before, os.environ[AITER] = os.environ.get(AITER), "1"
+    try:
+        rocm_aiter_ops.refresh_env_variables()
+        yield
+    finally:
+        del os.environ[AITER]
+        os.environ.update({} if before is None else {AITER: before})
+        rocm_aiter_ops.refresh_env_variables()
+
+
+def _experts(checkpoint: Checkpoint, layer: ExpertLayer, tp: int) -> Site:
     assert layer.schemes is not None
-    whole = shape_of_experts(checkpoint, layer).in_scheme(layer.schemes.distinct[0])  # as vLLM does
+    first = layer.schemes.distinct[0]  # which vLLM takes for all
+    whole = shape_of_experts(checkpoint, layer)
+    whole = whole.in_scheme(first, checkpoint.quant_config.narrow_inputs)
     shape = replace(whole, top_k=whole.top_k or 1, intermediate=whole.intermediate // tp)
     has_bias = shape.activation == "swigluoai"  # gpt-oss
-    return Site(shape, torch.device("meta"), of_experts=True, has_bias=has_bias)
+    return Site(shape, _META, of_experts=True, has_bias=has_bias)
+
+
+def _dense(checkpoint: Checkpoint, scheme: str, tp: int) -> Site:
+    """The largest layer in that scheme, unless ranks split another's groups."""
+    config, dtype = checkpoint.quant_config, getattr(torch, declared_dtype(checkpoint.model_config))
+    sizes = {
+        (spec.rows, spec.columns // input_ranks(checkpoint, module, tp) or 1): spec.scheme
+        for name, module in checkpoint.dense.items()
+        if (spec := module.spec) and str(spec.scheme) == scheme and is_loaded(checkpoint, name)
+    }
+    shapes = (
+        LayerShape(1, 1, columns, rows, dtype=dtype, method=config.method).in_scheme(
+            each, config.narrow_inputs
+        )
+        for (rows, columns), each in sizes.items()
+    )
+    sites = (Site(shape, _META, of_experts=False) for shape in shapes)
+    return max(sites, key=lambda s: (splits_a_group(s), s.shape.hidden * s.shape.intermediate))

@@ -93,7 +93,7 @@ def _order_bytes(layer: ExpertLayer) -> int:
     )
 
 
-def _input_ranks(checkpoint: Checkpoint, module: Module, tp: int) -> int:
+def input_ranks(checkpoint: Checkpoint, module: Module, tp: int) -> int:
     in_language_model = checkpoint.towers.place_of(module.name).tower == LANGUAGE
     return tp if split_of(module) == "columns" and in_language_model else 1
 
@@ -110,7 +110,7 @@ def _held_bytes(checkpoint: Checkpoint, module: Module, tp: int) -> int:
         return module.nbytes
     rows, columns = (spec.rows, spec.columns) if spec else (*module.shape(WEIGHT), 1)[:2]
     kind: Any = "embedding" if module.is_embedding else "head" if module.is_head else "linear"
-    site = DenseSite(kind, columns, min(_input_ranks(checkpoint, module, tp), columns))
+    site = DenseSite(kind, columns, min(input_ranks(checkpoint, module, tp), columns))
     if support.unpack_reason(checkpoint, fused_with(checkpoint, module)[1], site):
         return 2 * rows * columns
     if reason := support.dense_refusal(scheme, columns // site.ranks):
@@ -139,7 +139,7 @@ def _split_problems(checkpoint: Checkpoint, tp: int) -> Iterator[str]:
     sizes["a dense MLP's intermediate size"] = {
         module.spec.columns
         for module in checkpoint.dense.values()
-        if module.spec and module.leaf in MLP_OUTPUTS and _input_ranks(checkpoint, module, tp) > 1
+        if module.spec and module.leaf in MLP_OUTPUTS and input_ranks(checkpoint, module, tp) > 1
     }
     sizes["the number of attention heads"] = {declared_size(config, "heads") or tp}
     if (heads := declared_size(config, "key_value_heads")) and tp % heads:  # else ranks share one

@@ -125,6 +125,8 @@ def _conversions(checkpoint: Checkpoint, module: Module) -> list[Conversion]:
     name = module.tensor_name(codes) if codes in module.tensors else module.name
     if module.is_embedding:
         raise CheckpointError(f"{name} is a quantized embedding, which AutoAWQ cannot hold.")
+    if scheme.is_ours_alone:
+        raise CheckpointError(f"{name} is {scheme}, and AutoAWQ holds only integers.")
     if scheme.unsupported or scheme.bits != 4 or module.spec is None:
         reason = scheme.unsupported or f"it has {scheme.bits} bits, and AutoAWQ has 4"
         raise CheckpointError(f"{name} cannot be converted: {reason}.")

@@ -35,12 +35,19 @@ def read_source(folder: Path, follow_links: bool = False) -> tuple[Checkpoint, l
             f"{name} is Mistral's own format, which has no place for AutoAWQ's config."
         )
     config = read_config(location)
-    quant_config, shards = parse_section(find_section(config)), read_shards(location)
+    quant_config = parse_section(find_section(config))
+    floats = [str(each) for each in quant_config.schemes if each.is_ours_alone]
+    if floats and all(each.is_float for each in quant_config.schemes):
+        raise CheckpointError(
+            f"The checkpoint's weights are {' and '.join(floats)}, and AutoAWQ holds only "
+            "integers. The plugin serves it as it is."
+        )
     if quant_config.format != PACK_QUANTIZED:
         raise CheckpointError(
             f"The checkpoint is in {quant_config.method} format, and export-awq reads "
             "compressed-tensors. The plugin serves it as it is."
         )
+    shards = read_shards(location)
     if hidden := not shards.faults and set(shards.files) - set(files):
         raise FileFault(
             f"{shards.index_file} names {min(hidden)}, which is no part of the checkpoint."

@@ -8,12 +8,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 from vllm import distributed
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.v1.worker import workspace
 
+from vllm_asym_moe.formats import modelopt, quark
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools.layer_shape import Site
 from vllm_asym_moe.tools.machine import measuring_device
@@ -50,6 +52,21 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+@contextmanager
+def _in_a_model(config: Any, site: Site) -> Iterator[None]:
+    """ModelOpt's and Quark's methods ask for the model's dtype and family. A real config would
+    import the model's class, which takes seconds."""
+    before = config.model_config
+    if site.shape.method in (modelopt.METHOD, quark.METHOD):
+        model = config.model_config = object.__new__(ModelConfig)  # with the class's defaults
+        model.hf_config = model.hf_text_config = PretrainedConfig()
+        model.dtype = site.shape.dtype
+    try:
+        yield
+    finally:
+        config.model_config = before
+
+
 def build_unquantized(site: Site, is_head: bool) -> Any:
     """An empty dense layer. A head has a method of its own, which pads no rows on ROCm."""
     rows, columns, dtype = site.shape.intermediate, site.shape.hidden, site.shape.dtype
@@ -63,7 +80,7 @@ def build(config: Any, site: Site) -> Any:
     """An empty layer, by `config.quant_config`. Raises whatever vLLM refuses it with."""
     shape = site.shape
     common = {"params_dtype": shape.dtype, "quant_config": config.quant_config}
-    with default_dtype(shape.dtype), site.device:
+    with default_dtype(shape.dtype), site.device, _in_a_model(config, site):
         if not site.of_experts:
             prefix = "model.layers.0.self_attn.o_proj"
             return ColumnParallelLinear(

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vllm.platforms import current_platform
+
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools.layer_shape import Site
 from vllm_asym_moe.tools.quiet import quiet
@@ -10,6 +12,13 @@ from vllm_asym_moe.tools.vllm_layers.stored import section
 
 AUTO = "auto"
 _OPTIONS = {True: "moe_backend", False: "linear_backend"}  # by whether the layer is of experts
+
+# Where FP8's and Quark's MXFP4 methods keep their kernel.
+_KERNEL_HOLDERS = ("fp8_linear", "ocp_mx_linear")
+
+
+class OwnRoutingError(ValueError):
+    """vLLM has a kernel, which takes a router's logits and no choice of experts."""
 
 
 def backend_names(of_experts: bool) -> list[str]:
@@ -31,8 +40,12 @@ def kernel_of(config: Any, site: Site, backend: str = AUTO, quantization: Any = 
     with quiet():  # vLLM warns of each backend that has no kernel for such layers
         layer = build(config, site)
     if not site.of_experts:
-        return compat.dense_kernel(layer)
+        method = getattr(layer, "scheme", layer.quant_method)
+        held = (getattr(method, name, None) for name in _KERNEL_HOLDERS)
+        return next((type(each) for each in held if each), None) or compat.dense_kernel(layer)
     kernel = compat.experts_kernel(layer.quant_method)
+    if current_platform.is_rocm() and "Marlin" in kernel.__name__:  # 0.27's MXFP4 does not ask
+        raise ValueError(f"it chooses {kernel.__name__}, which only NVIDIA's cards run")
     if layer.quant_method.is_monolithic and site.device.type != "meta":  # it is to be run
-        raise ValueError(f"{kernel.__name__} does its own routing, so it cannot be compared")
+        raise OwnRoutingError(f"{kernel.__name__} does its own routing, so it cannot be compared")
     return kernel

@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from vllm.forward_context import set_forward_context
 
 from vllm_asym_moe.core.bitpack import pack_codes
@@ -56,8 +58,12 @@ def unquantized_copies(
         yield [partial(_run_dense, each) for each in layers]
 
 
-def _run_experts(layer: Any, *inputs: torch.Tensor) -> torch.Tensor:
-    return layer.quant_method.apply(layer, *inputs, None, None)  # no shared experts
+def _run_experts(layer: Any, x: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
+    """Some FP4 kernels round the hidden size up, and vLLM then pads their inputs."""
+    missing = layer.moe_config.hidden_dim - x.shape[1]
+    padded = F.pad(x, (0, missing)) if missing else x
+    y = layer.quant_method.apply(layer, padded, *routing, None, None)  # no shared experts
+    return y[:, : x.shape[1]]
 
 
 def _run_dense(layer: Any, x: torch.Tensor) -> torch.Tensor:
@@ -104,14 +110,15 @@ def _interleaved(gate: QuantizedWeight, up: QuantizedWeight) -> list[QuantizedWe
     """The two halves of a matrix whose rows alternate, as vLLM's swigluoai reads it."""
 
     def halves(*parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return torch.stack(parts, 2).flatten(1, 2).chunk(2, 1)
+        octets = torch.stack([each.contiguous().view(torch.uint8) for each in parts], 2)
+        return octets.view(parts[0].dtype).flatten(1, 2).chunk(2, 1)
 
     zeros = [
         None if gate.zero_point is None else pack_codes(zero.mT, gate.bits).mT
         for zero in halves(gate.unpack_zero(), up.unpack_zero())
     ]
     parts = zip(halves(gate.packed, up.packed), halves(gate.scale, up.scale), zeros, strict=True)
-    return [QuantizedWeight(*part, gate.bits, gate.group_size, gate.columns) for part in parts]
+    return [replace(gate, packed=p, scale=s, zero_point=z, bias=None) for p, s, z in parts]
 
 
 def _with_own_tensors(layer: Any) -> Any:

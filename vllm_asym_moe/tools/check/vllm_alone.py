@@ -1,0 +1,79 @@
+"""What vLLM does with floats by itself, and so whether they need the plugin."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from vllm_asym_moe.checkpoint.description import Checkpoint
+from vllm_asym_moe.checkpoint.model_config import model_type, text_config
+from vllm_asym_moe.core.element import FP8, MXFP4, NVFP4
+from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
+from vllm_asym_moe.formats.compressed_tensors.tensors import METHOD
+from vllm_asym_moe.formats.detect import find_section
+from vllm_asym_moe.plugin.compat import Release
+from vllm_asym_moe.plugin.support import GPT_OSS
+from vllm_asym_moe.tools.check.kv_cache import OLDEST_READ
+from vllm_asym_moe.tools.check.report import Report, VllmAlone, VllmKernel
+from vllm_asym_moe.tools.check.vllm_kernels import add_vllm_kernels, sites_of, splits_a_group
+from vllm_asym_moe.tools.layer_shape import Site
+
+Outcome = Literal["kernel", "emulation", "refusal"]
+_BEST_FIRST: tuple[Outcome, ...] = ("kernel", "emulation", "refusal")
+# How the names of the architectures that multiply each FP4 begin.
+_NATIVE = {NVFP4: ("sm_1",), MXFP4: ("sm_1", "gfx95", "gfx125")}
+
+
+def own_fp4_files(model_config: Mapping[str, Any]) -> str | None:
+    """The family, if these are its makers' files, which vLLM has a method of their own for."""
+    section, family = find_section(model_config), model_type(model_config)
+    if not isinstance(section, Mapping) or compressed_tensors.matches(section):
+        return None
+    method = str(section.get("quant_method")).lower()
+    if family in GPT_OSS and method in ("mxfp4", "gpt_oss_mxfp4"):
+        return "gpt-oss"
+    has_fp4 = text_config(model_config).get("expert_dtype", "fp4") == "fp4"
+    is_deepseek = family.startswith("deepseek_v4") and method in ("fp8", "deepseek_v4_fp8")
+    return "DeepSeek-V4" if is_deepseek and has_fp4 else None
+
+
+def add_vllm_alone(checkpoint: Checkpoint, report: Report, card: str | None) -> None:
+    """`card` is the architecture of the one that will serve, if it is in this machine."""
+    sites = sites_of(checkpoint, report)
+    if not sites or not all(site.shape.scheme.is_float for site in sites):
+        add_vllm_kernels(sites, report, with_aiter=False)
+        return
+    fp4 = [site for site in sites if site.shape.element != FP8]
+    is_native = bool(fp4) and all((card or "").startswith(_NATIVE[s.shape.element]) for s in fp4)
+    asked = add_vllm_kernels(sites, report, is_native and report.machine.rocm) if card else []
+    outcomes = [*map(_outcome, asked)] or _expected(fp4, card, is_native, report.machine.release)
+    if outcomes:
+        report.vllm_alone = VllmAlone(max(outcomes, key=_BEST_FIRST.index), card, is_native)
+
+
+def stays_with_vllm(alone: VllmAlone | None) -> bool:
+    if alone is None or alone.outcome == "refusal":
+        return False
+    return alone.outcome == "kernel" or alone.is_native
+
+
+def _outcome(kernel: VllmKernel) -> Outcome:
+    return "refusal" if kernel.name is None else "emulation" if kernel.is_emulation else "kernel"
+
+
+def _expected(
+    sites: Sequence[Site], card: str | None, is_native: bool, release: Release
+) -> list[Outcome]:
+    """Where vLLM is not asked. The tests hold this against its own choice."""
+
+    def outcome(site: Site) -> Outcome:
+        shape, is_nvidia = site.shape, (card or "").startswith("sm_")
+        if splits_a_group(site):
+            return "refusal"
+        if is_native or is_nvidia:
+            is_quarks = shape.element == MXFP4 and shape.method != METHOD
+            return "emulation" if is_quarks and not is_native else "kernel"
+        if shape.element == NVFP4:
+            return "emulation" if shape.input_bits == 4 else "refusal"
+        takes_marlin = site.of_experts and shape.method == METHOD and release <= OLDEST_READ
+        return "refusal" if takes_marlin else "emulation"
+
+    return [*map(outcome, sites)]
