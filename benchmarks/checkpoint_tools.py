@@ -1,15 +1,18 @@
 """Time `check` on 100,000 and 1,000,000 tensors, and measure `export-awq`'s peak memory.
 
-    python benchmarks/checkpoint_tools.py [check | export]
+    python benchmarks/checkpoint_tools.py [check | fp4 | export]
 
 The checkpoints are synthetic and go to the temporary folder: about 7 GiB for `export`. Fails
-unless ten times the tensors take at most twelve times as long, not counting imports.
+unless ten times the tensors take at most twelve times as long, not counting imports. `fp4` times
+`check` on 61 layers of 384 experts in NVFP4 and MXFP4, and fails above 1.5 times the time of int4.
 """
 
 import argparse
 import json
 import math
 import os
+import random
+import struct
 import subprocess
 import sys
 import tempfile
@@ -19,9 +22,13 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-ELEMENT_BYTES = {"I64": 8, "I32": 4, "BF16": 2}
+ELEMENT_BYTES = {"I64": 8, "I32": 4, "BF16": 2, "F32": 4, "U8": 1, "F8_E4M3": 1}
 HIDDEN, INTERMEDIATE, GROUP = 2048, 768, 32  # Qwen3-30B-A3B's experts
 HEAD = 32
+FLOAT4 = {
+    "nvfp4": {"type": "float", "symmetric": True, "strategy": "tensor_group", "group_size": 16},
+    "mxfp4": {"type": "float", "symmetric": True},
+}
 PROJECTIONS = {
     "gate_proj": (INTERMEDIATE, HIDDEN),
     "up_proj": (INTERMEDIATE, HIDDEN),
@@ -44,28 +51,44 @@ def plain_shapes(layer: int, experts: int) -> dict[str, list[int]]:
     )
 
 
-def tensors_of(layer: int, experts: int) -> Iterator[tuple[str, str, list[int]]]:
+def parts_of(format: str, rows: int, columns: int) -> dict[str, tuple[str, list[int]]]:
+    if format == "int4":
+        return {
+            "weight_shape": ("I64", [2]),
+            "weight_packed": ("I32", [rows, columns // 8]),
+            "weight_zero_point": ("I32", [rows // 8, columns // GROUP]),
+            "weight_scale": ("BF16", [rows, columns // GROUP]),
+        }
+    parts = {"weight_packed": ("U8", [rows, columns // 2])}
+    if format == "mxfp4":
+        return parts | {"weight_scale": ("U8", [rows, columns // GROUP])}
+    scalars = dict.fromkeys(("weight_global_scale", "input_global_scale"), ("F32", [1]))
+    return parts | scalars | {"weight_scale": ("F8_E4M3", [rows, columns // 16])}
+
+
+def tensors_of(layer: int, experts: int, format: str) -> Iterator[tuple[str, str, list[int]]]:
     """Each tensor's name, dtype and shape."""
     for expert in range(experts):
         for projection, (rows, columns) in PROJECTIONS.items():
-            weight = f"model.layers.{layer}.mlp.experts.{expert}.{projection}.weight"
-            yield f"{weight}_shape", "I64", [2]
-            yield f"{weight}_packed", "I32", [rows, columns // 8]
-            yield f"{weight}_zero_point", "I32", [rows // 8, columns // GROUP]
-            yield f"{weight}_scale", "BF16", [rows, columns // GROUP]
+            for suffix, form in parts_of(format, rows, columns).items():
+                yield f"model.layers.{layer}.mlp.experts.{expert}.{projection}.{suffix}", *form
     for name, shape in plain_shapes(layer, experts).items():
         yield f"{name}.weight", "BF16", shape
 
 
-def write_layer(path: Path, layer: int, experts: int, with_data: bool) -> list[str]:
+def write_layer(path: Path, layer: int, experts: int, with_data: bool, format: str) -> list[str]:
     """One shard. Without data it is a sparse file, which is enough for `check`."""
     header, end = {}, 0
-    for name, dtype, shape in tensors_of(layer, experts):
+    # The library puts the widest types first, so the tensor scales lie together.
+    tensors = sorted(tensors_of(layer, experts, format), key=lambda each: each[1] != "F32")
+    for name, dtype, shape in tensors:
         start, end = end, end + math.prod(shape) * ELEMENT_BYTES[dtype]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     with open(path, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
+        scalars = (each for each in tensors if each[1] == "F32")  # which `check` reads
+        file.writelines(struct.pack("f", random.uniform(1, 1e4)) for _ in scalars)
         for name, tensor in header.items() if with_data else ():
             count = math.prod(tensor["shape"])
             if tensor["dtype"] == "I64":
@@ -77,14 +100,22 @@ def write_layer(path: Path, layer: int, experts: int, with_data: bool) -> list[s
 
 
 def write_checkpoint(
-    folder: Path, layers: int, experts: int, with_data: bool, patterns: int = 0
+    folder: Path,
+    layers: int,
+    experts: int,
+    with_data: bool,
+    patterns: int = 0,
+    format: str = "int4",
 ) -> int:
     folder.mkdir()
     weight_map = {}
     for layer in range(layers):
         file = f"model-{layer + 1:05}-of-{layers:05}.safetensors"
-        weight_map |= dict.fromkeys(write_layer(folder / file, layer, experts, with_data), file)
+        weight_map |= dict.fromkeys(
+            write_layer(folder / file, layer, experts, with_data, format), file
+        )
     weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": GROUP}
+    weights |= FLOAT4.get(format, {})
     named = [rf"re:model\.layers\.{n}\.self_attn\..*" for n in range(patterns)]
     # A second group of the same shapes, so that each weight is looked up among the patterns.
     other = {"targets": named, "weights": weights, "input_activations": {"num_bits": 8}}
@@ -101,7 +132,7 @@ def write_checkpoint(
         "num_hidden_layers": layers,
         "quantization_config": {
             "quant_method": "compressed-tensors",
-            "format": "pack-quantized",
+            "format": f"{format}-pack-quantized".removeprefix("int4-"),
             "config_groups": {"all": {"targets": ["Linear"], "weights": weights}}
             | ({"other": other} if patterns else {}),
             "ignore": ["lm_head", *named],
@@ -152,6 +183,20 @@ def time_check(scratch: Path) -> None:
             sys.exit("check's time grows faster than the number of tensors.")
 
 
+def time_fp4(scratch: Path) -> None:
+    if not (scratch / "smallest").exists():
+        write_checkpoint(scratch / "smallest", 1, 1, with_data=False)
+    seconds = {}
+    for format in ("int4", *FLOAT4):
+        tensors = write_checkpoint(scratch / format, 61, 384, with_data=False, format=format)
+        measure(f"check, {tensors:,} tensors in {format}", "check", scratch / format)
+        with ProcessPoolExecutor(1) as pool:
+            seconds[format] = pool.submit(seconds_in_check, scratch / format).result()
+        print(f"Without imports: {seconds[format]:.1f} s of CPU")
+    if max(seconds.values()) > 1.5 * seconds["int4"]:
+        sys.exit("check takes over 1.5 times as long on FP4 as on int4.")
+
+
 def measure_export(scratch: Path) -> None:
     for layers, experts in ((1, 1), (1, 128), (10, 128)):
         folder = scratch / f"weights-{layers}-{experts}"
@@ -162,9 +207,9 @@ def measure_export(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"check": time_check, "export": measure_export}
+    parts = {"check": time_check, "fp4": time_fp4, "export": measure_export}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("only", nargs="?", choices=parts, help="the default is both")
+    parser.add_argument("only", nargs="?", choices=parts, help="the default is all")
     only = parser.parse_args().only
     with tempfile.TemporaryDirectory() as scratch:
         for name in [only] if only else parts:

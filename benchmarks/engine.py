@@ -141,6 +141,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("model", nargs="?", type=Path, help="a folder")
     add("--random-layers", type=positive, help="write a random Qwen3-30B-A3B, into MODEL if given")
+    add("--format", help="of those layers, as for benchmarks.random_checkpoint")
     add("--engines", type=names, default="plugin,stock", help="also uncached, or a moe_backend")
     add("--options", type=json_object, default={}, help="more keywords for vllm.LLM, as JSON")
     add("--requests", type=counts, default="1,4,16,64", help="requests at once")
@@ -154,6 +155,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not arguments.random_layers and not (arguments.model and arguments.model.is_dir()):
         parser.error(f"{arguments.model or 'MODEL'} is no folder. Give one, or --random-layers")
+    if arguments.format and not arguments.random_layers:
+        parser.error("--format needs --random-layers")
     if arguments.new_tokens < 2:
         parser.error("--new-tokens must be at least 2")
     if UNCACHED in arguments.engines and not arguments.options.get("cpu_offload_gb"):
@@ -172,6 +175,7 @@ def main() -> int:
         if arguments.random_layers:  # in a process of its own, which gives the GPU's memory back
             arguments.model = arguments.model or scratch / "model"
             write = ["benchmarks.random_checkpoint", arguments.model, str(arguments.random_layers)]
+            write += [f"--format={arguments.format}"] if arguments.format else []
             if status := subprocess.call(
                 [sys.executable, "-m", *write], env=os.environ | ENVIRONMENT
             ):

@@ -1,12 +1,14 @@
 """Time and memory to load a model in each format, beside compressed-tensors in the same scheme.
 
-    python -m benchmarks.load_formats [--experts 32 128 320 | --int8 [FOLDER ...]]
+    python -m benchmarks.load_formats [--fp4 | --experts 32 128 320 | --int8 [FOLDER ...]]
 
 vLLM's loader reads two layers of Qwen3-30B-A3B's shape from a safetensors file in the page cache,
 on one CPU thread. Experts and attention are quantized in groups of 32, and the vocabulary is tiny.
 Fails if a format takes over 1.5 times the time or the memory. The last row is the price of
 reordering itself, within compressed-tensors. With --experts, it loads compressed-tensors alone, at
 each of those counts.
+
+With --fp4, it compares NVFP4, MXFP4 and Quark's int4 with int4 in compressed-tensors.
 
 With --int8, it compares loads with and without `"dense": "int8"`, and fails above 1.3 times the
 time. Attention is then in 16 bits, with the two layers' share of the real head. Each FOLDER is
@@ -27,10 +29,12 @@ import psutil
 import torch
 import vllm
 
+from benchmarks.random_checkpoint import write_checkpoint
 from tests.plugin.checkpoints import GATED, Experts, Weight
 from tests.plugin.models import Model, save, under
 from tests.plugin.platforms import pretend
 from tests.plugin.writers import WRITERS, fit
+from vllm_asym_moe.tools.bench import cases
 
 LAYERS, EXPERTS, HIDDEN, INTERMEDIATE = 2, 128, 2048, 768
 SIZES = {
@@ -110,8 +114,12 @@ def apart(function, *arguments):
         return pool.apply(function, arguments)
 
 
-def compare(scratch, label, *pair):
-    """Print a row for the first of two (writer, form), and return its larger ratio."""
+def write_random(folder, format):
+    write_checkpoint(folder, LAYERS, format, vocab_size=64)
+
+
+def compare(scratch, label, *pair, write=write):
+    """Print a row for the first of two lists of arguments to `write`, and return its larger ratio."""
     folders = [scratch / "first", scratch / "second"]
     for folder, stored in zip(folders, pair, strict=True):
         folder.mkdir(exist_ok=True)
@@ -124,14 +132,20 @@ def compare(scratch, label, *pair):
     return max(ratios)
 
 
-def by_format(scratch):
+def by_format(scratch, fp4):
     print(f"| Format | CPU s | Peak MiB | Time, against {PLAIN} | Memory |\n|---|---|---|---|---|")
-    failures = []
-    for name, form in FORMATS:
-        label = f"{name}, int{form.get('bits', 4)}{', reordered' * (form == REORDERED)}"
-        if compare(scratch, label, (name, form), (PLAIN, form)) > MOST_RATIO:
-            failures.append(f"{label} takes over {MOST_RATIO} times as much as {PLAIN}.")
-    compare(scratch, "Reordered, against in order", (PLAIN, REORDERED), (PLAIN, {}))
+    ratios = {}
+    if fp4:
+        for name in (each for each in cases.FORMATS if each != cases.DEFAULT_FORMAT):
+            pair = [name], [cases.DEFAULT_FORMAT]
+            ratios[name] = compare(scratch, name, *pair, write=write_random)
+    else:
+        for name, form in FORMATS:
+            label = f"{name}, int{form.get('bits', 4)}{', reordered' * (form == REORDERED)}"
+            ratios[label] = compare(scratch, label, (name, form), (PLAIN, form))
+        compare(scratch, "Reordered, against in order", (PLAIN, REORDERED), (PLAIN, {}))
+    slow = (label for label, ratio in ratios.items() if ratio > MOST_RATIO)
+    failures = (f"{label} takes over {MOST_RATIO} times as much as {PLAIN}." for label in slow)
     sys.exit("\n".join(failures) or None)
 
 
@@ -163,6 +177,7 @@ def with_int8(scratch, others):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--fp4", action="store_true")
     parser.add_argument("--experts", nargs="+", type=int, metavar="COUNT")
     parser.add_argument("--int8", nargs="*", type=Path, metavar="FOLDER")
     arguments = parser.parse_args()
@@ -177,7 +192,7 @@ def main():
         elif arguments.int8 is not None:
             with_int8(scratch, arguments.int8)
         else:
-            by_format(scratch)
+            by_format(scratch, arguments.fp4)
 
 
 if __name__ == "__main__":

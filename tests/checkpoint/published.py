@@ -3,13 +3,16 @@
 import json
 import math
 import re
+import struct
+from pathlib import Path
 
 import torch
 import transformers
 
 from tests.checkpoint.builder import group
 
-ITEM_BYTES = {"BF16": 2, "I32": 4}
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+ITEM_BYTES = {"BF16": 2, "I32": 4, "F32": 4, "U8": 1, "F8_E4M3": 1}
 QWEN3_30B = dict(
     hidden_size=2048,
     num_hidden_layers=48,
@@ -93,15 +96,21 @@ def save_headers(folder, config, tensors, **scheme):
     text = json.dumps(header).encode()
     with open(folder / "model.safetensors", "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
+        for each in (each for each in header.values() if each["dtype"] == "F32"):
+            file.seek(8 + len(text) + each["data_offsets"][0])
+            file.write(struct.pack("f", 1) * math.prod(each["shape"]))  # `check` reads these
         file.truncate(8 + len(text) + end)
     return folder
 
 
-def save_published(folder, name, bits=4, extra=(), **changes):
-    """With stacked experts in asymmetric groups of 32, and all else in 16 bits."""
+def save_published(folder, name, bits=4, extra=(), format=None, **changes):
+    """With stacked experts in asymmetric groups of 32 or "nvfp4", and all else in 16 bits."""
     class_name, sizes = MODELS[name]
     model_class = getattr(transformers, class_name)
     section = changes.pop("quantization_config", {})
+    if format:
+        saved = json.loads((FIXTURES / f"tiny-{format}/config.json").read_text())
+        section = saved["quantization_config"] | section
     settings = model_class.config_class(**sizes | changes)
     with torch.device("meta"):
         shapes = {name: each.shape for name, each in model_class(settings).state_dict().items()}
@@ -113,6 +122,11 @@ def save_published(folder, name, bits=4, extra=(), **changes):
             tensors[tensor] = "BF16", shape
             continue
         experts, rows, columns = shape
+        if format == "nvfp4":
+            tensors[f"{tensor}.weight_packed"] = "U8", (experts, rows, columns // 2)
+            tensors[f"{tensor}.weight_scale"] = "F8_E4M3", (experts, rows, columns // 16)
+            tensors[f"{tensor}.weight_global_scale"] = "F32", (experts, 1)
+            continue
         tensors[f"{tensor}.weight_packed"] = "I32", (experts, rows, columns * bits // 32)
         tensors[f"{tensor}.weight_scale"] = "BF16", (experts, rows, columns // 32)
         tensors[f"{tensor}.weight_zero_point"] = "I32", (experts, rows * bits // 32, columns // 32)

@@ -1,6 +1,7 @@
 """The KV cache and the default context that `check` plans for, against vLLM's own."""
 
 import json
+import shutil
 from itertools import accumulate, pairwise
 
 import pytest
@@ -14,9 +15,10 @@ from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.models.interfaces import supports_pp
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 from vllm.v1.worker.gpu import attn_utils
 
-from tests.checkpoint.published import save_headers, save_published
+from tests.checkpoint.published import FIXTURES, save_headers, save_published
 from tests.plugin import models
 from tests.plugin.ranks import process_groups
 from tests.registry.architectures import BUILT
@@ -179,6 +181,43 @@ def test_no_architecture_needs_more_or_lacks_the_stages_that_are_planned(tmp_pat
     assert Planner(model, [Card("", "", 16 * 2**30)], None).plan().cpu_offload_gb == 0
     assert model.kv_layers.is_rough == name.startswith("DeepseekV4")
     assert supports_pp(vllm.module) or not model.has_stages
+
+
+def in_its_own_file(config):
+    del config["quantization_config"]
+
+
+def with_scheme(**changes):
+    return lambda config: config["quantization_config"]["kv_cache_scheme"].update(changes)
+
+
+def with_quarks_scales(config):
+    scales = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+    section, names = config["quantization_config"], ["*k_proj", "*v_proj"]
+    own = section["global_quant_config"] | {"output_tensors": scales}
+    section["kv_cache_quant_config"] = section["layer_quant_config"] = dict.fromkeys(names, own)
+    section["export"]["kv_cache_group"] = names
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "item_bytes"),
+    [
+        ("modelopt-mixed", with_scheme(), 1),
+        ("modelopt-nvfp4", in_its_own_file, 1),
+        ("modelopt-nvfp4", with_scheme(dynamic=True), 2),
+        ("quark-mxfp4", with_quarks_scales, 2),
+    ],
+)
+def test_a_checkpoints_scales_make_the_cache_fp8_where_vllm_does(
+    tmp_path, name, change, item_bytes
+):
+    folder = shutil.copytree(FIXTURES / f"tiny-{name}", tmp_path / "model")
+    change(config := json.loads((folder / "config.json").read_text()))
+    (folder / "config.json").write_text(json.dumps(config))
+    dtype = resolve_kv_cache_dtype_string("auto", models.model_config(folder, "asym_moe"))
+    assert dtype == {1: "fp8_e4m3", 2: "auto"}[item_bytes]
+    (cache,) = ours(folder).kv_layers.caches(1)
+    assert cache.token_bytes == 2 * config["num_key_value_heads"] * config["head_dim"] * item_bytes
 
 
 def test_an_unknown_attention_is_taken_for_one_without_shared_heads(tmp_path):

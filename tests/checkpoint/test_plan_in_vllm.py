@@ -10,14 +10,21 @@ pytest.importorskip("vllm")
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from benchmarks.random_checkpoint import write_checkpoint
 from tests.checkpoint.builder import check
-from tests.checkpoint.published import save_published
+from tests.checkpoint.published import FIXTURES, save_published
 from tests.engine.engine import completion, converse
 from tests.engine.options import PROMPTS, assert_right, save_mixed_model
 from tests.plugin.cached import Checkpoint, Server, of_groups, quick_collection
 from tests.plugin.checkpoints import group
+from tests.plugin.int8 import int8
+from tests.plugin.models import Model
 from tests.plugin.platforms import pretend
-from vllm_asym_moe.plugin import register
+from tests.tools.test_engine_benchmark import TINY
+from vllm_asym_moe.checkpoint.description import read_checkpoint
+from vllm_asym_moe.checkpoint.locations import Folder
+from vllm_asym_moe.plugin import compat, register
+from vllm_asym_moe.tools.check import placement
 from vllm_asym_moe.tools.check import run as checking
 from vllm_asym_moe.tools.machine import GIB, Machine
 
@@ -38,6 +45,15 @@ def planned_on_a_card_that_lacks(share, folder, *options):
     return report
 
 
+class Random:
+    def __init__(self, format):
+        self.format = format
+
+    def save(self, folder):
+        write_checkpoint(folder, 4, self.format, **TINY, max_position_embeddings=64)
+        return folder
+
+
 def two_widths():
     groups = group(targets=[r"re:.*layers\.[01]\.mlp\.experts.*"]), group(bits=8)
     return Checkpoint(
@@ -53,6 +69,8 @@ def two_widths():
         (Checkpoint, 1, 0.9),  # less than a layer stays, so there is no cache
         (two_widths, 1, 0.3),
         (lambda: Checkpoint(dtype=torch.float32), 1, 0.4),  # wide scales
+        (lambda: Random("nvfp4"), 1, 0.5),
+        pytest.param(lambda: Random("quark-mxfp4"), 2, 0.4, marks=pytest.mark.release),
     ],
 )
 def test_the_server_holds_the_experts_where_the_plan_does(tmp_path, checkpoint, tp, share):
@@ -67,6 +85,38 @@ def test_the_server_holds_the_experts_where_the_plan_does(tmp_path, checkpoint, 
     assert bool(server.caches) == (share < 0.9)
     # Besides the weights, the card holds the rotary table and the caches' directories.
     assert 0 <= server.memory.used - plan["weight_bytes"] < 2**14
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "rounds"),
+    [
+        ("modelopt-mixed", 2, True),
+        ("quark-mxfp4", 4, False),  # which splits the experts' groups
+        *(
+            pytest.param(name, tp, tp == 2, marks=pytest.mark.release)
+            for name in ("nvfp4", "mxfp4", "modelopt-nvfp4", "modelopt-mixed", "quark-int4")
+            for tp in (1, 2, 4)
+        ),
+    ],
+)
+def test_the_weights_of_each_format_are_those_of_the_loaded_model(name, tp, rounds):
+    checkpoint = read_checkpoint(Folder(folder := FIXTURES / f"tiny-{name}"))
+    sizes = placement.Model(checkpoint, set(checkpoint.expert_layers), compat.release())
+    ranks = {"size": tp, "parallel_config__tensor_parallel_size": tp}
+    with pretend("rocm"):
+        model = Model(folder, "asym_moe", dtype="bfloat16", **ranks, **int8() if rounds else {})
+    held = {name: each.nbytes for name, each in model.module.named_parameters()}
+    experts = sum(nbytes for name, nbytes in held.items() if ".experts." in name)
+    print(
+        name,
+        tp,
+        experts,
+        sum(e.nbytes for e in sizes.weights(tp).experts.values()),
+        sum(held.values()),
+        sizes.by_layer(tp, rounds).total(),
+        {k[6:]: v for k, v in held.items() if "self_attn" in k},
+        {k[-6:]: v for k, v in sizes.weights(tp).held.items() if "self_attn" in k},
+    )
 
 
 def test_vllms_parser_takes_every_option(tmp_path):

@@ -63,17 +63,24 @@ def _expected(
     sites: Sequence[Site], card: str | None, is_native: bool, release: Release
 ) -> list[Outcome]:
     """Where vLLM is not asked. The tests hold this against its own choice."""
+    is_nvidia, is_old = (card or "").startswith("sm_"), release <= OLDEST_READ
 
     def outcome(site: Site) -> Outcome:
-        shape, is_nvidia = site.shape, (card or "").startswith("sm_")
+        shape, is_narrow = site.shape, site.shape.input_bits < 16
         if splits_a_group(site):
             return "refusal"
-        if is_native or is_nvidia:
-            is_quarks = shape.element == MXFP4 and shape.method != METHOD
-            return "emulation" if is_quarks and not is_native else "kernel"
         if shape.element == NVFP4:
-            return "emulation" if shape.input_bits == 4 else "refusal"
-        takes_marlin = site.of_experts and shape.method == METHOD and release <= OLDEST_READ
-        return "refusal" if takes_marlin else "emulation"
+            return "kernel" if is_nvidia else "emulation" if is_narrow else "refusal"
+        has_kernel = is_nvidia or is_native
+        if shape.method == METHOD:
+            if is_old and site.of_experts and not is_nvidia:  # it takes Marlin
+                return "refusal"
+        elif site.of_experts and is_narrow:  # Quark's activations are rounded, come what may
+            has_kernel = is_native and not (is_nvidia and is_old)
+        elif not (site.of_experts or is_narrow):
+            has_kernel = is_nvidia
+        return "kernel" if has_kernel else "emulation"
 
-    return [*map(outcome, sites)]
+    # Some of vLLM's MXFP4 kernels take gpt-oss's activation alone.
+    is_open = any(s.shape.element == MXFP4 and s.shape.activation == "swigluoai" for s in sites)
+    return [] if is_open and not is_native else [*map(outcome, sites)]

@@ -53,6 +53,7 @@ def section(shape: LayerShape, ignore: Sequence[str] = ()) -> dict[str, Any]:
     return {
         "quant_method": "compressed-tensors",
         "format": group["format"],
+        "quantization_status": "compressed",
         "config_groups": {"group_0": group},
         "ignore": list(ignore),
     }
