@@ -1,4 +1,4 @@
-"""Fused mixture-of-experts layers on integer weights with zero points."""
+"""Fused mixture-of-experts layers on integer weights with zero points, NVFP4 and MXFP4."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from tests.engine.engine import FIXTURE, Completion, call
 from tests.engine.reference import load_reference, logprob_gaps, with_one_wrong_zero_point
 from tests.engine.test_engines import TOLERANCE
-from tests.engine.test_other_libraries import with_one_wrong_code
+from tests.engine.test_other_libraries import damage_for
 from tests.engine.tiny_models import EXPERTS, VOCABULARY_SIZE, quantize_in_place, save_model, scheme
 
 REORDERED = FIXTURE.parent / "tiny-gptq-desc-act"  # experts and attention
@@ -82,7 +82,9 @@ def model_named(name, folder):
 def assert_right(model, responses, dtype="float32"):
     """As transformers answers, and not as it does with one wrong number in an expert."""
     completions = [Completion.from_response(response) for response in responses]
-    damage = with_one_wrong_code if model == REORDERED else with_one_wrong_zero_point
+    damage = (
+        damage_for(model) if (model / "dequantized.json").exists() else with_one_wrong_zero_point
+    )
     damaged = damage(load_file(model / "model.safetensors"))
     gap, wrong = (
         logprob_gaps(load_reference(model, tensors), completions).max()

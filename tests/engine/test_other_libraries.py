@@ -20,6 +20,11 @@ def with_one_wrong_code(tensors):
     return tensors | {name: wrong}
 
 
+def damage_for(folder):
+    is_float4 = float4.is_for(quantization_section(folder))
+    return float4.with_one_wrong_code if is_float4 else with_one_wrong_code
+
+
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_every_weight_is_the_librarys_bit_for_bit(folder):
     assert decode(load_file(folder / "model.safetensors"), folder) == []
@@ -56,12 +61,9 @@ def at_release(*values):
 )
 def test_through_an_engine(name, flags):
     folder, flags = FIXTURE.parent / f"tiny-{name}", ("--quantization", "asym_moe", *flags)
-    damage = (
-        float4.with_one_wrong_code
-        if float4.is_for(quantization_section(folder))
-        else with_one_wrong_code
+    assert "asym_moe is on" in assert_matches_transformers(
+        folder, *flags, damage=damage_for(folder)
     )
-    assert "asym_moe is on" in assert_matches_transformers(folder, *flags, damage=damage)
 
 
 @pytest.mark.release
