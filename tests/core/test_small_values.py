@@ -6,6 +6,7 @@ variant as gfx1201 machine code, each with a matrix instruction that flushes.
 
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,15 +17,17 @@ from testing.absent_gpu import absent_gpu
 from testing.emulator import alu, execute
 from testing.oracle import assert_right
 from tests.kernels.cards import small_plan
-from tests.kernels.layer import FP16, Layer
+from tests.kernels.every_code import assert_exact
+from tests.kernels.layer import FP4_FORMS, FP16, Layer
 from tests.kernels.lora import LoraLayer
+from tests.machine_code.cases import combinations
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.tiling import tuning_file
 from vllm_asym_moe.core.tiling.gpu import Gpu
-from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step
+from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Step
 from vllm_asym_moe.tools.bench.cases import LayerShape
 
 pytestmark = [
@@ -33,10 +36,11 @@ pytestmark = [
 ]
 SHAPE = LayerShape(2, 2, 128, 96, dtype=FP16)
 TILES = GroupedTiles(16, 1, 32)
+DECODE = Plan("amd", (Step(1, (DecodeTiles(64, 1),) * 2),))
 
 
-def flushed(values):
-    return np.where(np.abs(values) < 2.0**-14, 0, values).astype(values.dtype)
+def flushed(values, least=2.0**-14):
+    return np.where(np.abs(values) < least, 0, values).astype(values.dtype)
 
 
 @contextmanager
@@ -98,6 +102,37 @@ def test_subnormal_inputs(plan, orders):
 def test_subnormal_weights(plan):
     layer = scaled(Layer(SHAPE), up=2.0**-12, down=2.0**12)
     assert_serves(layer, plan(TILES, TILES), 1.0)
+
+
+each_fp4_form = combinations(lambda form: form == "mxfp4-fp16", form=FP4_FORMS)
+
+
+@each_fp4_form
+def test_every_fp4_code_and_scale_in_grouped(plan, form):
+    assert_exact(form, partial(fused_moe, backend="triton", plan=plan(TILES, TILES)))
+
+
+@each_fp4_form
+def test_every_fp4_code_and_scale_in_decode(monkeypatch, form):
+    with flushing_emulator(monkeypatch):
+        assert_exact(form, partial(fused_moe, backend="triton", plan=DECODE))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("tiles", [DecodeTiles(64, 1), TILES], ids=["decode", "grouped"])
+def test_fp4_would_lose_values_on_a_card_that_is_not_known_to_flush(monkeypatch, tiles):
+    run = partial(fused_moe, backend="triton", plan=Plan("amd", (Step(1, (tiles, tiles)),)))
+    with flushing_emulator(monkeypatch, known=False), pytest.raises(AssertionError, match="differ"):
+        assert_exact("mxfp4-fp16", run)
+
+
+def test_no_dot_product_gets_a_subnormal_bf16_of_fp4(monkeypatch):
+    monkeypatch.setattr(
+        alu, "widen", lambda *bits, exact=alu.widen: flushed(exact(*bits), 2.0**-126)
+    )
+    with absent_gpu("gfx1201", execute) as launches:
+        assert_exact("nvfp4-bf16", partial(fused_moe, backend="triton", plan=DECODE))
+    assert all("v_dot2_f32_bf16" in launch.kernel.asm["amdgcn"] for launch in launches)
 
 
 def test_with_an_adapter(plan):

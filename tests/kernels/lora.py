@@ -35,7 +35,8 @@ class LoraLayer(Layer):
 
     def shard(self, channels):
         """One tensor-parallel rank's experts. The ends of `channels` are whole words."""
-        down, per_word = self.weights["down"], 32 // self.shape.bits
+        down = self.weights["down"]
+        per_word = 8 * down.packed.itemsize // down.bits
         words = slice(channels.start // per_word, channels.stop // per_word)
         groups = slice(channels.start // down.group_size, ceil_div(channels.stop, down.group_size))
         parts = {
@@ -43,7 +44,7 @@ class LoraLayer(Layer):
                 weight,
                 packed=weight.packed[:, channels],
                 scale=weight.scale[:, channels],
-                zero_point=weight.zero_point[:, words],
+                zero_point=None if weight.zero_point is None else weight.zero_point[:, words],
             )
             for name, weight in self.weights.items()
             if name != "down"
@@ -52,7 +53,7 @@ class LoraLayer(Layer):
             down,
             packed=down.packed[..., words],
             scale=down.scale[..., groups],
-            zero_point=down.zero_point[..., groups],
+            zero_point=None if down.zero_point is None else down.zero_point[..., groups],
             in_features=channels.stop - channels.start,
             first_column=channels.start,
         )

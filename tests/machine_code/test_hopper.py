@@ -7,7 +7,7 @@ import pytest
 
 from testing.machine_code.figures import compile_layer, gemms, measure
 from testing.machine_code.hot_loop import count
-from tests.kernels.layer import FORMS
+from tests.kernels.layer import FORMS, FP4_FORMS
 from tests.machine_code.cases import combinations
 from vllm_asym_moe.core.tiling.plan import GroupedTiles, Plan, Step
 from vllm_asym_moe.tools.bench.cases import PRESETS
@@ -21,9 +21,9 @@ def waits_for_all_products(loop):
     return set(waits) == {"0x0"}
 
 
-@combinations(lambda form, tokens: form == "int4-bf16", form=FORMS, tokens=[16, 512])
+@combinations(lambda form, tokens: form == "int4-bf16", form=FORMS | FP4_FORMS, tokens=[16, 512])
 def test_the_loaded_words_are_the_operand(form, tokens):
-    for launch in gemms(compile_layer("sm_90", replace(QWEN, **FORMS[form]), tokens)):
+    for launch in gemms(compile_layer("sm_90", replace(QWEN, **(FORMS | FP4_FORMS)[form]), tokens)):
         figures = measure(launch)
         words = figures.weights * launch.arguments["ELEMENT"].bits / 32
         if tokens == 16:  # only packed words, scales and zero points change threads

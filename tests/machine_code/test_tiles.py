@@ -9,7 +9,7 @@ import torch
 
 from testing.absent_gpu import gpu_target
 from testing.machine_code.figures import compile_layer, gemms, meta_experts
-from tests.kernels.layer import FORMS
+from tests.kernels.layer import FORMS, FP4_FORMS
 from tests.machine_code.cases import skip_where_triton_lacks
 from vllm_asym_moe.core.tiling.gpu import Gpu
 from vllm_asym_moe.core.tiling.plan import FILLS, DecodeTiles, GroupedTiles, Plan, Problem, Step
@@ -55,14 +55,17 @@ def draw_tiles(draw, kernel, tokens):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize(("arch", "seed"), list(product(ARCHS, range(6))))
+@pytest.mark.parametrize(("arch", "seed"), list(product(ARCHS, range(10))))
 def test_a_drawn_plan(arch, seed):
     gpu = Gpu(arch, gpu_target(arch).warp_size)
     skip_where_triton_lacks(arch)
     draw = random.Random(f"{arch} {seed}").choice
-    shape = replace(SHAPE, **FORMS[draw(sorted(FORMS))] | {"group_size": 128})
+    if seed < 6:
+        shape = replace(SHAPE, **FORMS[draw(sorted(FORMS))] | {"group_size": 128})
+    else:
+        shape = replace(SHAPE, **FP4_FORMS[draw(sorted(FP4_FORMS))])
     problem = Problem.of_experts(meta_experts(shape), shape.dtype, shape.top_k)
-    kernel, tokens = "grouped" if seed else "decode", draw([16, 16, 32, 64, 128])
+    kernel, tokens = "grouped" if seed % 6 else "decode", draw([16, 16, 32, 64, 128])
     while True:
         plan = plan_of(*(draw_tiles(draw, kernel, tokens) for _ in range(2)), variant=gpu.variant)
         try:

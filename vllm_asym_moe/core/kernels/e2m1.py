@@ -54,13 +54,27 @@ def _bf16_pair(word: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _bf16_pair_by_table(word: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
-    """Times UNIT. A dot product with the pair above would underflow."""
-    signs, index = (_rotated(word), word >> 4) if PAIR % 2 else (word, _rotated(word))
-    index &= 0x07070707
-    low = amd.pick_bytes(_word(_TABLE[0]), _word(_TABLE[1]), index)
-    high = amd.pick_bytes(_word(_TABLE[2]), _word(_TABLE[3]), index) | signs & _SIGNS
-    return amd.pick_bytes(low, high, _word(0x06020400 if PAIR < 2 else 0x07030501))
+def _bf16_pairs_by_table(word: tl.tensor) -> tuple[tl.tensor, ...]:
+    """All four, times UNIT. A dot product with the pair above would underflow.
+
+    First and second codes take turns, which the fence keeps, so RDNA waits for no recent result.
+    """
+    rotated = _rotated(word)
+    first, second = rotated & 0x07070707, word >> 4 & 0x07070707
+    high1, high2 = _look_up(first, 1), _look_up(second, 1)
+    low1, low2 = _look_up(first, 0), _look_up(second, 0)
+    high1, high2 = high1 | word & _SIGNS, high2 | rotated & _SIGNS
+    amd.fence()
+    pairs = ()
+    for odd in tl.static_range(2):
+        order = _word(0x07030501 if odd else 0x06020400)
+        pairs += amd.pick_bytes(low1, high1, order), amd.pick_bytes(low2, high2, order)  # type: ignore
+    return pairs
+
+
+@triton.jit
+def _look_up(indices: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
+    return amd.pick_bytes(_word(_TABLE[2 * HIGH]), _word(_TABLE[2 * HIGH + 1]), indices)
 
 
 @triton.jit
@@ -82,12 +96,12 @@ def value(word: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
 def run_by_dot2(words: tl.tuple, x: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
     """sum(code * x) * UNIT"""
     dot = tl.zeros(words[0].shape, tl.float32)
-    for i in tl.static_range(len(x)):
+    for w in tl.static_range(len(words)):
         if dtype == tl.bfloat16:
-            codes = _bf16_pair_by_table(words[i // 4], i % 4)
-        else:
-            codes = _fp16_pair(words[i // 4], i % 4)
-        dot = amd.dot2(codes, x[i][:, None], dot, dtype)
+            table = _bf16_pairs_by_table(words[w])
+        for i in tl.static_range(4):
+            codes = table[i] if dtype == tl.bfloat16 else _fp16_pair(words[w], i)
+            dot = amd.dot2(codes, x[4 * w + i][:, None], dot, dtype)
     return dot
 
 
