@@ -24,8 +24,8 @@ INT4 = PRESETS["qwen3-30b-a3b"]
 SHAPES = {
     "int4": INT4,
     "int8": replace(INT4, bits=8),
-    "nvfp4": INT4.in_scheme(NVFP4_PACKED.scheme()),
-    "mxfp4": INT4.in_scheme(MXFP4_PACKED.scheme()),
+    "nvfp4": replace(INT4, format=NVFP4_PACKED, group_size=16),
+    "mxfp4": replace(INT4, format=MXFP4_PACKED),
 }
 
 Row = dict[str, tuple[float, float]]  # for each kind of tile: ours, the baseline's

@@ -23,6 +23,7 @@ from tests.kernels.lora import LoraLayer
 from tests.machine_code.cases import combinations
 from vllm_asym_moe import fused_moe, pack_experts
 from vllm_asym_moe.core import selfcheck
+from vllm_asym_moe.core.kernels import grouped
 from vllm_asym_moe.core.linear import linear
 from vllm_asym_moe.core.packing import pack_linear
 from vllm_asym_moe.core.tiling import tuning_file
@@ -60,6 +61,8 @@ def flushing_emulator(monkeypatch, known=True):
     if known:
         traits = replace(Gpu("gfx1201", 32).traits, flushes_fp16=True, dot2=())
         monkeypatch.setattr(Gpu, "traits", property(lambda _: traits))
+        # Its cache knows a card by its name.
+        monkeypatch.setattr(grouped, "_launch_settings", grouped._launch_settings.__wrapped__)
     with absent_gpu("gfx1201", execute):
         yield
 

@@ -103,7 +103,7 @@ def _sum_runs(
         zero = tl.load(weights.zero + group) if ELEMENT.has_zero else None
         if TARGET.schedules:
             amd.fence()
-        scale = [scales.in_float32(each, ELEMENT) for each in held]
+        scale = [scales.in_float32(each, ELEMENT) for each in held]  # type: ignore
         zeros = zero_points(zero, ELEMENT.bits) if ELEMENT.has_zero else None
 
         sums = ()
