@@ -7,6 +7,7 @@ import torch
 from testing import oracle
 from vllm_asym_moe import pack_experts
 from vllm_asym_moe.formats.compressed_tensors.tensors import MXFP4_PACKED, NVFP4_PACKED
+from vllm_asym_moe.formats.floats import Float8
 from vllm_asym_moe.tools.bench.cases import (
     random_inputs,
     random_orders,
@@ -29,6 +30,21 @@ FP4_FORMS = {
     f"{element}-{name}": {**scheme, "dtype": dtype}
     for element, scheme in FP4.items()
     for name, dtype in {"fp16": FP16, "bf16": BF16}.items()
+}
+FP8_FORMS = {
+    f"fp8-{name}": {
+        "format": Float8(),
+        "bits": 8,
+        "group_size": size,
+        "symmetric": True,
+        "dtype": dtype,
+    }
+    for name, size, dtype in [
+        ("fp16", None, FP16),
+        ("bf16", None, BF16),
+        ("g128-fp16", 128, FP16),
+        ("g32-bf16", 32, BF16),
+    ]
 }
 # No size is a multiple of a panel or a group.
 RAGGED = {
@@ -56,6 +72,8 @@ def values(weight, expert):
     if weight.packed.dtype == torch.uint8:
         factor = 1.0 if weight.tensor_scale is None else weight.tensor_scale[expert].view(-1, 1)
         return oracle.dequantize_fp4(weight.packed[expert], weight.scale[expert], group, factor)
+    if weight.packed.dtype == torch.float8_e4m3fn:
+        return weight.packed[expert].double() * weight.scale[expert].double()[:, group]
     codes = _unpack(weight.packed[expert], weight.bits)[:, :columns]
     zero = _unpack(weight.zero_point[expert].T, weight.bits).T[:rows]
     return oracle.dequantize(codes, zero, weight.scale[expert], group)
@@ -64,6 +82,9 @@ def values(weight, expert):
 def _set_to_zero_point(weight, column):
     if weight.packed.dtype == torch.uint8:
         weight.packed[..., column // 2] &= 0x8F if column % 2 else 0xF8  # of either sign
+        return
+    if weight.packed.dtype == torch.float8_e4m3fn:
+        weight.packed.view(torch.uint8)[..., column] &= 0x80
         return
     bits = weight.bits
     zero = weight.zero_point[..., column // (weight.group_size or weight.columns)]

@@ -58,6 +58,12 @@ class Element(NamedTuple):
         return self.scales(held.amax())
 
 
+def holds_nan(e4m3: torch.Tensor) -> bool:
+    """Those are the largest byte of each sign."""
+    signed, unsigned = e4m3.view(torch.int8), e4m3.view(torch.uint8)
+    return e4m3.numel() > 0 and bool((signed.amax() == 0x7F) | (unsigned.amax() == 0xFF))
+
+
 def integer(bits: int) -> Element:
     return Element(f"int{bits}", bits, "int", "float", has_zero=True)
 

@@ -152,7 +152,7 @@ class PackedMatrix:
 
     layout: MatrixLayout
     # A word holds consecutive columns of one row: the even ones in its low half and the odd ones
-    # in its high half, so that one mask yields a pair of 16-bit floats. e2m1's bits then move.
+    # in its high half, so that one mask yields a pair of 16-bit floats. A float's bits then move.
     codes: torch.Tensor  # int32 [E, panels, words, 64]
     scale: torch.Tensor  # [E, panels, groups, 64]
     zero: torch.Tensor | None = None  # uint8 [E, panels, groups, 64 * bits / 8]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from vllm_asym_moe.core.arguments import check_type
 from vllm_asym_moe.core.bitpack import as_words, pack_codes, unpack_codes
 from vllm_asym_moe.core.codes import finer_groups
-from vllm_asym_moe.core.element import Element
+from vllm_asym_moe.core.element import Element, holds_nan
 from vllm_asym_moe.core.layout import (
     PANEL_ROWS,
     MatrixLayout,
@@ -152,6 +152,8 @@ def _check_scales(name: str, stacks: _Stacks, element: Element) -> None:
     span, first = 2.0 ** scale_span(element), 0
     for stack in stacks:
         scales = stack.held_scale
+        if element.code == "e4m3" and not scales.is_meta and holds_nan(stack.packed):
+            raise ValueError(f"{name} has a weight that is not a number")
         # As a rule no scale is so large that any other could be too small beside it.
         if scales.numel() and not scales.is_meta and not _are_ordinary(scales, element, span):
             for expert, scale in enumerate(scales, first):

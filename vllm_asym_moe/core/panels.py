@@ -13,8 +13,11 @@ from vllm_asym_moe.core.layout import PANEL_ROWS, MatrixLayout, PackedMatrix
 _MAX_EXPONENT = 120
 # Real models have dead groups, with scales such as 4e-31 or 0, beside ordinary ones.
 NEGLIGIBLE_SCALE = 2.0**-24
-# From a byte's two e2m1 codes to the places that kernels/e2m1.py reads.
-_E2M1_MOVES = ((0, 0x70707070), (1, 0x87878787), (4, 0x08080808))
+# From the bits of a word's floats to the places that their decoders read.
+_MOVES = {
+    "e2m1": ((0, 0x70707070), (1, 0x87878787), (4, 0x08080808)),
+    "e4m3": ((0, 0x807F807F), (7, 0x00800080), (31, 0x7F007F00)),
+}
 
 
 def scale_span(element: Element) -> int:
@@ -38,8 +41,8 @@ def to_panels(weight: Rows, layout: MatrixLayout) -> dict[str, torch.Tensor]:
     """A PackedMatrix's tensors for whole panels of groups. Overwrites `weight.words`."""
     element, names = layout.element, layout.tensors(weight.scale.dtype)
     words = _evens_first(weight.words, element.bits)
-    if element.code == "e2m1":
-        words = move_bits(words, _E2M1_MOVES, back=False)
+    if element.code in _MOVES:
+        words = move_bits(words, _MOVES[element.code], back=False)
     tensors = {"codes": _rows_last(words), "scale": _rows_last(weight.scale)}
     if "zero" in names:
         tensors["zero"] = pack_codes(_rows_last(weight.zero), element.bits).view(torch.uint8)
@@ -57,8 +60,8 @@ def from_panels(matrix: PackedMatrix, expert: int, panels: slice = slice(None)) 
         return matrix.panels(name)[expert : expert + 1, panels]
 
     words = _rows_first(own("codes"))
-    if element.code == "e2m1":
-        words = move_bits(words, _E2M1_MOVES, back=True)
+    if element.code in _MOVES:
+        words = move_bits(words, _MOVES[element.code], back=True)
     codes = unpack_codes(words, element.bits, layout.padded_columns)
     codes = codes.unflatten(-1, (-1, 2, 16 // element.bits)).mT.flatten(-3)
     scale = _rows_first(own("scale"))

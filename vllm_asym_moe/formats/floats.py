@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from vllm_asym_moe.core.bitpack import as_words, ceil_div
-from vllm_asym_moe.core.element import FP8, MXFP4, NVFP4, Element
+from vllm_asym_moe.core.element import FP8, MXFP4, NVFP4, Element, holds_nan
 from vllm_asym_moe.formats.base import (
     FLOATS,
     WEIGHT,
@@ -117,10 +117,7 @@ class Float8(Floats):
         return _for_each_row(tensor, spec) if suffix == self.scale else tensor
 
     def value_problem(self, suffix: str, tensor: torch.Tensor, spec: WeightSpec) -> str | None:
-        # e4m3's NaNs are the largest byte of each sign.
-        if suffix == self.codes and (
-            tensor.view(torch.int8).amax() == 0x7F or tensor.view(torch.uint8).amax() == 0xFF
-        ):
+        if suffix == self.codes and holds_nan(tensor):
             return "holds nan, not finite numbers"
         return super().value_problem(suffix, tensor, spec)
 

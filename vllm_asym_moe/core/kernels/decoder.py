@@ -7,7 +7,7 @@ leave a power of two in its results, of which the sums are rid once, after the l
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.core.kernels import e2m1, integers, scales
+from vllm_asym_moe.core.kernels import e2m1, e4m3, integers, scales
 
 
 @triton.jit
@@ -21,6 +21,8 @@ def value(
     """One column of each word, in float32."""
     if ELEMENT.code == "e2m1":
         return e2m1.value(word, COLUMN)
+    elif ELEMENT.code == "e4m3":
+        return e4m3.value(word, COLUMN)
     else:
         return integers.value(word, zero, COLUMN, ELEMENT.bits, TARGET)
 
@@ -39,6 +41,8 @@ def dot(
     """The decode kernel's arithmetic: a quad of rows times one token's inputs, float32 [T, 4]."""
     if ELEMENT.code == "e2m1":
         return e2m1.run_by_dot2(words, x, dtype) if DOT2 else e2m1.run_in_float32(words, x, dtype)
+    elif ELEMENT.code == "e4m3":
+        return e4m3.run(words, x, dtype, DOT2)
     elif DOT2:
         return integers.run_by_dot2(words, x, zero, dtype)
     else:
@@ -48,7 +52,9 @@ def dot(
 @triton.jit
 def restored(total: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """The true value of a sum of `dot` times `scales.in_float32`."""
-    CODE: tl.constexpr = e2m1.UNIT if ELEMENT.code == "e2m1" else 1.0
+    CODE: tl.constexpr = (
+        e2m1.UNIT if ELEMENT.code == "e2m1" else e4m3.UNIT if ELEMENT.code == "e4m3" else 1.0
+    )
     SCALE: tl.constexpr = scales.E4M3_UNIT if ELEMENT.scale == "e4m3" else 1.0
     return total * (1 / (CODE * SCALE))
 
@@ -66,6 +72,8 @@ def _pair(
     """[...] -> [..., 2]: columns 2 * PAIR and 2 * PAIR + 1 of each word."""
     if ELEMENT.code == "e2m1":
         return e2m1.scaled_pair(word, scale, PAIR, FLUSHES, TARGET)
+    elif ELEMENT.code == "e4m3":
+        return e4m3.scaled_pair(word, scale, PAIR, TARGET)
     else:
         return integers.scaled_pair(word, zero, scale, PAIR, ELEMENT.bits, TARGET)
 

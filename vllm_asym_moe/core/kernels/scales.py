@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
+from vllm_asym_moe.core.kernels import e4m3
 from vllm_asym_moe.core.kernels.states import into_fp16
 from vllm_asym_moe.core.kernels.unpack import halves, low_half, split4
 
-E4M3_UNIT = tl.constexpr(2.0**-8)  # what a scale of 1 decodes to
+E4M3_UNIT = e4m3.UNIT  # what a scale of 1 decodes to
 E4M3_PRODUCT_UNIT = tl.constexpr(2.0**-7)  # and its product with an e2m1 of 1, in 16 bits
 
 
@@ -59,4 +60,6 @@ def in_16_bits(
         biased = held.to(tl.int32) - (exponent.to(tl.int32) + (128 - 2 * BIAS))
         return low_half(tl.maximum(biased, 0) << dtype.fp_mantissa_width, dtype)
     else:
+        if ELEMENT.code == "e4m3":
+            held = held.to(tl.float32) * (1 / e4m3.UNIT)
         return held.to(dtype) if exponent is None else into_fp16(held, exponent)

@@ -78,8 +78,10 @@ def random_weight(
         return _random_float4(shape, rows, columns, where, gain, fused_with)
     if shape.element == FP8:
         codes = (2 * torch.rand(shape.experts, rows, columns, **where) - 1) * _FP8_RANGE
-        scale = torch.full_like(codes[..., :1], gain * (3 / columns) ** 0.5 / _FP8_RANGE)
-        return QuantizedWeight(codes.to(torch.float8_e4m3fn), scale, None, 8, None, columns)
+        step = gain * (3 / columns) ** 0.5 / _FP8_RANGE
+        scale = (torch.rand(shape.experts, rows, groups, **where) + 0.5) * step
+        codes = codes.to(torch.float8_e4m3fn)
+        return QuantizedWeight(codes, scale, None, 8, shape.group_size, columns)
     spread = 2**shape.bits / (12 if shape.symmetric else 6) ** 0.5  # of code - zero
     scale = (torch.rand(shape.experts, rows, groups, **where) + 0.5) / (spread * columns**0.5)
     packed = words(shape.experts, rows, packed_widths(columns, shape.bits)[0])
