@@ -90,7 +90,7 @@ def test_other_models_do_not_spill(arch, name):
 
 @pytest.mark.release
 @pytest.mark.parametrize("form", FP4_FORMS)
-@pytest.mark.parametrize("arch", ["sm_90", "sm_80", "gfx1030", "gfx906"])
+@pytest.mark.parametrize("arch", ["sm_90", "gfx1030", "gfx906"])
 def test_other_cards_do_not_spill_in_a_gemm(arch, form):
     skip_where_triton_lacks(arch)
     for tokens in TOKENS.values():

@@ -283,7 +283,8 @@ def _launch_settings(
         k_warps=tiles.warps if tiles.warps_split_k else 1,
         wgmma=takes_wgmma(tiles, gpu),
         fence=fence,
-        pin_weights=fence and is_fp4,
+        # In wider blocks they would pass through shared memory, at four times the size of codes.
+        pin_weights=fence and is_fp4 and gpu.family == "rdna3" and tiles.tokens <= 64,
         flushes=gpu.traits.flushes_fp16,
         cache=cache_hint(tiles.stream, gpu),
     )
