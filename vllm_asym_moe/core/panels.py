@@ -81,7 +81,9 @@ def _exponents(scale: torch.Tensor, element: Element) -> torch.Tensor:
 def _evens_first(words: torch.Tensor, bits: int) -> torch.Tensor:
     """In place, move each word's even codes to its low half and its odd ones to its high half."""
     # Exchange the middle nibbles of each half, then the middle bytes.
-    return swap_bits(words, [(4, 0x00F000F0), (8, 0x0000FF00)][bits == 8 :])
+    return swap_bits(
+        words, (swap for swap in [(4, 0x00F000F0), (8, 0x0000FF00)] if swap[0] >= bits)
+    )
 
 
 def _rows_last(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.kernels import e2m1, integers, scales
+from vllm_asym_moe.core.kernels.unpack import concatenated
 
 
 @triton.jit
@@ -54,23 +55,6 @@ def restored(total: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pair(
-    word: tl.tensor,
-    zero: tl.tensor,
-    scale: tl.tensor,
-    PAIR: tl.constexpr,
-    FLUSHES: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    TARGET: tl.constexpr,
-) -> tl.tensor:
-    """[...] -> [..., 2]: columns 2 * PAIR and 2 * PAIR + 1 of each word."""
-    if ELEMENT.code == "e2m1":
-        return e2m1.scaled_pair(word, scale, PAIR, FLUSHES, TARGET)
-    else:
-        return integers.scaled_pair(word, zero, scale, PAIR, ELEMENT.bits, TARGET)
-
-
-@triton.jit
 def operand(
     word: tl.tensor,  # int32 [T, 4]
     zero: tl.tensor,  # int32 [T, 4]
@@ -80,19 +64,14 @@ def operand(
     TARGET: tl.constexpr,
 ) -> tl.tensor:
     """The grouped kernel's arithmetic: the weights in the scale's dtype, [T, 4, 32 / bits]."""
-    weights = tl.join(
-        _pair(word, zero, scale, 0, FLUSHES, ELEMENT, TARGET),
-        _pair(word, zero, scale, 1, FLUSHES, ELEMENT, TARGET),
-    )
-    if ELEMENT.bits == 4:
-        rest = tl.join(
-            _pair(word, zero, scale, 2, FLUSHES, ELEMENT, TARGET),
-            _pair(word, zero, scale, 3, FLUSHES, ELEMENT, TARGET),
-        )
-        weights = tl.permute(tl.join(weights, rest), [0, 1, 4, 3, 2])
-    else:
-        weights = tl.permute(weights, [0, 1, 3, 2])
-    return tl.reshape(weights, [word.shape[0], 4, 32 // ELEMENT.bits])
+    pairs = ()  # of [T, 4, 2]
+    for i in tl.static_range(16 // ELEMENT.bits):
+        if ELEMENT.code == "e2m1":
+            pair = e2m1.scaled_pair(word, scale, i, FLUSHES, TARGET)
+        else:
+            pair = integers.scaled_pair(word, zero, scale, i, ELEMENT.bits, TARGET)
+        pairs += (pair,)  # type: ignore
+    return concatenated(pairs)
 
 
 @triton.jit

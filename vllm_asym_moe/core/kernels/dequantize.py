@@ -17,6 +17,7 @@ from vllm_asym_moe.core.kernels.unpack import (
     QUADS,
     Weights,
     code_offset,
+    concatenated,
     constants_of,
     group_offset,
     load4,
@@ -64,7 +65,11 @@ def dequantize_kernel(
     for column in tl.static_range(PER_WORD):
         value = decoder.value(words, zero, column, ELEMENT, TARGET) * scale
         values += (epilogue.rounded(value, out_ptr.dtype.element_ty, TARGET),)  # type: ignore
-    tile = tl.reshape(_stacked(values), [WORDS, PANEL_ROWS, PER_WORD])
+    fours = ()
+    for i in tl.static_range(0, PER_WORD, 4):
+        four = tl.join(tl.join(values[i], values[i + 2]), tl.join(values[i + 1], values[i + 3]))
+        fours += (tl.reshape(four, [WORDS * QUADS, 4, 4]),)  # type: ignore
+    tile = tl.reshape(concatenated(fours), [WORDS, PANEL_ROWS, PER_WORD])
     tile = tl.reshape(tl.permute(tile, [1, 0, 2]), [PANEL_ROWS, BLOCK_K])
 
     n = panel * PANEL_ROWS + tl.arange(0, PANEL_ROWS)
@@ -77,17 +82,6 @@ def _exact_power(row_scale: tl.tensor) -> tl.tensor:
     """The exponent under it, as far as fp16 holds e2m1 times e4m3: 2**-10 to 2688."""
     exponent = (row_scale.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
     return tl.minimum(tl.maximum(exponent, -14), 4)
-
-
-@triton.jit
-def _stacked(values: tl.tuple) -> tl.tensor:
-    """Four or eight of [T, 4] -> [T, 4, that many]"""
-    if len(values) == 8:
-        low, high = _stacked(values[:4]), _stacked(values[4:])
-        both = tl.permute(tl.join(low, high), [0, 1, 3, 2])
-    else:
-        both = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
-    return tl.reshape(both, [both.shape[0], 4, len(values)])
 
 
 def dequantize(

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.kernels import amd, hopper
-from vllm_asym_moe.core.kernels.unpack import half_of, halves, low_half
+from vllm_asym_moe.core.kernels.unpack import half_of, halves, load4, low_half
 
 
 @triton.jit
@@ -16,6 +16,26 @@ def zero_points(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     word = word.to(tl.int32)
     rows = tl.join(tl.join(word, word >> (2 * BITS)), tl.join(word >> BITS, word >> (3 * BITS)))
     return tl.reshape(rows, [word.shape[0], 4]) & (2**BITS - 1)
+
+
+@triton.jit
+def load_zero_points(
+    pointer: tl.tensor, group: tl.tensor, BITS: tl.constexpr, OPERAND: tl.constexpr
+) -> tl.tensor:
+    """For the grouped kernel: [threads] -> int32 [threads, 4]"""
+    if OPERAND.name == "wmma":
+        return zero_points(tl.load(pointer + group), BITS)
+    else:
+        # For mma, Triton derives `kWidth` from the narrowest load; bytes give 8.
+        pointer = pointer.to(tl.pointer_type(tl.uint8))
+        if OPERAND.name == "wgmma" and BITS == 4:
+            # Triton prefetches only loads of 4 bytes or more, so load two quads' and keep one.
+            twice = tl.reshape(load4(pointer, group >> 1), [group.shape[0] // 2, 2, 4])
+            zero, _ = tl.split(tl.permute(twice.to(tl.int32), [0, 2, 1]))
+        else:
+            octet = (group * (BITS // 2))[:, None] + tl.arange(0, BITS // 2)[None, :]
+            zero = tl.load(pointer + octet).to(tl.int32)
+        return tl.reshape(tl.join(zero & 15, zero >> 4) if BITS == 4 else zero, [group.shape[0], 4])
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from vllm_asym_moe.core.kernels import amd, decoder, operand, scales
+from vllm_asym_moe.core.kernels import amd, decoder, integers, operand, scales
 from vllm_asym_moe.core.kernels.states import into_fp16
 from vllm_asym_moe.core.kernels.unpack import PANEL_ROWS, QUADS, group_of, load4
 
@@ -107,7 +107,7 @@ def multiply(
         scale = load4(stripe.scale, group, CACHE if TARGET.streams_scales else "")
         zero = None
         if ELEMENT.has_zero:
-            zero = operand.load_zero_points(stripe.zero, group, ELEMENT.bits, OPERAND)
+            zero = integers.load_zero_points(stripe.zero, group, ELEMENT.bits, OPERAND)
         if TILE.fence:
             amd.fence()
 

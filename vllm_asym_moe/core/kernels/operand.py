@@ -12,8 +12,6 @@ import triton
 import triton.language as tl
 
 from vllm_asym_moe.core.kernels import hopper
-from vllm_asym_moe.core.kernels.integers import zero_points
-from vllm_asym_moe.core.kernels.unpack import load4
 
 
 @triton.jit
@@ -24,26 +22,6 @@ def quad_and_lane(
     ADJACENT: tl.constexpr = OPERAND.adjacent
     quad = thread // (TILE.k_lanes * ADJACENT) * ADJACENT + thread % ADJACENT
     return quad, thread // ADJACENT % TILE.k_lanes
-
-
-@triton.jit
-def load_zero_points(
-    pointer: tl.tensor, group: tl.tensor, BITS: tl.constexpr, OPERAND: tl.constexpr
-) -> tl.tensor:
-    """[threads] -> int32 [threads, 4]"""
-    if OPERAND.name == "wmma":
-        return zero_points(tl.load(pointer + group), BITS)
-    else:
-        # For mma, Triton derives `kWidth` from the narrowest load; bytes give 8.
-        pointer = pointer.to(tl.pointer_type(tl.uint8))
-        if OPERAND.name == "wgmma" and BITS == 4:
-            # Triton prefetches only loads of 4 bytes or more, so load two quads' and keep one.
-            twice = tl.reshape(load4(pointer, group >> 1), [group.shape[0] // 2, 2, 4])
-            zero, _ = tl.split(tl.permute(twice.to(tl.int32), [0, 2, 1]))
-        else:
-            octet = (group * (BITS // 2))[:, None] + tl.arange(0, BITS // 2)[None, :]
-            zero = tl.load(pointer + octet).to(tl.int32)
-        return tl.reshape(tl.join(zero & 15, zero >> 4) if BITS == 4 else zero, [group.shape[0], 4])
 
 
 @triton.jit

@@ -96,6 +96,18 @@ def split4(t: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
+def concatenated(parts: tl.tuple) -> tl.tensor:
+    """A power of two of [T, 4, n] -> [T, 4, that many times n]"""
+    HALF: tl.constexpr = len(parts) // 2
+    if HALF == 0:
+        return parts[0]
+    else:
+        low, high = concatenated(parts[:HALF]), concatenated(parts[HALF:])
+        both = tl.permute(tl.join(low, high), [0, 1, 3, 2])
+        return tl.reshape(both, [low.shape[0], 4, 2 * low.shape[2]])
+
+
+@triton.jit
 def low_half(word: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return word.to(tl.int16).to(dtype, bitcast=True)
 
