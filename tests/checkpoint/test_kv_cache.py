@@ -35,6 +35,7 @@ from vllm_asym_moe.tools.machine import Card
 
 BATCH = 2048
 FP8 = {"kv_cache_scheme": {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True}}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}
 release = pytest.mark.release
 
 
@@ -56,6 +57,8 @@ class InVllm:
         (plain := folder / "plain").mkdir()
         (plain / "config.json").write_text(json.dumps(config))
         options = dict(size=tp, parallel_config__tensor_parallel_size=tp)
+        if "kv_cache_quant_algo" in section:  # as another test here shows that a server does
+            options["cache_config__cache_dtype"] = "fp8_e4m3"
         loaded = load(plain, dtype="bfloat16", weights=False, **options)
         self.module, self.config = loaded.module, loaded.vllm_config
         self.config.scheduler_config.max_num_batched_tokens = BATCH
@@ -124,6 +127,8 @@ def ours(folder):
         ("Qwen3.5-35B", 2, {}, 1.25),
         ("Gemma-4", 1, {}, 1.05),
         ("GLM-4.7-Flash", 2, {"quantization_config": FP8}, 1.02),
+        ("GLM-4.7-Flash", 1, {"quantization_config": MODELOPT}, 1.02),
+        pytest.param("Qwen3.5-35B", 1, {"quantization_config": MODELOPT}, 1.4, marks=release),
         pytest.param("Qwen3.5-122B", 4, {"quantization_config": FP8}, 1.4, marks=release),
         pytest.param("Qwen3-Next", 1, {}, 1.5, marks=release),  # its states have 16 bits
         pytest.param("Flash-Next", 1, {}, 1.5, marks=release),

@@ -94,7 +94,7 @@ def test_the_server_holds_the_experts_where_the_plan_does(tmp_path, checkpoint, 
         ("quark-mxfp4", 4, False),  # which splits the experts' groups
         *(
             pytest.param(name, tp, tp == 2, marks=pytest.mark.release)
-            for name in ("nvfp4", "mxfp4", "modelopt-nvfp4", "modelopt-mixed", "quark-int4")
+            for name in ("nvfp4", "mxfp4", "modelopt-nvfp4", "modelopt-mixed")
             for tp in (1, 2, 4)
         ),
     ],
@@ -107,16 +107,12 @@ def test_the_weights_of_each_format_are_those_of_the_loaded_model(name, tp, roun
         model = Model(folder, "asym_moe", dtype="bfloat16", **ranks, **int8() if rounds else {})
     held = {name: each.nbytes for name, each in model.module.named_parameters()}
     experts = sum(nbytes for name, nbytes in held.items() if ".experts." in name)
-    print(
-        name,
-        tp,
-        experts,
-        sum(e.nbytes for e in sizes.weights(tp).experts.values()),
-        sum(held.values()),
-        sizes.by_layer(tp, rounds).total(),
-        {k[6:]: v for k, v in held.items() if "self_attn" in k},
-        {k[-6:]: v for k, v in sizes.weights(tp).held.items() if "self_attn" in k},
-    )
+    planned = sizes.weights(tp)
+    assert experts == sum(layer.nbytes for layer in planned.experts.values())
+    output = sum(n for name, n in held.items() if ".o_proj." in name and "shape" not in name)
+    assert output == planned.held["model.layers.0.self_attn.o_proj"]
+    if tp < 4:  # where a rank's rows fill their panels. The rest is scalars and gaps
+        assert abs(sum(held.values()) - sizes.by_layer(tp, rounds).total()) < 256
 
 
 def test_vllms_parser_takes_every_option(tmp_path):

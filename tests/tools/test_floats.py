@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.engine.float4 import float4
 from tests.plugin.models import Model
-from tests.tools.test_vllm_layers import looked_up  # noqa: F401
+from tests.tools.test_vllm_layers import looked_up, swigluoai_and_mul  # noqa: F401
 from vllm_asym_moe.checkpoint.locations import Folder
 from vllm_asym_moe.core.accuracy import TOLERANCE
+from vllm_asym_moe.formats.floats import Float8
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools.bench import cases
 from vllm_asym_moe.tools.bench.baselines import installed_vllm
@@ -26,6 +28,7 @@ pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("platform")]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BENCH = "--tokens 2 --routing uniform --backends stock --dtype float16 --json"
 FP16 = TOLERANCE[torch.float16]
+FP8_SCHEME = Float8().scheme
 release = pytest.mark.release
 
 
@@ -49,7 +52,6 @@ def test_the_baseline_is_vllms_emulation_which_rounds_the_activations(run, name)
     for layer in (report, *report["dense"]):
         (row,) = layer["rows"]
         assert "Emulation" in layer["kernels"]["stock"]
-        print(row["errors"], layer["notes"])
         assert 0 < row["error"] < FP16 < row["errors"]["stock"] < FP4_INPUTS_BOUND, layer["notes"]
         assert (row["inexact"], set(row["microseconds"])) == (["stock"], {"ours", "stock"})
 
@@ -62,10 +64,8 @@ def test_a_baseline_with_another_scale_is_past_the_bound():
         assert workload.batch(4, 0.0).error(copies[0]) > FP4_INPUTS_BOUND
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["quark-int4", *(pytest.param(f"quark-int4-{n}", marks=release) for n in ("sym", "order"))],
-)
+@release
+@pytest.mark.parametrize("name", ["quark-int4", "quark-int4-sym", "quark-int4-order"])
 def test_vllm_gets_the_same_weights_in_quarks_int4(run, name):
     report = json.loads(run(["bench", str(FIXTURES / f"tiny-{name}"), *BENCH.split()]).stdout)
     for layer in (report, *report["dense"]):
@@ -77,9 +77,54 @@ def test_vllm_gets_the_same_weights_in_quarks_int4(run, name):
             assert 0 < row["errors"]["stock"] < FP16, layer["notes"]
 
 
+@release
+@pytest.mark.parametrize("name", ["mxfp4", "quark-mxfp4"])
+@pytest.mark.parametrize("activation", ["silu", "swigluoai"])
+def test_vllm_gets_the_same_weights_in_mxfp4(name, activation, monkeypatch):
+    """Its emulation calls amd-quark, whose decoder the tests' own replaces."""
+    from vllm.model_executor.kernels.linear.mxfp4 import emulation
+    from vllm.model_executor.layers.fused_moe.experts import ocp_mx_emulation_moe
+
+    from tests.tools.cards import card
+
+    def decoded(codes, scales, dtype):
+        values = float4(codes.flatten(0, -2), 2.0 ** (scales.flatten(0, -2).float() - 127))
+        return values.unflatten(0, codes.shape[:-1]).to(dtype)
+
+    for module in (emulation, ocp_mx_emulation_moe):
+        monkeypatch.setattr(module, "dequant_mxfp4", decoded)
+    monkeypatch.setattr(torch.ops._C, "swigluoai_and_mul", swigluoai_and_mul, raising=False)
+    shape = cases.in_format(LayerShape(3, 2, 128, 64, True, activation, dtype=torch.half), name)
+    shape = replace(shape, input_bits=16)
+    parts = [DenseShard("o", replace(shape, experts=1, top_k=1)), *shards(shape, 1)]
+    with card("gfx942"), installed_vllm(None, 2) as vllm:
+        for workload in map(workload_of, parts):
+            offer = vllm.offer(workload)
+            if "Marlin" in offer.refused.get("stock", ""):
+                continue
+            (baseline,) = (each for each in offer.baselines if "Emulation" in each.kernel)
+            with baseline.copies() as copies:
+                assert 0 < workload.batch(2, 0.0).error(copies[0]) < FP16
+
+
+@release
+@pytest.mark.parametrize("method", ["ModelOpt", "Quark"])
+def test_vllm_gets_the_same_weight_in_fp8(method):
+    from tests.tools.cards import card
+
+    shape = LayerShape(1, 1, 128, 64, dtype=torch.half, method=method)
+    workload = workload_of(DenseShard("o", shape.in_scheme(FP8_SCHEME, {FP8_SCHEME: 8})))
+    with card("gfx950"), installed_vllm(None, 2) as vllm:
+        with vllm.offer(workload).baselines[0].copies() as copies:
+            (layer,) = copies[0].args
+    weight = workload.weight
+    held = layer.weight.T.float() * layer.weight_scale.reshape(-1, 1)
+    assert held.equal(weight.packed[0].float() * weight.scale[0])
+    assert layer.input_scale * torch.finfo(torch.float8_e4m3fn).max > workload.batch(2, 0).x.max()
+
+
 def test_a_preset_takes_a_format_and_a_refusal_is_stated(run, monkeypatch):
     monkeypatch.setitem(cases.PRESETS, "tiny", LayerShape(2, 1, 64, 64))
-    monkeypatch.setenv("VLLM_DISABLED_KERNELS", "")
     text = run(f"bench tiny --format MXFP4 {BENCH.removesuffix('--json')}").stdout
     assert "128x64-mxfp4-g32_64x64-mxfp4-g32_float16, mxfp4\n" in text
     assert "vLLM alone cannot run this layer: " in text  # for want of amd-quark, or of Marlin
@@ -98,7 +143,7 @@ def test_a_wrong_format_is_a_wrong_call(run, line, cause):
 def test_a_split_group_has_no_baseline():
     shape = cases.in_format(LayerShape(2, 1, 64, 96), "mxfp4")
     with installed_vllm(None, 1) as vllm:
-        offer = vllm.offer(workload_of(shards(shape, 2)[1]))
+        offer = vllm.offer(workload_of(shards(shape, 2)[0]))
     assert (offer.baselines, offer.refused) == ([], {})
     assert "a shard cut like this" in offer.notes[0]
 

@@ -70,6 +70,12 @@ class Site:
     ep_size: int = 1
     has_bias: bool = False
 
+    @property
+    def splits_a_group(self) -> bool:
+        """Of floats, whose groups vLLM cannot make smaller."""
+        inputs = self.shape.intermediate if self.of_experts else self.shape.hidden
+        return self.shape.scheme.is_float and inputs % (self.shape.group_size or inputs) > 0
+
 
 def shape_of_experts(checkpoint: "Checkpoint", layer: ExpertLayer) -> LayerShape:
     """A quantized layer as our kernels hold it. Its top_k is 0 if the config gives none."""

@@ -134,7 +134,8 @@ def dense_shards(model: Model, tp: int) -> tuple[list[DenseShard], list[str]]:
         (parts, share), ranks = size, tp if role in _ROW_PARALLEL else 1
         window = support.dense_window(shape.scheme, share * ranks, ranks)
         is_plain = support.vllm_can_shard(shape.scheme, share * ranks, ranks, parts)
-        is_plain |= shape.scheme.is_float and share % (shape.group_size or share) == 0
+        if shape.scheme.is_float:  # which the plugin never gives to vLLM, but `bench` does
+            is_plain = share % (shape.group_size or share) == 0
         if reason := support.too_scattered(window):
             notes.append(
                 f"Skipped the {role} projection: it is dequantized at load, because {reason}."

@@ -35,12 +35,10 @@ class Backends:
         """One baseline for each class of kernel, under the first name that gives it."""
         if isinstance(workload, RoundedWorkload):
             return self._unquantized(workload)
+        if workload.window or workload.site.splits_a_group:
+            return Offer(notes=["No baseline: no kernel of vLLM's takes a shard cut like this."])
         if workload.shape.down:
             return Offer(notes=["No baseline: vLLM takes one scheme for all of a layer's experts."])
-        scheme = workload.shape.scheme
-        is_regrouped = any(each.grouping != scheme.grouping for each in workload.weights)
-        if workload.window or (scheme.is_float and is_regrouped):
-            return Offer(notes=["No baseline: no kernel of vLLM's takes a shard cut like this."])
         offer, seen, site = Offer(), set(), workload.site
         for backend in (AUTO, *backend_names(site.of_experts)):
             name = STOCK if backend == AUTO else backend
@@ -56,7 +54,7 @@ class Backends:
                 seen.add(kernel)
                 copies = partial(self._copies, workload, backend)
                 offer.baselines.append(Baseline(name, kernel.__name__, copies))
-        if not (site.of_experts or scheme.is_ours_alone):
+        if not (site.of_experts or site.shape.scheme.is_ours_alone):
             try:
                 served = kernel_of(self._config, site, AUTO, AsymMoEConfig)
                 offer.left_to = None if served is AsymLinearMethod else served.__name__

@@ -13,7 +13,7 @@ from vllm_asym_moe.plugin.compat import Release
 from vllm_asym_moe.plugin.support import GPT_OSS
 from vllm_asym_moe.tools.check.kv_cache import OLDEST_READ
 from vllm_asym_moe.tools.check.report import Report, VllmAlone, VllmKernel
-from vllm_asym_moe.tools.check.vllm_kernels import add_vllm_kernels, sites_of, splits_a_group
+from vllm_asym_moe.tools.check.vllm_kernels import add_vllm_kernels, sites_of
 from vllm_asym_moe.tools.layer_shape import Site
 
 Outcome = Literal["kernel", "emulation", "refusal"]
@@ -67,7 +67,7 @@ def _expected(
 
     def outcome(site: Site) -> Outcome:
         shape, is_narrow = site.shape, site.shape.input_bits < 16
-        if splits_a_group(site):
+        if site.splits_a_group:
             return "refusal"
         if shape.element == NVFP4:
             return "kernel" if is_nvidia else "emulation" if is_narrow else "refusal"

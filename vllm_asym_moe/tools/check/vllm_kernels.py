@@ -53,7 +53,7 @@ def _kernels(sites: Sequence[Site]) -> Iterator[VllmKernel]:
 
     with building.worker(MAX_TOKENS) as config:
         for site in sites:
-            if splits_a_group(site):
+            if site.splits_a_group:  # which building one rank's layer need not show
                 yield VllmKernel(None, refusal="a rank's inputs end inside a group")
                 continue
             try:
@@ -63,13 +63,6 @@ def _kernels(sites: Sequence[Site]) -> Iterator[VllmKernel]:
             else:
                 name = kernel.__name__
                 yield VllmKernel(name, compat.is_hip(kernel), is_emulation="Emulation" in name)
-
-
-def splits_a_group(site: Site) -> bool:
-    """Of floats. Only loading the whole tensors would show that, not building one rank's layer."""
-    shape = site.shape
-    inputs = shape.intermediate if site.of_experts else shape.hidden
-    return shape.scheme.is_float and inputs % (shape.group_size or inputs) > 0
 
 
 @contextmanager
@@ -112,4 +105,4 @@ def _dense(checkpoint: Checkpoint, scheme: str, tp: int) -> Site:
         for (rows, columns), each in sizes.items()
     )
     sites = (Site(shape, _META, of_experts=False) for shape in shapes)
-    return max(sites, key=lambda s: (splits_a_group(s), s.shape.hidden * s.shape.intermediate))
+    return max(sites, key=lambda s: (s.splits_a_group, s.shape.hidden * s.shape.intermediate))

@@ -120,7 +120,10 @@ def _held_bytes(checkpoint: Checkpoint, module: Module, tp: int) -> int:
     if scheme.unsupported or is_plain:
         return module.nbytes
     window = support.dense_window(scheme, columns, site.ranks)
-    held = site.ranks * (window.layout(rows).nbytes() + 4 * window.width * window.scattered)
+    scale_dtype = torch.float32 if scheme.is_float else torch.float16
+    held = site.ranks * (
+        window.layout(rows).nbytes(scale_dtype) + 4 * window.width * window.scattered
+    )
     return held + sum(entry.nbytes for suffix, entry in module.tensors.items() if suffix == BIAS)
 
 
