@@ -119,7 +119,7 @@ def write_random(folder, format):
 
 
 def compare(scratch, label, *pair, write=write):
-    """Print a row for the first of two lists of arguments to `write`, and return its larger ratio."""
+    """Print a row for the first of two sets of `write`'s arguments, and return its larger ratio."""
     folders = [scratch / "first", scratch / "second"]
     for folder, stored in zip(folders, pair, strict=True):
         folder.mkdir(exist_ok=True)

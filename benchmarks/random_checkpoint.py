@@ -2,7 +2,8 @@
 
     python -m benchmarks.random_checkpoint FOLDER LAYERS [--format NAME]
 
-Experts and attention are by default int4 g32 with zero points. The real model has 48 layers, or 17 GiB.
+Experts and attention are quantized, by default to int4 g32 with zero points.
+The real model has 48 layers, or 17 GiB.
 """
 
 import argparse

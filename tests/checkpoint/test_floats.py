@@ -1,4 +1,4 @@
-"""`check` and `export-awq` on the FP4, ModelOpt and Quark checkpoints that their libraries wrote."""
+"""`check` and `export-awq` on FP4, ModelOpt and Quark checkpoints that their libraries wrote."""
 
 import json
 import shutil
@@ -119,7 +119,8 @@ def test_export_awq_refuses_one_float_among_integers(tmp_path):
     checkpoint.remove(f"{ATTENTION}.")
     tensors = load_file(fixture / "model.safetensors")
     checkpoint.tensors |= {k: v for k, v in tensors.items() if k.startswith(ATTENTION)}
-    assert check(folder := checkpoint.save(tmp_path / "model"))[0] == 0
+    folder = checkpoint.save(tmp_path / "model")
+    assert check(folder)[0] == 0
     result = run("export-awq", folder, tmp_path / "awq")
     assert f"{ATTENTION}.weight_packed is mxfp4, and AutoAWQ holds only" in result.stderr
     assert list(tmp_path.iterdir()) == [folder]

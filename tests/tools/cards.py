@@ -21,7 +21,8 @@ def card(arch):
 
     with ExitStack() as stack:
         for module in (emulation, ocp_mx_emulation_moe):
-            stack.enter_context(mock.patch.object(module, "has_quark", lambda: True, create=True))
+            found = mock.patch.object(module, "has_quark", return_value=True, create=True)
+            stack.enter_context(found)
         stack.enter_context(_nvidia(arch) if arch.startswith("sm_") else _amd(arch))
         yield
 

@@ -109,14 +109,21 @@ def test_vllm_gets_the_same_weights_in_mxfp4(name, activation, monkeypatch):
 
 @release
 @pytest.mark.parametrize("method", ["ModelOpt", "Quark"])
-def test_vllm_gets_the_same_weight_in_fp8(method):
+def test_vllm_gets_the_same_weight_in_fp8(method, monkeypatch):
     from tests.tools.cards import card
 
+    def rounded(out, x, scale, *_):
+        out.copy_(x.float() / scale)
+
+    monkeypatch.setattr(torch.ops._C, "static_scaled_fp8_quant", rounded, raising=False)
     shape = LayerShape(1, 1, 128, 64, dtype=torch.half, method=method)
     workload = workload_of(DenseShard("o", shape.in_scheme(FP8_SCHEME, {FP8_SCHEME: 8})))
-    with card("gfx950"), installed_vllm(None, 2) as vllm:
-        with vllm.offer(workload).baselines[0].copies() as copies:
-            (layer,) = copies[0].args
+    with (
+        card("gfx950"),
+        installed_vllm(None, 2) as vllm,
+        vllm.offer(workload).baselines[0].copies() as copies,
+    ):
+        (layer,) = copies[0].args
     weight = workload.weight
     held = layer.weight.T.float() * layer.weight_scale.reshape(-1, 1)
     assert held.equal(weight.packed[0].float() * weight.scale[0])
