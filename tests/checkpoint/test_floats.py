@@ -58,6 +58,15 @@ def test_a_tensor_scale_that_is_no_number_is_named(tmp_path, name, tensor, value
     assert (status, problem.startswith(f"{tensor} holds")) == (1, True)
 
 
+def test_an_nvfp4_cache_gets_a_warning(tmp_path):
+    folder = changed(tmp_path, "modelopt-nvfp4", lambda tensors: None)
+    assert not any("--kv-cache-dtype" in each for each in check(folder)[1]["warnings"])
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["kv_cache_scheme"]["num_bits"] = 4
+    (folder / "config.json").write_text(json.dumps(config))
+    assert any("--kv-cache-dtype fp8" in each for each in check(folder)[1]["warnings"])
+
+
 def test_a_missing_tensor_scale_is_named(tmp_path):
     name = f"{EXPERT}.weight_scale_2"
     report = check(changed(tmp_path, "modelopt-nvfp4", lambda tensors: tensors.pop(name)))[1]

@@ -94,7 +94,7 @@ def test_the_server_holds_the_experts_where_the_plan_does(tmp_path, checkpoint, 
         ("quark-mxfp4", 4, False),  # which splits the experts' groups
         *(
             pytest.param(name, tp, tp == 2, marks=pytest.mark.release)
-            for name in ("nvfp4", "mxfp4", "modelopt-nvfp4", "modelopt-mixed")
+            for name in ("nvfp4", "mxfp4", "modelopt-nvfp4", "modelopt-mixed", "modelopt-blocks")
             for tp in (1, 2, 4)
         ),
     ],

@@ -8,8 +8,10 @@ import pytest
 
 from benchmarks import engine
 from benchmarks.random_checkpoint import write_checkpoint
+from tests.checkpoint.builder import check
 from tests.engine.engine import ROOT
 from tests.tools.models import table
+from vllm_asym_moe.tools.bench.cases import FORMATS
 
 TINY = {"vocab_size": 128, "hidden_size": 128, "moe_intermediate_size": 64, "head_dim": 32}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 8}
@@ -50,6 +52,15 @@ def test_the_cache_beside_vllms_offload(tmp_path):
     rows = {row.pop(""): row for row in table(result.stdout)}
     assert rows["Experts"]["uncached"] == "AsymMoEMethod"
     assert rows["Mean and largest gap to plugin, of 31"]["uncached"] == "0.000, 0.000"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_random_checkpoint_passes_the_check(tmp_path, format):
+    write_checkpoint(tmp_path, 1, format, **TINY)
+    status, report = check(tmp_path)
+    assert (status, report["problems"]) == (0, [])
+    assert report["formats"][0].startswith(format.rpartition("-")[2])
+    assert report["method"].lower() == (format.rpartition("-")[0] or "compressed-tensors")
 
 
 def test_the_table_shows_how_far_the_engines_agree():

@@ -81,7 +81,9 @@ def cards(*names):
 
 @cards("gfx1201", "gfx950", "sm_80")
 def test_the_manual_and_the_answer_without_a_card_are_vllms_choice(arch, tmp_path):
-    manual = (ROOT / "docs/command-line.md").read_text().partition("### FP4")[2]
+    manual = (
+        (ROOT / "docs/command-line.md").read_text().partition("### What vLLM would do alone")[2]
+    )
     rows = {row["Weights"]: row for row in table(re.search(r"(\|.*\n)+", manual)[0])}
     for name, row in ROWS.items():
         checkpoint = read_checkpoint(Folder(fixture(name, tmp_path)))
@@ -108,7 +110,7 @@ def test_the_config_that_we_make_up_gets_the_kernels_of_the_librarys_own(arch, t
 
     methods = {"modelopt-nvfp4": "modelopt_fp4", "modelopt-mixed": "modelopt_mixed"}
     with on(arch), building.worker(64) as config:
-        for name in (*ROWS, "modelopt-mixed", "quark-int4", "quark-int4-sym"):
+        for name in (*ROWS, "modelopt-mixed", "quark-mixed", "quark-int4", "quark-int4-sym"):
             checkpoint = read_checkpoint(Folder(fixture(name, tmp_path)))
             own = checkpoint.model_config["quantization_config"]
             kind = compat.own_quant_config(methods.get(name.split()[0], own["quant_method"]))
@@ -156,6 +158,14 @@ def test_marlin_needs_no_flag_unless_the_plan_is_for_other_cards(checked):
     text = checked("nvfp4 A16", "sm_80", "--vram", "32")
     assert "vLLM alone    cannot load these weights on ROCm\n" in text
     assert text.endswith("\n  vllm serve 'nvfp4 A16' --quantization asym_moe\n")
+
+
+@ON_CUDA
+def test_where_vllm_cannot_be_asked_the_table_decides(checked, monkeypatch):
+    monkeypatch.setattr("vllm_asym_moe.tools.vllm_layers.kernels.build", lambda *_: None)
+    report = json.loads(checked("nvfp4", "sm_80", "--json"))
+    assert any("could not be asked" in warning for warning in report["warnings"])
+    assert report["serve_command"] == "vllm serve nvfp4"
 
 
 @ON_CUDA

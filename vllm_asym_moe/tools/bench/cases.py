@@ -77,9 +77,7 @@ def random_weight(
     if shape.element.code == "e2m1":
         return _random_float4(shape, rows, columns, where, gain, fused_with)
     if shape.element == FP8:
-        codes = (2 * torch.rand(shape.experts, rows, columns, **where) - 1) * _FP8_RANGE
-        scale = torch.full_like(codes[..., :1], gain * (3 / columns) ** 0.5 / _FP8_RANGE)
-        return QuantizedWeight(codes.to(torch.float8_e4m3fn), scale, None, 8, None, columns)
+        return _random_float8(shape, rows, columns, where, gain)
     spread = 2**shape.bits / (12 if shape.symmetric else 6) ** 0.5  # of code - zero
     scale = (torch.rand(shape.experts, rows, groups, **where) + 0.5) / (spread * columns**0.5)
     packed = words(shape.experts, rows, packed_widths(columns, shape.bits)[0])
@@ -118,6 +116,18 @@ def _random_float4(
     form = shape.bits, shape.group_size, columns
     stored = scale.to(shape.element.byte_scale)
     return QuantizedWeight(packed, stored, None, *form, tensor_scale=tensor_scale)
+
+
+def _random_float8(
+    shape: LayerShape, rows: int, columns: int, where: dict[str, Any], gain: float
+) -> QuantizedWeight:
+    """Scales that every form of FP8 can store: powers of two, and the same in each row."""
+    codes = (2 * torch.rand(shape.experts, rows, columns, **where) - 1) * _FP8_RANGE
+    groups, step = group_count(columns, shape.group_size), gain * (3 / columns) ** 0.5 / _FP8_RANGE
+    scale = torch.rand(shape.experts, 1, groups, **where) * (groups > 1) + 0.5
+    dtype = getattr(torch, shape.format.held_scale("float32"))
+    scale = (scale * step).log2().round().exp2().to(dtype).repeat(1, rows, 1)
+    return QuantizedWeight(codes.to(torch.float8_e4m3fn), scale, None, 8, shape.group_size, columns)
 
 
 def random_projections(

@@ -59,6 +59,8 @@ def _kernels(sites: Sequence[Site]) -> Iterator[VllmKernel]:
             try:
                 kernel = kernels.kernel_of(config, site)
             except Exception as refusal:  # vLLM refuses with many types
+                if isinstance(refusal, AttributeError) and site.shape.scheme.is_float:
+                    raise  # it lacks something outside a server, which must not earn the flag
                 yield VllmKernel(None, refusal=one_line(refusal))
             else:
                 name = kernel.__name__

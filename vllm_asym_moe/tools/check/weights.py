@@ -75,9 +75,9 @@ def widened_bytes(checkpoint: Checkpoint) -> int:
 def _packed(checkpoint: Checkpoint, layer: ExpertLayer, tp: int) -> Layer:
     """Exactly what the packed layout takes, less any bias."""
     assert layer.schemes is not None
-    scale = checkpoint.quant_config.format.scale
-    dtypes = {module.tensors[scale].dtype for module in layer.modules}
-    scale_dtype = torch.float16 if dtypes in ({"F16"}, {"BF16"}) else torch.float32
+    formats = ((module, module.spec.format) for module in layer.modules if module.spec)
+    dtypes = {each.held_scale(module.tensors[each.scale].torch_dtype) for module, each in formats}
+    scale_dtype = torch.float16 if dtypes in ({"float16"}, {"bfloat16"}) else torch.float32
     shape = layer.schemes.shape(layer.hidden, layer.intermediate)
     ranks = min(tp, layer.intermediate)
     layouts = (shape.layout(rank, ranks) for rank in range(ranks))
@@ -120,10 +120,9 @@ def _held_bytes(checkpoint: Checkpoint, module: Module, tp: int) -> int:
     if scheme.unsupported or is_plain:
         return module.nbytes
     window = support.dense_window(scheme, columns, site.ranks)
-    scale_dtype = torch.float32 if scheme.is_float else torch.float16
-    held = site.ranks * (
-        window.layout(rows).nbytes(scale_dtype) + 4 * window.width * window.scattered
-    )
+    scale = spec.format.held_scale("float32") if spec and scheme.is_float else "float16"
+    order = 4 * window.width * window.scattered
+    held = site.ranks * (window.layout(rows).nbytes(getattr(torch, scale)) + order)
     return held + sum(entry.nbytes for suffix, entry in module.tensors.items() if suffix == BIAS)
 
 

@@ -19,6 +19,7 @@ from vllm_asym_moe.formats import modelopt, quark
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools.layer_shape import Site
 from vllm_asym_moe.tools.machine import measuring_device
+from vllm_asym_moe.tools.vllm_layers.stored import DENSE_PREFIX, EXPERTS_PREFIX
 
 
 @contextmanager
@@ -82,9 +83,8 @@ def build(config: Any, site: Site) -> Any:
     common = {"params_dtype": shape.dtype, "quant_config": config.quant_config}
     with default_dtype(shape.dtype), site.device, _in_a_model(config, site):
         if not site.of_experts:
-            prefix = "model.layers.0.self_attn.o_proj"
             return ColumnParallelLinear(
-                shape.hidden, shape.intermediate, bias=False, prefix=prefix, **common
+                shape.hidden, shape.intermediate, bias=False, prefix=DENSE_PREFIX, **common
             )
         config.parallel_config.enable_expert_parallel = site.ep_size > 1
         try:
@@ -98,7 +98,7 @@ def build(config: Any, site: Site) -> Any:
                 ckpt_names=("gate_proj", "down_proj", "up_proj" if shape.gated else None),
                 has_bias=site.has_bias,
                 tp_size=site.ep_size,
-                prefix="model.layers.0.mlp.experts",
+                prefix=EXPERTS_PREFIX,
                 **common,
             ).routed_experts
         finally:  # vLLM would keep the layer for good, and refuse another of its name

@@ -39,6 +39,10 @@ def kernel_of(config: Any, site: Site, backend: str = AUTO, quantization: Any = 
     configure(config, site, backend, quantization)
     with quiet():  # vLLM warns of each backend that has no kernel for such layers
         layer = build(config, site)
+    if site.shape.scheme.is_float and "Unquantized" in type(layer.quant_method).__name__:
+        raise ValueError(
+            "it does not know this form of the weights, and takes them for unquantized"
+        )
     if not site.of_experts:
         method = getattr(layer, "scheme", layer.quant_method)
         held = (getattr(method, name, None) for name in _KERNEL_HOLDERS)

@@ -12,10 +12,12 @@ from vllm_asym_moe.core.weight import QuantizedWeight
 from vllm_asym_moe.formats import autoround, awq, gptq, modelopt, quark
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
 from vllm_asym_moe.formats.compressed_tensors.tensors import PACKED, SCALE, SHAPE, ZERO_POINT
-from vllm_asym_moe.formats.floats import Float4, Floats
+from vllm_asym_moe.formats.floats import DeepSeekBlocks, Float4, Float8Blocks, Floats, MxFloat8
 from vllm_asym_moe.formats.transposed import Transposed
 from vllm_asym_moe.tools.layer_shape import LayerShape
 
+DENSE_PREFIX, EXPERTS_PREFIX = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.experts"
+_GROUPED_FP8 = {Float8Blocks: "FP8_PB_WO", DeepSeekBlocks: "FP8_BLOCK_SCALES", MxFloat8: "MXFP8"}
 _LARGEST_INPUT = 64  # that static scales of activations allow for
 _LARGEST_E4M3 = 448
 
@@ -60,10 +62,16 @@ def section(shape: LayerShape, ignore: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def _modelopt_section(shape: LayerShape) -> dict[str, Any]:
-    """Under the name that vLLM gives each algorithm's method."""
-    method, name = ("modelopt", "FP8") if shape.element == FP8 else ("modelopt_fp4", "NVFP4")
+    """Under the name of vLLM's method. FP8 is served only in a checkpoint that mixes it in."""
     weight_only = f"W{shape.bits}A16_" * (shape.input_bits == 16)
-    return {"quant_method": method, "quant_algo": weight_only + name, "group_size": 16}
+    if shape.element != FP8:
+        return {"quant_method": "modelopt_fp4", "quant_algo": f"{weight_only}NVFP4"}
+    algorithm = {"quant_algo": _GROUPED_FP8.get(type(shape.format), f"{weight_only}FP8")}
+    return {
+        "quant_method": "modelopt_mixed",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": dict.fromkeys((DENSE_PREFIX, EXPERTS_PREFIX), algorithm),
+    }
 
 
 def _quark_section(shape: LayerShape) -> dict[str, Any]:
@@ -116,10 +124,16 @@ def tensors(
 def _float_tensors(
     weight: QuantizedWeight, format: Floats, input_bits: int
 ) -> dict[str, torch.Tensor]:
-    """Of one expert. In FP8, all its rows have one scale."""
+    """Of one expert. In FP8, all its rows have the same scales."""
     scale = weight.scale[0] if weight.element.has_row_scale else weight.held_scale[0]
     stored = {format.codes: weight.packed[0], format.scale: scale}
     inputs = torch.tensor([_LARGEST_INPUT / _LARGEST_E4M3], device=scale.device)
+    if isinstance(format, Float8Blocks):
+        blocks = scale[:: format.group_size]
+        is_flat = isinstance(format, DeepSeekBlocks)
+        return stored | {format.scale: blocks if is_flat else blocks[:, None, :, None]}
+    if isinstance(format, MxFloat8):
+        return stored | {format.scale: scale.to(torch.float8_e8m0fnu).view(torch.uint8)}
     if not isinstance(format, Float4):
         stored[format.scale] = scale[0]
     elif (factor := weight.tensor_scale) is not None:
