@@ -40,7 +40,7 @@ def passing_report(checkpoint, tmp_path, *options):
 def test_the_summary_tells_an_operator_what_was_found(tmp_path, monkeypatch):
     cards = [Card("Radeon AI PRO R9700", "gfx1201", 2**35)] * 2
     monkeypatch.setattr(checking, "this_machine", lambda: Machine("0.27.1", "3.7.1", True, cards))
-    monkeypatch.setattr(checking, "add_vllm_kernels", lambda *_: None)  # it would look for them
+    monkeypatch.setattr(checking, "add_vllm_alone", lambda *_: None)  # it would look for them
     checkpoint = moe_checkpoint(layers=4)
     checkpoint.experts(LAYER_1, checkpoint.plain)
     checkpoint.quantization["ignore"].append(r"re:model\.layers\.1\.mlp\.experts.*")
@@ -135,7 +135,7 @@ def test_expert_memory_is_what_packing_takes(tmp_path, tp):
 def test_too_few_gpus_are_warned_of(tmp_path, monkeypatch):
     machine = Machine("0.36.0", "3.8.0", False, [Card("H100", "sm_90", 80 * 2**30)])
     monkeypatch.setattr(checking, "this_machine", lambda: machine)
-    monkeypatch.setattr(checking, "add_vllm_kernels", lambda *_: None)
+    monkeypatch.setattr(checking, "add_vllm_alone", lambda *_: None)
     (few,) = passing_report(moe_checkpoint(), tmp_path, "--tp", 2)["warnings"]
     assert "shows 1" in few
 

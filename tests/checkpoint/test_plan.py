@@ -52,7 +52,7 @@ def on(monkeypatch):
             checking, "this_machine", lambda: Machine(vllm, "3.8.0", True, [*cards])
         )
         monkeypatch.setattr(checking, "with_memory_in_use", lambda machine: machine)
-        monkeypatch.setattr(checking, "add_vllm_kernels", lambda *_: None)
+        monkeypatch.setattr(checking, "add_vllm_alone", lambda *_: None)
         monkeypatch.setattr(memory, "available_bytes", lambda: host * GIB)
 
     on()

@@ -108,15 +108,15 @@ def test_vllm_gets_the_same_weights_in_mxfp4(name, activation, monkeypatch):
 
 
 @release
-@pytest.mark.parametrize("method", ["ModelOpt", "Quark"])
-def test_vllm_gets_the_same_weight_in_fp8(method, monkeypatch):
+@pytest.mark.parametrize(("method", "by_row"), [("ModelOpt", 0), ("Quark", 0), ("Quark", 1)])
+def test_vllm_gets_the_same_weight_in_fp8(method, by_row, monkeypatch):
     from tests.tools.cards import card
 
     def rounded(out, x, scale, *_):
         out.copy_(x.float() / scale)
 
     monkeypatch.setattr(torch.ops._C, "static_scaled_fp8_quant", rounded, raising=False)
-    shape = LayerShape(1, 1, 128, 64, dtype=torch.half, method=method)
+    shape = LayerShape(1, 1, 128, 64, dtype=torch.half, method=method, fp8_by_row=by_row)
     workload = workload_of(DenseShard("o", shape.in_scheme(FP8_SCHEME, {FP8_SCHEME: 8})))
     with (
         card("gfx950"),
@@ -127,7 +127,7 @@ def test_vllm_gets_the_same_weight_in_fp8(method, monkeypatch):
     weight = workload.weight
     held = layer.weight.T.float() * layer.weight_scale.reshape(-1, 1)
     assert held.equal(weight.packed[0].float() * weight.scale[0])
-    assert layer.input_scale * torch.finfo(torch.float8_e4m3fn).max > workload.batch(2, 0).x.max()
+    assert by_row or layer.input_scale * 448 > workload.batch(2, 0).x.max()
 
 
 def test_a_preset_takes_a_format_and_a_refusal_is_stated(run, monkeypatch):

@@ -1,15 +1,15 @@
 """The sizes and the scheme of a layer that a command builds without a checkpoint's weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 
 from vllm_asym_moe.checkpoint.model_config import declared_activation, declared_dtype, declared_size
-from vllm_asym_moe.checkpoint.modules import ExpertLayer
-from vllm_asym_moe.core.element import Element
+from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
+from vllm_asym_moe.core.element import FP8, Element
 from vllm_asym_moe.formats.base import Format, WeightScheme
 from vllm_asym_moe.formats.compressed_tensors.tensors import METHOD, PACK_QUANTIZED
 
@@ -34,6 +34,7 @@ class LayerShape:
     method: str = METHOD
     format: Format = PACK_QUANTIZED
     input_bits: int = 16  # of the activations
+    fp8_by_row: bool = False  # else FP8 without groups has one scale for the tensor
     down: WeightScheme | None = None  # where its grouping is not that of gate and up
 
     @property
@@ -91,8 +92,18 @@ def shape_of_experts(checkpoint: "Checkpoint", layer: ExpertLayer) -> LayerShape
         declared_activation(config),
         dtype=getattr(torch, declared_dtype(config)),
         method=checkpoint.quant_config.method,
+        fp8_by_row=has_fp8_by_row([*checkpoint.dense.values(), layer.modules[0]]),
     ).in_scheme(gate_up, checkpoint.quant_config.narrow_inputs)
     return replace(shape, down=None if down.grouping == gate_up.grouping else down)
+
+
+def has_fp8_by_row(modules: Iterable[Module]) -> bool:
+    """The scheme does not say, since our kernels have a scale for each row either way."""
+    return any(
+        spec.scheme.grouping == (FP8, None) and sum(module.shape(spec.format.scale)) > 2
+        for module in modules
+        if (spec := module.spec) and spec.format.scale in module.tensors
+    )
 
 
 def _covering(schemes: Sequence[WeightScheme]) -> WeightScheme:

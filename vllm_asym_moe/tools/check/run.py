@@ -39,9 +39,9 @@ from vllm_asym_moe.tools.check.report import ESTIMATED, NOT_SHOWN_BY_HEADERS, Me
 from vllm_asym_moe.tools.check.step import step_bytes
 from vllm_asym_moe.tools.check.tensor_scales import check_tensor_scales
 from vllm_asym_moe.tools.check.vllm_alone import add_vllm_alone, own_fp4_files, stays_with_vllm
-from vllm_asym_moe.tools.check.vllm_kernels import AITER
 from vllm_asym_moe.tools.check.weights import widened_bytes
 from vllm_asym_moe.tools.machine import this_machine, versions, with_memory_in_use
+from vllm_asym_moe.tools.vllm_layers.importing import AITER
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _NO_WISHES = Wishes()

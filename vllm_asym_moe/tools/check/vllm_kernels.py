@@ -1,8 +1,7 @@
 """Which kernels the installed vLLM would give the layers without the plugin, asked of vLLM."""
 
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -14,10 +13,9 @@ from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools import MAX_TOKENS
 from vllm_asym_moe.tools.check.report import Report, VllmKernel
 from vllm_asym_moe.tools.check.weights import input_ranks, is_loaded
-from vllm_asym_moe.tools.layer_shape import LayerShape, Site, shape_of_experts
+from vllm_asym_moe.tools.layer_shape import LayerShape, Site, has_fp8_by_row, shape_of_experts
 from vllm_asym_moe.tools.vllm_layers.importing import import_vllm, one_line
 
-AITER = "VLLM_ROCM_USE_AITER"
 _META = torch.device("meta")
 
 
@@ -33,9 +31,7 @@ def add_vllm_kernels(sites: Sequence[Site], report: Report, with_aiter: bool) ->
     if not (sites and report.machine.vllm and report.machine.gpus):
         return []
     try:
-        import_vllm(None)
-        with _aiter_on() if with_aiter else nullcontext():
-            kernels = list(_kernels(sites))
+        kernels = list(_kernels(sites, with_aiter))
     except Exception as error:  # such as a vLLM that was built for another kind of GPU
         report.warnings.append(f"vLLM could not be asked for its own kernel: {one_line(error)}.")
         return []
@@ -48,10 +44,12 @@ def add_vllm_kernels(sites: Sequence[Site], report: Report, with_aiter: bool) ->
     return kernels
 
 
-def _kernels(sites: Sequence[Site]) -> Iterator[VllmKernel]:
+def _kernels(sites: Sequence[Site], with_aiter: bool) -> Iterator[VllmKernel]:
+    import_vllm(None)
     from vllm_asym_moe.tools.vllm_layers import building, kernels
 
-    with building.worker(MAX_TOKENS) as config:
+    aiter = building.aiter_on() if with_aiter else nullcontext()
+    with aiter, building.worker(MAX_TOKENS) as config:
         for site in sites:
             if site.splits_a_group:  # which building one rank's layer need not show
                 yield VllmKernel(None, refusal="a rank's inputs end inside a group")
@@ -65,21 +63,6 @@ def _kernels(sites: Sequence[Site]) -> Iterator[VllmKernel]:
             else:
                 name = kernel.__name__
                 yield VllmKernel(name, compat.is_hip(kernel), is_emulation="Emulation" in name)
-
-
-@contextmanager
-def _aiter_on() -> Iterator[None]:
-    """vLLM reads the variable when it is imported."""
-    from vllm._aiter_ops import rocm_aiter_ops
-
-    before, os.environ[AITER] = os.environ.get(AITER), "1"
-    try:
-        rocm_aiter_ops.refresh_env_variables()
-        yield
-    finally:
-        del os.environ[AITER]
-        os.environ.update({} if before is None else {AITER: before})
-        rocm_aiter_ops.refresh_env_variables()
 
 
 def _experts(checkpoint: Checkpoint, layer: ExpertLayer, tp: int) -> Site:
@@ -100,10 +83,10 @@ def _dense(checkpoint: Checkpoint, scheme: str, tp: int) -> Site:
         for name, module in checkpoint.dense.items()
         if (spec := module.spec) and str(spec.scheme) == scheme and is_loaded(checkpoint, name)
     }
+    like = LayerShape(1, 1, 1, 1, dtype=dtype, method=config.method)
+    like = replace(like, fp8_by_row=has_fp8_by_row(checkpoint.dense.values()))
     shapes = (
-        LayerShape(1, 1, columns, rows, dtype=dtype, method=config.method).in_scheme(
-            each, config.narrow_inputs
-        )
+        replace(like, hidden=columns, intermediate=rows).in_scheme(each, config.narrow_inputs)
         for (rows, columns), each in sizes.items()
     )
     sites = (Site(shape, _META, of_experts=False) for shape in shapes)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 from vllm import distributed
+from vllm._aiter_ops import rocm_aiter_ops
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
@@ -19,6 +20,7 @@ from vllm_asym_moe.formats import modelopt, quark
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools.layer_shape import Site
 from vllm_asym_moe.tools.machine import measuring_device
+from vllm_asym_moe.tools.vllm_layers.importing import AITER
 from vllm_asym_moe.tools.vllm_layers.stored import DENSE_PREFIX, EXPERTS_PREFIX
 
 
@@ -40,6 +42,19 @@ def worker(max_tokens: int) -> Iterator[Any]:
         gc.freeze()  # or each collection scans all that vLLM has imported
         stack.callback(gc.unfreeze)
         yield config
+
+
+@contextmanager
+def aiter_on() -> Iterator[None]:
+    """vLLM reads the variable when it is imported."""
+    before, os.environ[AITER] = os.environ.get(AITER), "1"
+    try:
+        rocm_aiter_ops.refresh_env_variables()
+        yield
+    finally:
+        del os.environ[AITER]
+        os.environ.update({} if before is None else {AITER: before})
+        rocm_aiter_ops.refresh_env_variables()
 
 
 @contextmanager

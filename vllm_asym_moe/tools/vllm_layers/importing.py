@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+AITER = "VLLM_ROCM_USE_AITER"  # off by default. vLLM's MXFP4 kernels for gfx950 need it
+
 
 class VllmNotFoundError(Exception):
     """vLLM is absent, or is not as we know it."""

@@ -17,7 +17,11 @@ from vllm_asym_moe.formats.transposed import Transposed
 from vllm_asym_moe.tools.layer_shape import LayerShape
 
 DENSE_PREFIX, EXPERTS_PREFIX = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.experts"
-_GROUPED_FP8 = {Float8Blocks: "FP8_PB_WO", DeepSeekBlocks: "FP8_BLOCK_SCALES", MxFloat8: "MXFP8"}
+_GROUPED_FP8: dict[type, str] = {
+    Float8Blocks: "FP8_PB_WO",
+    DeepSeekBlocks: "FP8_BLOCK_SCALES",
+    MxFloat8: "MXFP8",
+}
 _LARGEST_INPUT = 64  # that static scales of activations allow for
 _LARGEST_E4M3 = 448
 
@@ -66,7 +70,10 @@ def _modelopt_section(shape: LayerShape) -> dict[str, Any]:
     weight_only = f"W{shape.bits}A16_" * (shape.input_bits == 16)
     if shape.element != FP8:
         return {"quant_method": "modelopt_fp4", "quant_algo": f"{weight_only}NVFP4"}
-    algorithm = {"quant_algo": _GROUPED_FP8.get(type(shape.format), f"{weight_only}FP8")}
+    name = (
+        f"{weight_only}FP8" if weight_only or not shape.fp8_by_row else "FP8_PER_CHANNEL_PER_TOKEN"
+    )
+    algorithm = {"quant_algo": _GROUPED_FP8.get(type(shape.format), name)}
     return {
         "quant_method": "modelopt_mixed",
         "quant_algo": "MIXED_PRECISION",
@@ -78,12 +85,14 @@ def _quark_section(shape: LayerShape) -> dict[str, Any]:
     grouped = {"qscheme": "per_group", "group_size": shape.group_size or -1, "ch_axis": -1}
     mx = grouped | {"group_size": 32, "scale_format": "e8m0"}
     fp8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False, "symmetric": True}
+    fp8 |= {"qscheme": "per_channel", "ch_axis": 0} if shape.fp8_by_row else {}
     weight, packing = fp8 if shape.element == FP8 else mx | {"dtype": "fp4"}, "reorder"
     if isinstance(format := shape.format, quark.QuarkInt4):
         weight = grouped | {"dtype": "int4" if format.signed else "uint4"}
         weight["symmetric"], packing = shape.symmetric, "order" if format.in_order else packing
     dynamic = mx | {"is_dynamic": True}
-    inputs = {4: dynamic | {"dtype": "fp4"}, 6: dynamic | {"dtype": "fp6_e2m3"}, 8: fp8}
+    fp8_inputs = fp8 | {"ch_axis": 1, "is_dynamic": True} if shape.fp8_by_row else fp8
+    inputs = {4: dynamic | {"dtype": "fp4"}, 6: dynamic | {"dtype": "fp6_e2m3"}, 8: fp8_inputs}
     return {
         "quant_method": "quark",
         "export": {"kv_cache_group": [], "pack_method": packing},
@@ -106,7 +115,7 @@ def tensors(
     for expert in range(weight.num_experts):
         one = weight.select(slice(expert, expert + 1))
         if isinstance(format, Floats):
-            yield _float_tensors(one, format, shape.input_bits)
+            yield _float_tensors(one, format, shape)
             continue
         places = torch.arange(weight.columns, device=one.packed.device)
         if orders is not None:
@@ -122,11 +131,11 @@ def tensors(
 
 
 def _float_tensors(
-    weight: QuantizedWeight, format: Floats, input_bits: int
+    weight: QuantizedWeight, format: Floats, shape: LayerShape
 ) -> dict[str, torch.Tensor]:
     """Of one expert. In FP8, all its rows have the same scales."""
     scale = weight.scale[0] if weight.element.has_row_scale else weight.held_scale[0]
-    stored = {format.codes: weight.packed[0], format.scale: scale}
+    stored, input_bits = {format.codes: weight.packed[0], format.scale: scale}, shape.input_bits
     inputs = torch.tensor([_LARGEST_INPUT / _LARGEST_E4M3], device=scale.device)
     if isinstance(format, Float8Blocks):
         blocks = scale[:: format.group_size]
@@ -135,7 +144,7 @@ def _float_tensors(
     if isinstance(format, MxFloat8):
         return stored | {format.scale: scale.to(torch.float8_e8m0fnu).view(torch.uint8)}
     if not isinstance(format, Float4):
-        stored[format.scale] = scale[0]
+        stored[format.scale] = scale[:, 0] if shape.fp8_by_row else scale[0]
     elif (factor := weight.tensor_scale) is not None:
         stored[format.tensor_scale] = 1 / factor if format.divides else factor
         if input_bits < 16 and format.divides:
