@@ -183,7 +183,7 @@ class WeightScheme:
     @property
     def is_ours_alone(self) -> bool:
         """We give floats that we read to no kernel of vLLM's, which may round or emulate them."""
-        return self.is_float and self.format is not None
+        return self.is_float and self.format is not None and not self.unsupported
 
     @property
     def can_unpack(self) -> bool:
