@@ -73,7 +73,8 @@ def check(model: str, revision: str | None = None, wishes: Wishes = _NO_WISHES) 
     report.warnings += _machine_warnings(report, wishes)
     if report.ok:
         cards = [] if wishes.vram else serving_cards(machine)
-        add_vllm_alone(checkpoint, report, cards[0].architecture if cards else None)
+        with suppress(CheckpointError):  # a top-k that is no number, which has its warning
+            add_vllm_alone(checkpoint, report, cards[0].architecture if cards else None)
         if not (report.plan and report.plan.expert_cache_bytes):  # which vLLM's kernels lack
             _give_way(report, wishes, model, alone)
     return report
