@@ -45,7 +45,8 @@ def test_the_config_alone_gives_the_layers_that_the_headers_do(name):
     assert [shape.input_bits for shape in shapes] == bits
 
 
-@pytest.mark.parametrize("name", ["modelopt-nvfp4", pytest.param("nvfp4", marks=release)])
+@release
+@pytest.mark.parametrize("name", ["modelopt-nvfp4", "nvfp4"])
 def test_the_baseline_is_vllms_emulation_which_rounds_the_activations(run, name):
     report = json.loads(run(["bench", str(FIXTURES / f"tiny-{name}"), *BENCH.split()]).stdout)
     assert len(report["dense"]) == 2
@@ -93,6 +94,8 @@ def test_vllm_gets_the_same_weights_in_mxfp4(name, activation, monkeypatch):
 
     for module in (emulation, ocp_mx_emulation_moe):
         monkeypatch.setattr(module, "dequant_mxfp4", decoded)
+    unrounded = dict.fromkeys(emulation._ACTIVATION_QUANT_DEQUANT_FUNCS, torch.clone)
+    monkeypatch.setattr(emulation, "_ACTIVATION_QUANT_DEQUANT_FUNCS", unrounded)
     monkeypatch.setattr(torch.ops._C, "swigluoai_and_mul", swigluoai_and_mul, raising=False)
     shape = cases.in_format(LayerShape(3, 2, 128, 64, True, activation, dtype=torch.half), name)
     shape = replace(shape, input_bits=16)

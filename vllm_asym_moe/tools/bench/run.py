@@ -33,7 +33,8 @@ SKEWS = {"uniform": 0.0, "skewed": 1.0}
 CHECKED_TOKENS = 256
 # A baseline may round its activations to 8 bits. Up to this error it is timed, and marked.
 INEXACT_BOUND = 5e-2
-# Kernels for floats round them to FP8 or FP4, which costs about 3% or 10% in each matrix.
+# Kernels for floats may round them to the weights' width, some even where the config says not to.
+# That costs about 3% or 10% in each matrix.
 FP8_INPUTS_BOUND, FP4_INPUTS_BOUND = 0.1, 0.4
 # After this many seconds no further back end starts, which keeps a run under two minutes.
 TIME_LIMIT = 95
@@ -158,7 +159,7 @@ def _baselines(layer: _Measured, supplier: Supplier, options: Options) -> list[B
 def _measure_baseline(layer: _Measured, baseline: Baseline) -> None:
     name, shape, bound = baseline.name, layer.workload.shape, INEXACT_BOUND
     if shape.scheme.is_float:
-        bound = FP4_INPUTS_BOUND if shape.input_bits < 8 else FP8_INPUTS_BOUND
+        bound = FP4_INPUTS_BOUND if shape.bits == 4 else FP8_INPUTS_BOUND
     with baseline.copies() as copies:
         for row, batch in zip(layer.report.rows, layer.batches, strict=True):
             if (error := batch.error(copies[-1])) < bound:
