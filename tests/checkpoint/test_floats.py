@@ -1,4 +1,4 @@
-"""`check` and `export-awq` on the FP4, ModelOpt and Quark checkpoints that their libraries wrote."""
+"""`check` and `export-awq` on FP4, ModelOpt and Quark checkpoints that their libraries wrote."""
 
 import json
 import shutil
@@ -56,6 +56,15 @@ def test_a_tensor_scale_that_is_no_number_is_named(tmp_path, name, tensor, value
     status, report = check(changed(tmp_path, name, lambda tensors: tensors[tensor].fill_(value)))
     (problem,) = report["problems"]
     assert (status, problem.startswith(f"{tensor} holds")) == (1, True)
+
+
+def test_an_nvfp4_cache_gets_a_warning(tmp_path):
+    folder = changed(tmp_path, "modelopt-nvfp4", lambda tensors: None)
+    assert not any("--kv-cache-dtype" in each for each in check(folder)[1]["warnings"])
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["kv_cache_scheme"]["num_bits"] = 4
+    (folder / "config.json").write_text(json.dumps(config))
+    assert any("--kv-cache-dtype fp8" in each for each in check(folder)[1]["warnings"])
 
 
 def test_a_missing_tensor_scale_is_named(tmp_path):
@@ -119,7 +128,8 @@ def test_export_awq_refuses_one_float_among_integers(tmp_path):
     checkpoint.remove(f"{ATTENTION}.")
     tensors = load_file(fixture / "model.safetensors")
     checkpoint.tensors |= {k: v for k, v in tensors.items() if k.startswith(ATTENTION)}
-    assert check(folder := checkpoint.save(tmp_path / "model"))[0] == 0
+    folder = checkpoint.save(tmp_path / "model")
+    assert check(folder)[0] == 0
     result = run("export-awq", folder, tmp_path / "awq")
     assert f"{ATTENTION}.weight_packed is mxfp4, and AutoAWQ holds only" in result.stderr
     assert list(tmp_path.iterdir()) == [folder]

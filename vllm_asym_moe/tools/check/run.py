@@ -39,9 +39,9 @@ from vllm_asym_moe.tools.check.report import ESTIMATED, NOT_SHOWN_BY_HEADERS, Me
 from vllm_asym_moe.tools.check.step import step_bytes
 from vllm_asym_moe.tools.check.tensor_scales import check_tensor_scales
 from vllm_asym_moe.tools.check.vllm_alone import add_vllm_alone, own_fp4_files, stays_with_vllm
-from vllm_asym_moe.tools.check.vllm_kernels import AITER
 from vllm_asym_moe.tools.check.weights import widened_bytes
 from vllm_asym_moe.tools.machine import this_machine, versions, with_memory_in_use
+from vllm_asym_moe.tools.vllm_layers.importing import AITER
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _NO_WISHES = Wishes()
@@ -73,7 +73,8 @@ def check(model: str, revision: str | None = None, wishes: Wishes = _NO_WISHES) 
     report.warnings += _machine_warnings(report, wishes)
     if report.ok:
         cards = [] if wishes.vram else serving_cards(machine)
-        add_vllm_alone(checkpoint, report, cards[0].architecture if cards else None)
+        with suppress(CheckpointError):  # a top-k that is no number, which has its warning
+            add_vllm_alone(checkpoint, report, cards[0].architecture if cards else None)
         if not (report.plan and report.plan.expert_cache_bytes):  # which vLLM's kernels lack
             _give_way(report, wishes, model, alone)
     return report
@@ -113,7 +114,7 @@ def _examine(checkpoint: Checkpoint, report: Report) -> Model | None:
     if refusal := support.config_refusal(checkpoint.quant_config, report.machine.release):
         raise CheckpointError(refusal)
     if compat.takes_no_integer_experts(model_type(checkpoint.model_config), report.machine.release):
-        raise CheckpointError("This vLLM takes no integer experts for this model on ROCm.")
+        raise CheckpointError("This vLLM takes no quantized experts for this model on ROCm.")
     if not checkpoint.shards.faults:
         check_leftovers(checkpoint)
         check_tensor_scales(checkpoint)

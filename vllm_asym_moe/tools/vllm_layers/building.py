@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 from vllm import distributed
+from vllm._aiter_ops import rocm_aiter_ops
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
@@ -19,6 +20,8 @@ from vllm_asym_moe.formats import modelopt, quark
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.tools.layer_shape import Site
 from vllm_asym_moe.tools.machine import measuring_device
+from vllm_asym_moe.tools.vllm_layers.importing import AITER
+from vllm_asym_moe.tools.vllm_layers.stored import DENSE_PREFIX, EXPERTS_PREFIX
 
 
 @contextmanager
@@ -39,6 +42,19 @@ def worker(max_tokens: int) -> Iterator[Any]:
         gc.freeze()  # or each collection scans all that vLLM has imported
         stack.callback(gc.unfreeze)
         yield config
+
+
+@contextmanager
+def aiter_on() -> Iterator[None]:
+    """vLLM reads the variable when it is imported."""
+    before, os.environ[AITER] = os.environ.get(AITER), "1"
+    try:
+        rocm_aiter_ops.refresh_env_variables()
+        yield
+    finally:
+        del os.environ[AITER]
+        os.environ.update({} if before is None else {AITER: before})
+        rocm_aiter_ops.refresh_env_variables()
 
 
 @contextmanager
@@ -82,9 +98,8 @@ def build(config: Any, site: Site) -> Any:
     common = {"params_dtype": shape.dtype, "quant_config": config.quant_config}
     with default_dtype(shape.dtype), site.device, _in_a_model(config, site):
         if not site.of_experts:
-            prefix = "model.layers.0.self_attn.o_proj"
             return ColumnParallelLinear(
-                shape.hidden, shape.intermediate, bias=False, prefix=prefix, **common
+                shape.hidden, shape.intermediate, bias=False, prefix=DENSE_PREFIX, **common
             )
         config.parallel_config.enable_expert_parallel = site.ep_size > 1
         try:
@@ -98,7 +113,7 @@ def build(config: Any, site: Site) -> Any:
                 ckpt_names=("gate_proj", "down_proj", "up_proj" if shape.gated else None),
                 has_bias=site.has_bias,
                 tp_size=site.ep_size,
-                prefix="model.layers.0.mlp.experts",
+                prefix=EXPERTS_PREFIX,
                 **common,
             ).routed_experts
         finally:  # vLLM would keep the layer for good, and refuse another of its name
