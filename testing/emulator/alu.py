@@ -98,10 +98,13 @@ def _halves(instruction, sources):
 
 def packed(instruction, name):
     target, *sources = instruction.operands
+    name += "+clamp" * bool(instruction.modifiers.pop("clamp", False))
     entry = OPERATIONS.get(f"v_{name}") or OPERATIONS.get("v_" + name.replace("_", "_nc_"))
     if entry is None:
         raise EmulatorError("unknown opcode")
     (kind,), _, function = entry
+    if kind != "f16" and any(type(source.value) is float for source in sources):
+        raise EmulatorError("an inline float as a pair of integers is not modelled")
     sides = _halves(instruction, sources)
     targets = replace(target, half=0), replace(target, half=1)
 

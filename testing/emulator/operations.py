@@ -194,6 +194,7 @@ for s in "iu":
     define(f"v_bfe_{s}32", f"{s}32 <- {s}32 u32 u32", lambda a, b, c: bit_field(a, b, c & 31))
 define("v_dual_cndmask_b32", "u32 <- u32 u32 mask@vcc_lo", lambda a, b, mask: np.where(mask, b, a))
 define("v_sub_nc_u32+clamp", "u32 <- u32 u32", lambda a, b: a - np.minimum(a, b))
+define("v_sub_nc_u16+clamp", "u16 <- u16 u16", lambda a, b: a - np.minimum(a, b))
 define("v_clz_i32_u32 s_clz_i32_u32", "i32 <- u32", lambda a: np.where(a, 32 - np.frexp(a)[1], -1))
 define("v_mul_lo_u16", "u16 <- u16 u16", operator.mul)
 define("v_bcnt_u32_b32", "u32 <- u32 u32", lambda a, b: np.bitwise_count(a) + b)

@@ -177,14 +177,19 @@ def test_a_scale_that_is_not_a_number_is_named(element, octet):
         pack_experts(**weights)
 
 
+@paths
 @pytest.mark.parametrize("octet", [0, 70, 102])
-def test_a_group_that_fp16_cannot_hold_beside_the_others_is_named_unless_it_is_zero(octet):
+def test_a_dead_group_beside_ordinary_ones_is_served(path, octet):
+    weight = dense_weight("mxfp4")
+    weight.scale.view(torch.uint8)[0, ::2, 1] = octet
+    x = torch.randn(2, 64, generator=torch.Generator().manual_seed(0)).half()
+    y = linear(x, pack_linear(weight), **options(path, matrices=1))
+    assert_right(y, x.double() @ values(weight, 0).T + weight.bias)
+
+
+def test_a_live_group_that_fp16_cannot_hold_beside_the_others_is_named():
     weights = Layer(shape_of("mxfp4")).weights
-    down = weights["down"]
-    down.scale.view(torch.uint8)[1, 5] = torch.tensor([127, octet])
-    down.packed[1, 5, 16:] &= 0x88  # zeros of either sign
-    pack_experts(**weights)
-    down.packed[1, 5, -1] = 0x10
+    weights["down"].scale.view(torch.uint8)[1, 5] = torch.tensor([135, 110])
     with pytest.raises(ValueError, match=r"^down: in expert 1, row 5 .* 2\*\*24 "):
         pack_experts(**weights)
 

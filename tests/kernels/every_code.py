@@ -18,7 +18,7 @@ def _weight(codes, octets, tensor_scale):
     )
 
 
-def every_code(form, device="cpu"):
+def every_code(form, device="cpu", dead=False):
     """The weight, and for each expert a power of two that brings it into fp16's range."""
     index = torch.arange(SIZE, device=device)
     if form.startswith("nvfp4"):
@@ -26,18 +26,23 @@ def every_code(form, device="cpu"):
         octets = numbers[torch.arange(2 * SIZE * 4, device=device) % 254].view(2, SIZE, 4)
         tensor_scale = torch.tensor([[1.0], [-1.5]], device=device) * 2.0 ** (index % 3 - 1)
         gains = [1.0, 1.0]
+    elif dead:  # every smaller scale beside 1 / 2, in either order
+        small = torch.stack([index, 126 - index])
+        octets = torch.stack([small, torch.full_like(small, 126)], 2)
+        octets[:, ::2] = octets[:, ::2].flip(2)
+        tensor_scale, gains = None, [2.0**60] * 2
     else:  # each expert has some of the bytes, and some rows have both ends of those
         firsts, within = [*range(0, 254 - SPAN, SPAN), 254 - SPAN], index % (SPAN + 1)
         octets = index.new_tensor(firsts)[:, None, None] + torch.stack([within, SPAN - within], 1)
         tensor_scale, gains = None, [2.0 ** (127 - first - SPAN // 2) for first in firsts]
-    assert len(octets.unique()) == (255 if tensor_scale is None else 254)
+    assert len(octets.unique()) == (127 if dead else 255 if tensor_scale is None else 254)
     codes = (index[:, None] + 3 * index) % 16  # all of them in each group, and in each column
     return _weight(codes.expand(len(octets), -1, -1), octets, tensor_scale), gains
 
 
-def assert_exact(form, run, device="cpu"):
+def assert_exact(form, run, device="cpu", dead=False):
     """`run` is like `fused_moe`. Up passes on a token's one input, and down's column comes out."""
-    down, gains = every_code(form, device)
+    down, gains = every_code(form, device, dead)
     count, dtype, eye = len(gains), FP4_FORMS[form]["dtype"], torch.eye(SIZE, device=device)
     ones = None if down.tensor_scale is None else torch.ones(count, device=device)
     octets = torch.full(down.scale.shape, 127 if ones is None else 0x38, device=device)

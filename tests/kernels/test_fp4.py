@@ -12,7 +12,7 @@ from tests.kernels.every_code import SIZE, assert_exact, every_code
 from tests.kernels.layer import FP4_FORMS, RAGGED_FP4, Layer, make_hard, values
 from tests.kernels.lora import LoraLayer
 from vllm_asym_moe.core.kernels.dequantize import dequantize
-from vllm_asym_moe.core.packing import pack_linear
+from vllm_asym_moe.core.packing import pack_experts, pack_linear
 from vllm_asym_moe.core.selfcheck import check_experts, check_linear
 from vllm_asym_moe.core.tiling.plan import DecodeTiles, GroupedTiles, Plan, Problem, Step
 from vllm_asym_moe.tools.bench.cases import PRESETS
@@ -24,6 +24,11 @@ TILES = {"decode": DecodeTiles(64, 1), "grouped": GroupedTiles(16, 1, 32)}
 CROSSED = [("gfx1201", "nvfp4-bf16"), ("gfx1100", "mxfp4-fp16")]
 
 
+def run_on(card, kernel, portable=False):
+    plan = Plan("portable" if portable else card.gpu.variant, (Step(1, (TILES[kernel],) * 2),))
+    return lambda x, experts, *routing, **options: card.moe(plan, experts, x, *routing, **options)
+
+
 @on_cards(
     lambda arch, form, kernel, portable: (arch, form) in CROSSED and not portable,
     form=FP4_FORMS,
@@ -31,12 +36,24 @@ CROSSED = [("gfx1201", "nvfp4-bf16"), ("gfx1100", "mxfp4-fp16")]
     portable=[False, True],
 )
 def test_every_code_and_scale_is_exact(card, form, kernel, portable):
-    plan = Plan("portable" if portable else card.gpu.variant, (Step(1, (TILES[kernel],) * 2),))
+    assert_exact(form, run_on(card, kernel, portable), card.device)
 
-    def run(x, experts, *routing, **options):
-        return card.moe(plan, experts, x, *routing, **options)
 
-    assert_exact(form, run, card.device)
+@on_cards(lambda *case: case == ("gfx1201", "grouped"), kernel=TILES)
+def test_dead_groups_beside_ordinary_ones_are_exact_in_bf16(card, kernel):
+    if card.gpu.variant == "portable" and kernel == "grouped":
+        pytest.skip("this variant multiplies in fp16")
+    assert_exact("mxfp4-bf16", run_on(card, kernel), card.device, dead=True)
+
+
+@on_cards(at_release, gate_up=["mxfp4-bf16", "nvfp4-bf16"])
+def test_a_matrix_that_stays_in_bf16_beside_one_that_does_not(card, gate_up):
+    down = "nvfp4-bf16" if gate_up == "mxfp4-bf16" else "mxfp4-bf16"
+    layer = Layer(RAGGED_FP4[gate_up], card.device)
+    other = replace(RAGGED_FP4[gate_up], **FP4_FORMS[down])
+    layer.weights["down"] = Layer(other, card.device).weights["down"]
+    layer.experts = pack_experts(**layer.weights)
+    card.check(layer, "grouped", *make_hard(*layer.inputs(19)))
 
 
 @on_cards(

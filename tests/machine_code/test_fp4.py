@@ -32,9 +32,8 @@ def assert_lean(launch, of_int4):
     figures = measure(launch)
     assert figures.per_weight <= MOST_OVER_INT4 * of_int4
     assert loads_weights_wide(figures, 4)
-    if (
-        launch.name == "grouped_kernel"
-    ):  # it has a loop for each width, and may have one for the amax
+    # It has a loop for each width, and may have one for the amax.
+    if launch.name == "grouped_kernel":
         loops = [each for each in figures.listing.loops if hot_loop.count(each, "v_wmma|v_mfma")]
         assert {hot_loop.trips(loop) for loop in loops} == {1}
     else:  # without a loop, the body also has the trip for the ids

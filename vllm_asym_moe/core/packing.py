@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from vllm_asym_moe.core.arguments import check_type
-from vllm_asym_moe.core.bitpack import as_words, pack_codes, unpack_codes
+from vllm_asym_moe.core.bitpack import pack_codes
 from vllm_asym_moe.core.codes import finer_groups
 from vllm_asym_moe.core.element import Element, holds_nan
 from vllm_asym_moe.core.layout import (
@@ -161,10 +161,7 @@ def _check_scales(name: str, stacks: _Stacks, element: Element) -> None:
                 largest = size.amax(-1)
                 if element.byte_scale and largest.isnan().any():
                     raise ValueError(f"{name}: expert {expert} has a scale that is not a number")
-                dead = size < NEGLIGIBLE_SCALE
-                if element.scale == "e8m0":  # no weight of FP4 is rounded, however small
-                    dead = _only_zeros(stack, expert - first, largest > size.amin(-1) * span)
-                smallest = size.masked_fill_(dead, torch.inf).amin(-1)
+                smallest = size.masked_fill_(size < NEGLIGIBLE_SCALE, torch.inf).amin(-1)
                 for (row,) in (largest > smallest * span).nonzero()[:1].tolist():
                     raise ValueError(
                         f"{name}: in expert {expert}, row {row} has scales from "
@@ -174,23 +171,9 @@ def _check_scales(name: str, stacks: _Stacks, element: Element) -> None:
         first += stack.num_experts
 
 
-def _only_zeros(weight: QuantizedWeight, expert: int, rows: torch.Tensor) -> torch.Tensor:
-    """bool [N, groups]: those of e2m1 that hold nothing else, in the rows that the mask picks."""
-    found = torch.zeros_like(weight.scale[expert], dtype=torch.bool)
-    if rows.any():
-        size = weight.group_size or weight.columns
-        lead = weight.first_column % size
-        codes = unpack_codes(as_words(weight.packed[expert, rows]), weight.bits, weight.columns)
-        sizes = F.pad(codes & 7, (lead, found.shape[1] * size - lead - weight.columns))
-        found[rows] = sizes.unflatten(1, (-1, size)).amax(-1) == 0
-    return found
-
-
 def _are_ordinary(scales: torch.Tensor, element: Element, span: float) -> bool:
     if element.scale == "e4m3":  # whose whole range is less
         return bool(element.largest_scale(scales).isfinite())
-    if element.scale == "e8m0":
-        return bool(element.largest_scale(scales) <= element.scales(scales.amin()) * span)
     return bool(element.largest_scale(scales) <= NEGLIGIBLE_SCALE * span)
 
 

@@ -42,6 +42,18 @@ define i32 @asym_moe_multiply2(i32 %pair, half %scale) alwaysinline {
   ret i32 %result
 }
 
+declare <2 x i16> @llvm.usub.sat.v2i16(<2 x i16>, <2 x i16>)
+
+; max(pair - step, 0), on both halves of a word as unsigned integers.
+define i32 @asym_moe_lower2(i32 %pair, i16 %step) alwaysinline {
+  %values = bitcast i32 %pair to <2 x i16>
+  %step1 = insertelement <2 x i16> poison, i16 %step, i32 0
+  %step2 = shufflevector <2 x i16> %step1, <2 x i16> poison, <2 x i32> zeroinitializer
+  %lowered = call <2 x i16> @llvm.usub.sat.v2i16(<2 x i16> %values, <2 x i16> %step2)
+  %result = bitcast <2 x i16> %lowered to i32
+  ret i32 %result
+}
+
 declare i32 @llvm.amdgcn.perm(i32, i32, i32)
 
 define i32 @asym_moe_pick_bytes(i32 %low, i32 %high, i32 %indices) alwaysinline {

@@ -43,6 +43,12 @@ def multiply2(pair: tl.tensor, scale: tl.tensor, _semantic: Any = None) -> tl.te
 
 
 @core.extern
+def lower2(pair: tl.tensor, step: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """max(pair - step, 0), for a word that holds two uint16."""
+    return _call("lower2", [pair, step], tl.int32, _semantic)
+
+
+@core.extern
 def pick_bytes(
     low: tl.tensor, high: tl.tensor, indices: tl.tensor, _semantic: Any = None
 ) -> tl.tensor:
@@ -69,6 +75,11 @@ def fence() -> None:
 
 
 @core.extern
-def pin(x: tl.tensor, _semantic: Any = None) -> tl.tensor:
-    """The same fp16 values, at no cost. Triton moves no change of layout across this call."""
+def _pin(x: tl.tensor, _semantic: Any = None) -> tl.tensor:
     return _call("pin", [x], tl.float16, _semantic, pure=False)
+
+
+@triton.jit
+def pin(x: tl.tensor) -> tl.tensor:
+    """The same 16-bit values, at no cost. Triton moves no change of layout across this call."""
+    return _pin(x.to(tl.float16, bitcast=True)).to(x.dtype, bitcast=True)

@@ -23,9 +23,14 @@ UNIT = tl.constexpr(2.0**-14)  # what the value 1 decodes to in a dot product
 LIFT = tl.constexpr(2.0**10)  # makes a normal number of any subnormal fp16
 _SIGNS = tl.constexpr(0x80808080 - 2**32)
 
-# The low bytes of the eight magnitudes in bf16, in two words, and then their high bytes.
-_bytes = (torch.tensor(E2M1, device="cpu") * UNIT.value).bfloat16().view(torch.uint8).view(8, 2)
+# The eight magnitudes in bf16: times UNIT, with their low bytes in two words and then their high
+# bytes; and times 16, in pairs. With less, the first pair would be an inline constant, on whose
+# meaning for 16-bit integers LLVM and AMD's manual disagree.
+_sizes = torch.tensor(E2M1, dtype=torch.bfloat16, device="cpu")
+_bytes = (_sizes * UNIT.value).view(torch.uint8).view(8, 2)
 _TABLE = tl.constexpr(tuple(_bytes.T.flatten().view(torch.int32).tolist()))
+_PAIRS = tl.constexpr(tuple((16 * _sizes).view(torch.int32).tolist()))
+_LOW_BYTES, _HIGH_BYTES = tl.constexpr(0x06040200), tl.constexpr(0x07050301)
 
 
 @triton.jit
@@ -54,17 +59,20 @@ def _bf16_pair(word: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _bf16_pairs_by_table(word: tl.tensor) -> tuple[tl.tensor, ...]:
-    """All four, times UNIT. A dot product with the pair above would underflow.
+def _looked_up(word: tl.tensor, table: tl.tuple, FENCE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """All four pairs in bf16, with the magnitudes of a table like _TABLE.
 
     First and second codes take turns, which the fence keeps, so RDNA waits for no recent result.
     """
     rotated = _rotated(word)
     first, second = rotated & 0x07070707, word >> 4 & 0x07070707
-    high1, high2 = _look_up(first, 1), _look_up(second, 1)
-    low1, low2 = _look_up(first, 0), _look_up(second, 0)
+    high1 = amd.pick_bytes(table[2], table[3], first)
+    high2 = amd.pick_bytes(table[2], table[3], second)
+    low1 = amd.pick_bytes(table[0], table[1], first)
+    low2 = amd.pick_bytes(table[0], table[1], second)
     high1, high2 = high1 | word & _SIGNS, high2 | rotated & _SIGNS
-    amd.fence()
+    if FENCE:
+        amd.fence()
     pairs = ()
     for odd in tl.static_range(2):
         order = _word(0x07030501 if odd else 0x06020400)
@@ -73,8 +81,17 @@ def _bf16_pairs_by_table(word: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _look_up(indices: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
-    return amd.pick_bytes(_word(_TABLE[2 * HIGH]), _word(_TABLE[2 * HIGH + 1]), indices)
+def _scaled_table(scale: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The magnitudes times 2**-126 times a power of two in bf16, by lowering their exponents."""
+    step = ((127 + 126 + 4) << 7) - scale.to(tl.uint16, bitcast=True)
+    pairs = [amd.lower2(_word(_PAIRS[i]), step) for i in (0, 1, 2, 3)]
+    low, high = _word(_LOW_BYTES), _word(_HIGH_BYTES)
+    return (
+        amd.pick_bytes(pairs[0], pairs[1], low),
+        amd.pick_bytes(pairs[2], pairs[3], low),
+        amd.pick_bytes(pairs[0], pairs[1], high),
+        amd.pick_bytes(pairs[2], pairs[3], high),
+    )
 
 
 @triton.jit
@@ -97,10 +114,10 @@ def run_by_dot2(words: tl.tuple, x: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
     """sum(code * x) * UNIT"""
     dot = tl.zeros(words[0].shape, tl.float32)
     for w in tl.static_range(len(words)):
-        if dtype == tl.bfloat16:
-            table = _bf16_pairs_by_table(words[w])
+        if dtype == tl.bfloat16:  # a dot product with `_bf16_pair` would underflow
+            pairs = _looked_up(words[w], [_word(_TABLE[i]) for i in (0, 1, 2, 3)], FENCE=True)
         for i in tl.static_range(4):
-            codes = table[i] if dtype == tl.bfloat16 else _fp16_pair(words[w], i)
+            codes = pairs[i] if dtype == tl.bfloat16 else _fp16_pair(words[w], i)
             dot = amd.dot2(codes, x[4 * w + i][:, None], dot, dtype)
     return dot
 
@@ -126,7 +143,9 @@ def scaled_pair(
     """code * scale * the smallest normal number of the scale's dtype. With FLUSHES, times LIFT."""
     dtype: tl.constexpr = scale.dtype
     pair = _bf16_pair(word, PAIR) if dtype == tl.bfloat16 else _fp16_pair(word, PAIR)
-    if TARGET.variant == "amd":
+    if TARGET.variant == "amd" and dtype == tl.bfloat16:  # which has no product in bf16
+        return halves(_looked_up(word, _scaled_table(scale), FENCE=False)[PAIR], dtype)
+    elif TARGET.variant == "amd":
         if FLUSHES:
             pair = amd.multiply2(pair, tl.full([], LIFT, dtype))
         return halves(amd.multiply2(pair, scale), dtype)

@@ -28,9 +28,8 @@ def _fp16_pair(word: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def value(word: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
-    return half_of(_fp16_pair(word, COLUMN // 2), COLUMN % 2, tl.float16).to(tl.float32) * (
-        1 / UNIT
-    )
+    code = half_of(_fp16_pair(word, COLUMN // 2), COLUMN % 2, tl.float16)
+    return code.to(tl.float32) * (1 / UNIT)
 
 
 @triton.jit
@@ -39,10 +38,8 @@ def run(words: tl.tuple, x: tl.tuple, dtype: tl.constexpr, DOT2: tl.constexpr) -
     dot = tl.zeros(words[0].shape, tl.float32)
     for i in tl.static_range(len(x)):
         pair = _fp16_pair(words[i // 2], i % 2)
-        low, high = (
-            low_half(pair, tl.float16).to(tl.float32),
-            high_half(pair, tl.float16).to(tl.float32),
-        )
+        low = low_half(pair, tl.float16).to(tl.float32)
+        high = high_half(pair, tl.float16).to(tl.float32)
         if DOT2:  # bf16 holds a code exactly
             pair = amd.truncate2(low, high) if dtype == tl.bfloat16 else pair
             dot = amd.dot2(pair, x[i][:, None], dot, dtype)

@@ -3,8 +3,8 @@
 Weights are operand A and tokens the narrow side. Each warp loads its rows in such an order that the
 loaded registers already are the operand, so dequantized weights never pass through shared memory.
 
-Hopper multiplies bf16 as it is. Elsewhere the GEMM is in fp16, into whose range each row of weights
-is scaled by a power of two, and each row of inputs that `needs_rescaling`.
+Unless it `stays_in_bf16`, the GEMM is in fp16, into whose range each row of weights is scaled by a
+power of two, and each row of inputs that `needs_rescaling`.
 """
 
 from functools import cache
@@ -20,7 +20,13 @@ from vllm_asym_moe.core.kernels import decoder, epilogue, operand
 from vllm_asym_moe.core.kernels.gemm import Gemm
 from vllm_asym_moe.core.kernels.mainloop import Stripe, multiply
 from vllm_asym_moe.core.kernels.sort import Blocks
-from vllm_asym_moe.core.kernels.states import States, amax_of, needs_rescaling, row_exponents
+from vllm_asym_moe.core.kernels.states import (
+    States,
+    amax_of,
+    needs_rescaling,
+    row_exponents,
+    stays_in_bf16,
+)
 from vllm_asym_moe.core.kernels.target import cache_hint, launch_options
 from vllm_asym_moe.core.kernels.unpack import (
     PANEL_ROWS,
@@ -230,13 +236,14 @@ def grouped(
 ) -> None:
     """`x` has a row for every token or for every slot. `out` has `split_k` for every slot."""
     tiles, dtype, slots = geometry.tiles, x.values.dtype, len(out.values) // split_k
-    in_bf16 = gpu.variant == "hopper" and dtype == torch.bfloat16
-    scales_fit = in_bf16 and gemm.matrix.layout.element.scale == "float"
-    rescale = needs_rescaling(dtype, gpu) and not x.rescaled
+    element = gemm.matrix.layout.element
+    in_bf16 = stays_in_bf16(dtype, element, gpu)
+    scales_fit = in_bf16 and element.scale == "float"
+    rescale = needs_rescaling(dtype, element, gpu) and not x.rescaled
     key = geometry, gemm.matrix.layout, dtype
     # Triton cannot pipeline a loop that calls `amd.pin` or `amd.fence`.
     stages = 1 if rescale and gpu.variant == "amd" else _most_stages.get(key, tiles.stages)
-    tile, options = _launch_settings(geometry, gemm.matrix.layout.element, gpu, stages)
+    tile, options = _launch_settings(geometry, element, gpu, stages, in_bf16)
     try:
         grouped_kernel[(blocks.count * geometry.stripes, split_k)](
             x.values,
@@ -265,7 +272,7 @@ def grouped(
 
 @cache
 def _launch_settings(
-    geometry: TileGeometry, element: Element, gpu: Gpu, stages: int
+    geometry: TileGeometry, element: Element, gpu: Gpu, stages: int, in_bf16: bool
 ) -> tuple[GroupedConstants, dict[str, Any]]:
     tiles = geometry.tiles
     is_fp4 = element.code == "e2m1"  # whose loads LLVM would put in two trips on any card
@@ -285,7 +292,7 @@ def _launch_settings(
         fence=fence,
         # In wider blocks they would pass through shared memory, at four times the size of codes.
         pin_weights=fence and is_fp4 and gpu.family == "rdna3" and tiles.tokens <= 64,
-        flushes=gpu.traits.flushes_fp16,
+        flushes=gpu.traits.flushes_fp16 and not in_bf16,
         cache=cache_hint(tiles.stream, gpu),
     )
     options = launch_options(gpu) | {"num_warps": tiles.warps, "num_stages": stages}

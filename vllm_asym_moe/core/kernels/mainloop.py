@@ -121,9 +121,8 @@ def multiply(
         zeros = _for_each_word(zero, WORDS, THREADS) if ELEMENT.has_zero else None
         scale = _for_each_word(scale, WORDS, THREADS)
         weights = decoder.operand(word, zeros, scale, TILE.flushes, ELEMENT, TARGET)
-        if (
-            TILE.pin_weights
-        ):  # else RDNA3 exchanges the words before the fence, and decodes each twice
+        # Else RDNA3 exchanges the words before the fence, and decodes each twice.
+        if TILE.pin_weights:
             weights = amd.pin(weights)
         total = operand.dot(weights, x, total, TILE, OPERAND)
     return operand.in_row_order(total, TILE, OPERAND)

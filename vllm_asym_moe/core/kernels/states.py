@@ -12,12 +12,21 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_asym_moe.core.element import MXFP4, Element
 from vllm_asym_moe.core.kernels.unpack import power_of_two
 from vllm_asym_moe.core.tiling.gpu import Gpu
 
 
-def needs_rescaling(dtype: torch.dtype, gpu: Gpu) -> bool:
-    return gpu.variant != "hopper" if dtype == torch.bfloat16 else gpu.traits.flushes_fp16
+def stays_in_bf16(dtype: torch.dtype, element: Element, gpu: Gpu) -> bool:
+    """MXFP4's scales have more range than fp16, and as powers of two they need no product."""
+    can = gpu.variant == "hopper" or (gpu.variant == "amd" and element == MXFP4)
+    return can and dtype == torch.bfloat16
+
+
+def needs_rescaling(dtype: torch.dtype, element: Element, gpu: Gpu) -> bool:
+    if dtype == torch.bfloat16:
+        return not stays_in_bf16(dtype, element, gpu)
+    return gpu.traits.flushes_fp16
 
 
 class StateConstants(NamedTuple):

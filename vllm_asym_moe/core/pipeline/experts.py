@@ -81,11 +81,14 @@ def _by_grouped(
     """The slots are sorted once, and gate and up leaves its results as down reads them."""
     first = geometry_of(gate_up.matrix.layout, tiles[0], gpu)
     second = geometry_of(down.matrix.layout, tiles[1], gpu)
-    blocks, rescale = Blocks.empty(routing, len(x), tiles[0].tokens), needs_rescaling(x.dtype, gpu)
+    blocks = Blocks.empty(routing, len(x), tiles[0].tokens)
+    rescale, amax = (
+        needs_rescaling(x.dtype, g.matrix.layout.element, gpu) for g in (gate_up, down)
+    )
     states = matrix.prepared(x, gate_up, routing, gpu, blocks, rescale, first.swizzle)
     h = States(
         inputs_of(down.matrix.layout, x.dtype).allocate(routing.slots, x),
-        x.new_empty(routing.slots, first.stripes, dtype=torch.bfloat16) if rescale else None,
+        x.new_empty(routing.slots, first.stripes, dtype=torch.bfloat16) if amax else None,
         second.swizzle,
     )
     grouped(states, h, gate_up, blocks, first, gpu)

@@ -37,7 +37,8 @@ def by_grouped(
     geometry = geometry_of(gemm.matrix.layout, tiles, gpu)
     split_dense = routing.ids is None and tiles.fill
     # A program with a few tokens and one split of K rescales them sooner than a launch would.
-    rescale = needs_rescaling(x.dtype, gpu) and not (split_dense and tiles.tokens <= 16)
+    rescale = needs_rescaling(x.dtype, gemm.matrix.layout.element, gpu)
+    rescale &= not (split_dense and tiles.tokens <= 16)
     blocks = Blocks.empty(routing, len(x), tiles.tokens)
     states = prepared(x, gemm, routing, gpu, blocks, rescale, geometry.swizzle)
     if split_dense or gemm.topk_weights is not None:
