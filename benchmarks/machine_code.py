@@ -69,9 +69,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--targets", nargs="+", default=TARGETS)
     parser.add_argument("--element", choices=SHAPES, default="int4")
-    parser.add_argument(
-        "--bits", dest="element", type="int{}".format, choices=SHAPES, metavar="N", help="for intN"
-    )
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--chart", type=Path, help="draw it too; needs the group `chart`")
     options = parser.parse_args()

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -167,6 +168,15 @@ def test_a_layer_takes_at_most_3_percent_more_than_in_the_file(element, name):
     weights = matrices * shape.hidden * shape.intermediate
     in_file = weights // 2 + weights // shape.group_size + 4 * matrices * (element == "nvfp4")
     assert 1 < meta_experts(shape).nbytes / in_file <= 1.03
+
+
+@each_element
+def test_so_does_a_dense_layer_from_256_rows_and_columns(element):
+    shape = shape_of(element)
+    for rows, columns in product((256, 576, 4096), range(256, 4097, 32)):
+        in_file = rows * columns // 2 + rows * columns // shape.group_size
+        layout = MatrixLayout(rows, columns, shape.element, shape.group_size)
+        assert layout.nbytes() <= 1.03 * in_file, (rows, columns)
 
 
 @pytest.mark.parametrize(("element", "octet"), [("nvfp4", 0x7F), ("nvfp4", 0xFF), ("mxfp4", 255)])

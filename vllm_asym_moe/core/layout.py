@@ -72,10 +72,16 @@ class MatrixLayout:
         """The int32 words of codes in a row."""
         return self.padded_columns * self.element.bits // 32
 
+    def _strides(self, in_panel: int, itemsize: int) -> Strides:
+        # Beside a float32 for each of such short rows, gaps would bring the overhead past 3%.
+        if self.element.has_row_scale and self.padded_columns < 512:
+            return Strides(self.panels * in_panel, in_panel)
+        panel = unaliased(in_panel, itemsize)
+        return Strides(unaliased(self.panels * panel, itemsize), panel)
+
     @property
     def code_strides(self) -> Strides:
-        panel = unaliased(self.words * PANEL_QUADS, 16)
-        return Strides(unaliased(self.panels * panel, 16), panel)
+        return self._strides(self.words * PANEL_QUADS, 16)
 
     @property
     def group_strides(self) -> Strides:
@@ -84,8 +90,7 @@ class MatrixLayout:
         Gaps are whole groups, sized for the widest scales that the element may have.
         """
         group_bytes = self.element.scale_dtype(torch.float32).itemsize * PANEL_ROWS
-        panel = unaliased(self.groups, group_bytes)
-        expert = unaliased(self.panels * panel, group_bytes)
+        expert, panel = self._strides(self.groups, group_bytes)
         return Strides(expert * PANEL_QUADS, panel * PANEL_QUADS)
 
     @property
