@@ -111,7 +111,7 @@ def _sum_runs(
             total = totals[m]
             for g in tl.static_range(GROUPS):
                 codes, x = _part(words, g, GROUPS), _part(xs[m], g, GROUPS)
-                dot = decoder.dot(codes, x, zeros, code_mask, dtype, TILE.dot2, ELEMENT, TARGET)
+                dot = decoder.dot(codes, x, zeros, code_mask, dtype, TILE, ELEMENT, TARGET)
                 term = scale[g] * dot
                 if RAGGED:
                     term = tl.where((first_run + step < RUNS)[:, None], term, 0.0)

@@ -35,16 +35,19 @@ def dot(
     zero: tl.tensor,  # int32 [T, 4]
     code_mask: tl.tensor,
     dtype: tl.constexpr,
-    DOT2: tl.constexpr,
+    TILE: tl.constexpr,
     ELEMENT: tl.constexpr,
     TARGET: tl.constexpr,
 ) -> tl.tensor:
     """The decode kernel's arithmetic: a quad of rows times one token's inputs, float32 [T, 4]."""
     if ELEMENT.code == "e2m1":
-        return e2m1.run_by_dot2(words, x, dtype) if DOT2 else e2m1.run_in_float32(words, x, dtype)
+        if TILE.dot2:
+            return e2m1.run_by_dot2(words, x, dtype)
+        else:
+            return e2m1.run_in_float32(words, x, dtype)
     elif ELEMENT.code == "e4m3":
-        return e4m3.run(words, x, dtype, DOT2)
-    elif DOT2:
+        return e4m3.run(words, x, dtype, TILE)
+    elif TILE.dot2:
         return integers.run_by_dot2(words, x, zero, dtype)
     else:
         return integers.run_in_float32(words, x, zero, code_mask, dtype, TARGET)

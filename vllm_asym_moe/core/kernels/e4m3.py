@@ -33,8 +33,10 @@ def value(word: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def run(words: tl.tuple, x: tl.tuple, dtype: tl.constexpr, DOT2: tl.constexpr) -> tl.tensor:
+def run(words: tl.tuple, x: tl.tuple, dtype: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """sum(code * x) * UNIT"""
+    # Converting the codes to bf16 pays only where four tokens share them.
+    DOT2: tl.constexpr = TILE.dot2 and (dtype == tl.float16 or TILE.BLOCK_M > 2)
     dot = tl.zeros(words[0].shape, tl.float32)
     for i in tl.static_range(len(x)):
         pair = _fp16_pair(words[i // 2], i % 2)
