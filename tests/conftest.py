@@ -1,3 +1,4 @@
+import logging.handlers
 import os
 
 import pytest
@@ -31,3 +32,14 @@ def poisoned_memory():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def log(caplog):
+    """The plugin's own lines. vLLM's loggers do not pass theirs on to pytest's handler."""
+    logger = logging.getLogger("vllm.asym_moe")
+    handler = logging.handlers.BufferingHandler(capacity=1000)
+    logger.addHandler(handler)
+    with caplog.at_level(logging.INFO, logger.name):
+        yield lambda: [r.getMessage() for r in handler.buffer]
+    logger.removeHandler(handler)

@@ -192,6 +192,10 @@ def in_its_own_file(config):
     del config["quantization_config"]
 
 
+def named_only_by_its_producer(config):
+    del config["quantization_config"]["quant_method"]
+
+
 def with_scheme(**changes):
     return lambda config: config["quantization_config"]["kv_cache_scheme"].update(changes)
 
@@ -210,6 +214,7 @@ def with_quarks_scales(config):
         ("modelopt-mixed", with_scheme(), 1),
         ("modelopt-nvfp4", in_its_own_file, 1),
         ("modelopt-nvfp4", with_scheme(dynamic=True), 2),
+        ("modelopt-nvfp4", named_only_by_its_producer, 2),
         ("quark-mxfp4", with_quarks_scales, 2),
     ],
 )

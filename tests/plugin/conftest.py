@@ -1,4 +1,3 @@
-import logging.handlers
 import sys
 from unittest import mock
 
@@ -26,14 +25,3 @@ def any_family(monkeypatch):
         monkeypatch.setattr(torch.ops._C, name, None, raising=False)
     monkeypatch.setitem(sys.modules, "vllm.compilation.passes.pass_manager", mock.MagicMock())
     monkeypatch.setattr(mla_attention, "get_mla_prefill_backend", mock.MagicMock())
-
-
-@pytest.fixture
-def log(caplog):
-    """The plugin's own lines. vLLM's loggers do not pass theirs on to pytest's handler."""
-    logger = logging.getLogger("vllm.asym_moe")
-    handler = logging.handlers.BufferingHandler(capacity=1000)
-    logger.addHandler(handler)
-    with caplog.at_level(logging.INFO, logger.name):
-        yield lambda: [r.getMessage() for r in handler.buffer]
-    logger.removeHandler(handler)

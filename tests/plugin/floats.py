@@ -7,7 +7,8 @@ import torch
 from tests.engine.float4 import E2M1
 from tests.plugin.checkpoints import Experts, section
 
-GROUPS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8 blocks": 128, "fp8 blocks inv": 128}
+GROUPS = {"nvfp4": 16, "mxfp4": 32, "fp8 blocks": 128, "fp8 blocks inv": 128}
+GROUPS |= {"mxfp8": 32, "mxfp8 inv": 32}
 
 
 def stored(library, element, codes, scale, factor):
@@ -17,6 +18,7 @@ def stored(library, element, codes, scale, factor):
         name, scale = {
             "fp8": ("weight_scale", scale.flatten() if library == "quark" else factor),
             "mxfp8": ("weight_scale", powers),
+            "mxfp8 inv": ("weight_scale_inv", powers),
             "fp8 blocks": ("weight_scale", scale[::128, None, :, None]),
             "fp8 blocks inv": ("weight_scale_inv", scale[::128]),
         }[element]

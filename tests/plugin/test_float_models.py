@@ -1,12 +1,14 @@
-"""Whole models in NVFP4, MXFP4 and FP8: their configs, KV scales, memory and reloads."""
+"""Whole models in NVFP4, MXFP4 and FP8: their configs, memory and reloads."""
 
 import json
+import re
+from contextlib import nullcontext
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from vllm.platforms import current_platform
 
 from tests.checkpoint.builder import check
 from tests.plugin.checkpoints import PREFIX, section
@@ -119,6 +121,11 @@ def test_without_the_flag_the_method_is_vllms(tmp_path, log, name, platform):
     assert log() == []
 
 
+def quark_with_inputs(inputs):
+    settings = {"weight": QUARK_WEIGHTS["mxfp4"], "input_tensors": inputs}
+    return quark_section(global_quant_config=settings)
+
+
 @pytest.mark.parametrize(
     ("form", "config", "said"),
     [
@@ -127,15 +134,8 @@ def test_without_the_flag_the_method_is_vllms(tmp_path, log, name, platform):
         (("modelopt", "nvfp4"), modelopt_section(), 1),
         (("modelopt", "nvfp4"), modelopt_section("W4A16_NVFP4"), 0),
         (("quark", "mxfp4"), quark_section(), 0),
-        (
-            ("quark", "mxfp4"),
-            quark_section(
-                global_quant_config=dict.fromkeys(
-                    ("weight", "input_tensors"), QUARK_WEIGHTS["mxfp4"]
-                )
-            ),
-            1,
-        ),
+        (("quark", "mxfp4"), quark_with_inputs({"dtype": "bfloat16"}), 0),
+        (("quark", "mxfp4"), quark_with_inputs(QUARK_WEIGHTS["mxfp4"]), 1),
     ],
 )
 def test_the_log_says_once_that_activations_stay_in_16_bits(log, form, config, said):
@@ -146,53 +146,74 @@ def test_the_log_says_once_that_activations_stay_in_16_bits(log, form, config, s
     assert any(f"MoE layers of {form[1]};" in line for line in log())
 
 
-KV_NAMES = {
-    "mixed": ("k_proj.k_scale", "v_proj.v_scale"),
-    "quark": ("k_proj.output_scale", "v_proj.output_scale"),
-}
+def with_own_file(folder, checkpoint, in_config=None, **settings):
+    checkpoint.save(folder, quantization_config=in_config)
+    settings |= {"exclude_modules": KEPT}
+    own = {"producer": MIXED["producer"], "quantization": settings}
+    (folder / "hf_quant_config.json").write_text(json.dumps(own))
+    return settings
 
 
-def kv_scales(name, *values):
-    return under(ATTENTION, dict(zip(KV_NAMES[name], map(torch.tensor, values), strict=True)))
-
-
-@pytest.mark.parametrize("name", KV_NAMES)
-@pytest.mark.parametrize(("cache", "wanted"), [("fp8", (0.25, 0.75)), ("auto", (1, 1))])
-def test_scales_for_the_kv_cache_reach_attention(tmp_path, name, cache, wanted):
-    checkpoint = Checkpoint(name)
-    others = {f"{ATTENTION}.o_proj.output_scale": torch.ones(())}
-    checkpoint.save(tmp_path, kv_scales(name, 0.25, 0.75) | others)
-    model = Model(tmp_path, "asym_moe", dtype="float16", cache_config__cache_dtype=cache)
-    attention = model.module.get_submodule(f"{ATTENTION}.attn")
-    if cache == "fp8" and current_platform.is_fp8_fnuz():  # whose values are half of e4m3's
-        wanted = tuple(2 * each for each in wanted)
-    assert (attention._k_scale.item(), attention._v_scale.item()) == wanted
-    assert (attention._k_scale_float, attention._v_scale_float) == wanted
+@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"])
+def test_modelopts_own_file_alone_serves_or_check_names_the_remedy(tmp_path, algorithm):
+    is_mixed = algorithm == MIXED["quant_algo"]
+    checkpoint = Checkpoint("mixed" if is_mixed else "modelopt")
+    layers = {"quantized_layers": MIXED["quantized_layers"]} if is_mixed else {}
+    settings = with_own_file(tmp_path, checkpoint, quant_algo=algorithm, **layers)
+    if problems := check(tmp_path)[1]["problems"]:
+        assert f"cannot read {algorithm}" in problems[0]
+        with pytest.raises(ValueError, match="Unknown ModelOpt quant algo"):
+            Model(tmp_path, "asym_moe")
+        checkpoint.save(tmp_path, quantization_config=settings | {"quant_method": "modelopt"})
+        assert check(tmp_path)[1]["problems"] == []
+    model = Model(tmp_path, "asym_moe")
+    model.reload_from(tmp_path)
     checkpoint.assert_served(model)
 
 
-@pytest.mark.parametrize("name", KV_NAMES)
-def test_a_scale_for_the_kv_cache_that_is_no_number_is_named(tmp_path, name):
-    Checkpoint(name).save(tmp_path, kv_scales(name, 0.25, torch.nan))
-    with pytest.raises(AsymMoEError, match=rf"{ATTENTION}\.{KV_NAMES[name][1]} .*not finite"):
-        Model(tmp_path, "asym_moe")
-
-
-@pytest.mark.parametrize("in_config", [None, {k: v for k, v in MIXED.items() if "layers" not in k}])
-def test_modelopts_own_file(tmp_path, in_config):
-    checkpoint = Checkpoint("mixed")
-    checkpoint.save(tmp_path, quantization_config=in_config)
+def test_that_file_completes_half_a_section(tmp_path):
+    checkpoint, half = Checkpoint("mixed"), {k: v for k, v in MIXED.items() if "layers" not in k}
     settings = {key: MIXED[key] for key in ("quant_algo", "quantized_layers")}
-    own = {"producer": MIXED["producer"], "quantization": settings | {"exclude_modules": KEPT}}
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps(own))
+    with_own_file(tmp_path, checkpoint, half, **settings)
     model = Model(tmp_path, "asym_moe")
     model.reload_from(tmp_path)
     checkpoint.assert_served(model)
     assert check(tmp_path)[1]["problems"] == []
 
 
-@pytest.mark.parametrize("stored", ["fp8 blocks", "fp8 blocks inv"])
-@pytest.mark.parametrize("algorithm", ["FP8_PB_WO", "FP8_BLOCK_SCALES"])
+@pytest.mark.parametrize(
+    ("scales", "cause"),
+    [(0.01, None), ([0.01] * 3, None), (torch.nan, "finitely"), ([0.01] * 2, "2 experts|lacks")],
+)
+def test_check_and_the_load_agree_on_a_stacks_tensor_scales(tmp_path, scales, cause):
+    experts = (checkpoint := Checkpoint("modelopt")).experts
+    checkpoint.tensors = {n: t for n, t in checkpoint.tensors.items() if "experts" not in n}
+    for name, suffix in product(("gate_proj", "up_proj", "down_proj"), ("weight", "weight_scale")):
+        each = [experts.weights[expert, name].tensors()[suffix] for expert in range(3)]
+        stack = {suffix: torch.stack(each), "weight_scale_2": torch.tensor(scales)}
+        checkpoint.tensors |= under(f"{PREFIX}.{name}", stack)
+    problems = check(checkpoint.save(tmp_path))[1]["problems"]
+    assert re.search(cause, problems[0]) if cause else not problems
+    with pytest.raises(AsymMoEError, match=cause) if cause else nullcontext():
+        Model(tmp_path, "asym_moe")
+
+
+def test_a_weight_that_overflows_when_it_is_unpacked_is_named(tmp_path):
+    checkpoint, table = Checkpoint("mxfp4"), FloatWeight(64, 128, "ct", "mxfp4").tensors()
+    table["weight_scale"][0, 0] = 150
+    del checkpoint.tensors["model.embed_tokens.weight"]
+    checkpoint.save(tmp_path, under("model.embed_tokens", table))
+    with pytest.raises(AsymMoEError, match=r"embed_tokens\.weight .*not finite in torch.float16"):
+        Model(tmp_path, "asym_moe", dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "stored"),
+    [
+        *product(["FP8_PB_WO", "FP8_BLOCK_SCALES"], ["fp8 blocks", "fp8 blocks inv"]),
+        ("MXFP8", "mxfp8 inv"),
+    ],
+)
 def test_blocks_of_fp8_under_either_name(tmp_path, monkeypatch, algorithm, stored):
     config = modelopt_section({PREFIX: "NVFP4"} | dict.fromkeys(DENSE, algorithm), KEPT)
     monkeypatch.setitem(MODELS, "blocks", ("modelopt", "nvfp4", stored, config))
@@ -261,6 +282,7 @@ def quark(**changes):
         (quark_section(export={"weight_format": "fake_quantized"}), "fake_quantized"),
         (quark_section(export={"pack_method": "other"}), "method other"),
         (quark_section(algo_config=[{"name": "rotation", "r4": True}]), "rotates.*r4"),
+        (quark_section(algo_config={"name": "quarot", "online_had": True}), "online_had"),
         (quark_section(algo_config={"name": "svdquant"}), "svdquant"),
         ({"quant_method": "mxfp4"}, "MXFP4 format.*without this plugin"),
     ],

@@ -176,14 +176,16 @@ def test_a_group_that_ranks_split_needs_the_flag(checked):
 
 
 @ON_CUDA
-def test_a_model_that_does_not_fit_needs_the_flag_for_its_cache(checked, tmp_path):
+def test_a_model_that_does_not_fit_stays_with_vllm_and_is_offered_the_cache(checked, tmp_path):
     from tests.checkpoint.published import save_published
 
     save_published(tmp_path / "large", "Qwen3-30B", format="nvfp4")
     text = checked("large", "sm_80", nbytes=16 * 2**30)
     assert "without the plugin: MarlinExperts\n" in text
-    assert "the cache of experts needs the flag" in text
-    assert re.search(r"vllm serve large --quantization asym_moe .*--cpu-offload-gb \S+\n$", text)
+    assert "has no cache of experts" in text
+    offload = r"--max-model-len \d+ --cpu-offload-gb \S+\n"
+    assert re.search(rf"plugin:\n  vllm serve large --quantization asym_moe {offload}", text)
+    assert re.search(rf"kernels with:\n  vllm serve large {offload}$", text)
 
 
 def test_quarks_int4_is_an_integer_like_the_others(checked):

@@ -1,12 +1,13 @@
 """Describe one layer of experts: its sizes, its schemes, and what is wrong with it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
 from vllm_asym_moe.checkpoint.modules import ExpertLayer, Module
 from vllm_asym_moe.checkpoint.names import PROJECTIONS
 from vllm_asym_moe.checkpoint.schemes import SchemeFinder
-from vllm_asym_moe.formats.base import BIAS, WEIGHT, WeightScheme, is_plain
+from vllm_asym_moe.formats.base import BIAS, WEIGHT, Format, WeightScheme, is_plain
 from vllm_asym_moe.formats.config import QuantConfig
 from vllm_asym_moe.formats.experts import (
     FUSED_SPELLINGS,
@@ -45,7 +46,9 @@ class ExpertDescriber:
                 "Serve the model without it, or use an export that saves each expert by itself."
             ]
 
-        problems = list(_gaps(layer, self._config.format.codes if quantized else WEIGHT))
+        format = self._config.format
+        suffix = format.codes if quantized else WEIGHT
+        problems = [*_gaps(layer, suffix), *_wrong_heights(layer, format)]
         for module in layer.modules:
             size = (layer.intermediate * len(module.roles), layer.hidden)
             size = size[::-1] if "down" in module.roles else size
@@ -146,7 +149,7 @@ def _spellings(layer: ExpertLayer, module: Module) -> Iterator[str]:
 
 
 def _gaps(layer: ExpertLayer, suffix: str) -> Iterator[str]:
-    """The first missing projection, and stacks of the wrong height."""
+    """The first missing projection."""
     roles = ROLES[0 if layer.gated else 1 :]
     held = {(module.expert, role) for module in layer.modules for role in module.roles}
     names = {role: module.leaf for module in layer.modules for role in module.roles}
@@ -164,9 +167,15 @@ def _gaps(layer: ExpertLayer, suffix: str) -> Iterator[str]:
             f"{layer.prefix}{'' if stacked else f'.{expert}'}.{name}.{suffix} is missing: "
             f"each of the layer's {layer.experts} experts needs one."
         )
+
+
+def _wrong_heights(layer: ExpertLayer, format: Format) -> Iterator[str]:
+    """Of stacks. One scale for the tensor may stand for all of theirs."""
+    stacked = any(module.stacked for module in layer.modules)
     for module in layer.modules if stacked else ():
-        for entry in module.tensors.values():
-            if len(entry.shape) == 3 and entry.shape[0] != layer.experts:
+        for suffix, entry in module.tensors.items():
+            is_scale = suffix in (format.scale, format.tensor_scale) and math.prod(entry.shape) > 1
+            if (is_scale or len(entry.shape) == 3) and entry.shape[0] != layer.experts:
                 yield f"{entry.name} stacks {entry.shape[0]} experts, not {layer.experts}."
 
 

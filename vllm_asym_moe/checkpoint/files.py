@@ -23,7 +23,7 @@ from vllm_asym_moe.checkpoint.locations import (
     gguf_refusal,
     reject_lfs_pointer,
 )
-from vllm_asym_moe.formats.detect import find_section, whole_section
+from vllm_asym_moe.formats.detect import find_section, stored_section
 
 CONFIG_FILE, INDEX_FILE = "config.json", "model.safetensors.index.json"
 MISTRAL_CONFIG_FILE, MISTRAL_INDEX_FILE = "params.json", "consolidated.safetensors.index.json"
@@ -60,9 +60,9 @@ def read_config(location: Location) -> dict[str, Any]:
     _reject_other_formats(location)
     config = read_object(location, name := config_file(location), CONFIG_LIMITS)
     if name == CONFIG_FILE:
-        section = find_section(config)
-        whole = whole_section(section, partial(_read_if_there, location))
-        return config if whole is section else config | {"quantization_config": whole}
+        section = stored_section(config, partial(_read_if_there, location))
+        is_inside = section is find_section(config)
+        return config if is_inside else config | {"quantization_config": section}
     moe = config.get("moe")
     return {"model_type": "transformer", **config, **(moe if isinstance(moe, dict) else {})}
 

@@ -95,7 +95,7 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
     yield from (("", line) for line in _dense_lines(report))
     if report.quantizes_activations:
         yield "Activations", "stay in 16 bits with the plugin, though the checkpoint quantizes them"
-    yield from zip(("vLLM alone", ""), _alone_lines(report), strict=False)
+    yield from zip(("vLLM alone", "", ""), _alone_lines(report), strict=False)
     is_pipeline = report.plan and report.plan.pipeline_parallel_size > 1
     each = "over the stages" if is_pipeline else "per GPU"
     if memory := report.memory_per_rank:
@@ -142,8 +142,8 @@ def _alone_lines(report: "Report") -> Iterator[str]:
         )
     elif report.plugin_command:
         yield "so the flag is needed only for a cache of experts, or for int8 dense layers"
-    elif alone.outcome == "kernel" or (alone.is_native and alone.outcome == "emulation"):
-        yield "but the model does not fit, and the cache of experts needs the flag"
+    if report.plugin_command and report.plan and report.plan.expert_cache_bytes:
+        yield "without the flag it offloads as much, and has no cache of experts"
 
 
 def _plan_lines(plan: "Plan") -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ from typing import Any
 from vllm_asym_moe.formats import autoround, awq, gptq, modelopt, quark
 from vllm_asym_moe.formats.base import CheckpointError
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
-from vllm_asym_moe.formats.config import QuantConfig
+from vllm_asym_moe.formats.config import SECTION, QuantConfig
 
 # Published configs also have vLLM's names, which say nothing of the packing.
 _PARSERS = {
@@ -24,6 +24,8 @@ SECTION_FILES = {
     "quant_config.json": "awq",
 }
 
+Read = Callable[[str], Mapping[str, Any] | None]  # a file, if it exists
+
 
 def find_section(model_config: Mapping[str, Any]) -> Any:
     """Looked for in vLLM's order. The last place is that of Mistral's params.json."""
@@ -37,8 +39,14 @@ def find_section(model_config: Mapping[str, Any]) -> Any:
     return next((section for section in places if section is not None), None)
 
 
-def whole_section(section: Any, read: Callable[[str], Mapping[str, Any] | None]) -> Any:
-    """config.json's, unless that has none or half of one. `read` gives a file, if it exists."""
+def stored_section(model_config: Mapping[str, Any], read: Read) -> Any:
+    """For vLLM, ModelOpt's file outranks every place in config.json but the first."""
+    is_apart = model_config.get(SECTION) is None and read(modelopt.FILE) is not None
+    return whole_section(None if is_apart else find_section(model_config), read)
+
+
+def whole_section(section: Any, read: Read) -> Any:
+    """config.json's, unless that has none or half of one."""
     if section is None or modelopt.lacks_layers(section):
         for file, method in SECTION_FILES.items():
             if (apart := read(file)) is not None:

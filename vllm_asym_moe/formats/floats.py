@@ -177,6 +177,10 @@ class MxFloat8(Float8):
         return MXFP4.largest_scale(scales.view(torch.uint8)).item()
 
 
+class MiniMaxFloat8(MxFloat8):
+    scale = "weight_scale_inv"
+
+
 def _scalar_forms(spec: WeightSpec) -> list[Form]:
     return [(dtype, shape) for shape in [(), (1,), *[(2,)] * spec.fused] for dtype in FLOATS]
 

@@ -41,6 +41,12 @@ def from_wildcards(entry: str) -> str:
     return f"re:{''.join(pieces)}$"
 
 
+def wildcard_stem(entry: str) -> str | None:
+    """The name, if `from_wildcards` made the entry of a name and a star."""
+    stem = entry.removeprefix("re:").removesuffix(".*$").replace("\\", "")
+    return stem if from_wildcards(f"{stem}*") == entry else None
+
+
 class Patterns:
     """Module names, `re:` patterns and class names."""
 

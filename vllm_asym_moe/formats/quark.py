@@ -24,6 +24,7 @@ from vllm_asym_moe.formats.transposed import group_size
 
 METHOD = "Quark"
 _SIGNS = 0x88888888 - 2**32  # flipping them adds 8 to each two's complement code
+_ROTATIONS = ("online_r1_rotation", "r4", "online_had")  # at run time
 # Attention's scales, as vLLM's loaders know them.
 _RENAMES = {
     ".k_proj.output_scale": ".k_proj.k_scale",
@@ -66,25 +67,24 @@ class QuarkInt4(AwqGemm):
 def parse(section: Mapping[str, Any]) -> QuantConfig:
     _check_algorithms(section.get("algo_config") or [])
     export = mapping(section.get("export"), f"{SECTION}.export")
-    if (
-        stored := field(export, "weight_format", str, "export", "real_quantized")
-    ) != "real_quantized":
+    stored = field(export, "weight_format", str, "export", "real_quantized")
+    if stored != "real_quantized":
         raise not_decoded(METHOD, f"is exported as {stored}")
-    if (packing := field(export, "pack_method", str, "export", "reorder")) not in (
-        "order",
-        "reorder",
-    ):
+    packing = field(export, "pack_method", str, "export", "reorder")
+    if packing not in ("order", "reorder"):
         raise not_decoded(METHOD, f"is packed by the method {packing}")
 
     rules, narrow_inputs = {}, {}
-    ignore = [from_wildcards(name) for name in strings(section.get("exclude") or [], "exclude")]
+    excluded = strings(section.get("exclude") or [], "exclude")
+    # vLLM may have the head under a prefix.
+    ignore = [HEAD if name == "lm_head" else from_wildcards(name) for name in excluded]
     for target, (where, settings) in _rules(section).items():
         if settings.get("bias"):
             raise not_decoded(METHOD, "quantizes its biases")
         if settings.get("weight") is not None:
             rules[target] = _scheme(settings["weight"], packing == "order", f"{where}.weight")
-            if inputs := settings.get("input_tensors"):
-                narrow_inputs[rules[target]] = _input_bits(inputs, f"{where}.input_tensors")
+            if (bits := _input_bits(settings.get("input_tensors"), f"{where}.input_tensors")) < 16:
+                narrow_inputs[rules[target]] = bits
         elif target not in (HEAD, *LINEAR):
             ignore.append(target)
     if not (first := next((each for each in rules.values() if each.element != FP8), None)):
@@ -119,10 +119,8 @@ def _scheme(weight: Any, in_order: bool, where: str) -> WeightScheme:
         return Float8().scheme
     if dtype not in ("fp4", "int4", "uint4") or spread != "per_group" or axis not in (-1, 1):
         raise not_decoded(METHOD, f"has {dtype} weights with scales {spread} along axis {axis}")
-    size, scale = (
-        group_size(weight, METHOD, where),
-        field(weight, "scale_format", str, where, "float"),
-    )
+    size = group_size(weight, METHOD, where)
+    scale = field(weight, "scale_format", str, where, "float")
     if dtype == "fp4":
         if (size, scale) != (32, "e8m0"):
             raise not_decoded(METHOD, f"has fp4 weights with {scale} scales in groups of {size}")
@@ -135,8 +133,10 @@ def _scheme(weight: Any, in_order: bool, where: str) -> WeightScheme:
 
 
 def _input_bits(inputs: Any, where: str) -> int:
-    first = mapping(inputs[0] if isinstance(inputs, list) else inputs, where)
-    return next((bits for bits in (4, 6) if str(bits) in str(first.get("dtype")).split("_")[0]), 8)
+    if not inputs:
+        return 16
+    dtype = str(mapping(inputs[0] if isinstance(inputs, list) else inputs, where).get("dtype"))
+    return next((bits for bits in (16, 4, 6) if str(bits) in dtype.split("_")[0]), 8)
 
 
 def _check_algorithms(algorithms: Any) -> None:
@@ -144,5 +144,5 @@ def _check_algorithms(algorithms: Any) -> None:
     for each in algorithms if isinstance(algorithms, list) else [algorithms]:
         if mapping(each, "algo_config").get("name") == "svdquant":
             raise not_decoded(METHOD, "adds a low-rank branch to its weights (svdquant)")
-        if key := next((key for key in ("online_r1_rotation", "r4") if each.get(key)), None):
+        if key := next((key for key in _ROTATIONS if each.get(key)), None):
             raise not_decoded(METHOD, f"rotates its activations ({key})")

@@ -169,7 +169,12 @@ def loader_reads_weight(model_type: str, module: str) -> bool:
     return model_type == "zaya" and ".qkv_proj." in module
 
 
-def takes_no_integer_experts(model_type: str, release: Release) -> bool:
+def rejects_modelopts_file(algorithm: str | None, release: Release) -> bool:
+    """Before any quantization method is asked."""
+    return algorithm == "W4A16_NVFP4" or (algorithm == "MIXED_PRECISION" and release <= (0, 27))
+
+
+def takes_no_quantized_experts(model_type: str, release: Release) -> bool:
     """On ROCm. FlexOlmo takes them on 0.36, and the releases between have not been tried."""
     return model_type == "muse_spark_text" or (model_type == "flex_olmo" and release <= (0, 27))
 

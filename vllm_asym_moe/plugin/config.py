@@ -19,12 +19,13 @@ from vllm.platforms import current_platform
 from vllm_asym_moe.checkpoint.matching import Matcher
 from vllm_asym_moe.checkpoint.names import is_host_table
 from vllm_asym_moe.core.layout import ExpertsLayout
-from vllm_asym_moe.formats import modelopt
+from vllm_asym_moe.formats import modelopt, quark
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.formats.compressed_tensors import config as compressed_tensors
 from vllm_asym_moe.formats.compressed_tensors.tensors import PACK_QUANTIZED
 from vllm_asym_moe.formats.config import Patterns, QuantConfig
 from vllm_asym_moe.formats.detect import parse_section, whole_section
+from vllm_asym_moe.formats.patterns import from_wildcards, wildcard_stem
 from vllm_asym_moe.plugin import BY_DEFAULT, NAME, compat, support
 from vllm_asym_moe.plugin.claims import DenseClaim, ExpertsClaim, claim_of
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
@@ -126,7 +127,13 @@ class AsymMoEConfig(CompressedTensorsConfig):
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         """Rename our patterns from the checkpoint's modules to vLLM's, by vLLM's own rules."""
+        # vLLM 0.27 renames no pattern, and ModelOpt and Quark exclude by a name and a star.
+        stems = [f"{stem}." for stem in map(wildcard_stem, self.ignore) if stem]
         super().apply_vllm_mapper(hf_to_vllm_mapper)
+        if self._stored.method in (modelopt.METHOD, quark.METHOD):
+            stems = [each.removesuffix(".") for each in hf_to_vllm_mapper.apply_list(stems)]
+            added = (from_wildcards(f"{stem}*") for stem in stems)
+            self.ignore: list[str] = list(dict.fromkeys([*self.ignore, *added]))
         self._mappers += (hf_to_vllm_mapper,)
         self.__dict__.pop("matcher", None)
         self._watch_models()

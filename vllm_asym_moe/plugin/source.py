@@ -18,7 +18,7 @@ from vllm_asym_moe.checkpoint.model_config import declared_size, model_type
 from vllm_asym_moe.checkpoint.names import DRAFT, Towers
 from vllm_asym_moe.formats.base import WeightScheme
 from vllm_asym_moe.formats.config import QuantConfig
-from vllm_asym_moe.formats.detect import find_section, parse_section, whole_section
+from vllm_asym_moe.formats.detect import parse_section, stored_section
 from vllm_asym_moe.formats.gptq import Gptq
 from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
@@ -88,7 +88,7 @@ class Source:
             return
         read = partial(read_json, config.model, config.revision)
         with reported(about=f"cannot reload from {config.model}"):
-            section = whole_section(find_section(read(CONFIG_FILE) or {}) or None, read)
+            section = stored_section(read(CONFIG_FILE) or {}, read)
             new = parse_section(section, self.is_asked_for) if section else self.quant_config
         running = set(map(_meaning, self.quant_config.schemes))
         others = [f"as {each}" for each in new.schemes if _meaning(each) not in running]

@@ -24,6 +24,7 @@ from vllm_asym_moe.plugin import compat
 from vllm_asym_moe.plugin.claims import ExpertsClaim, claim_of
 from vllm_asym_moe.plugin.dense.stream import DenseStream
 from vllm_asym_moe.plugin.errors import AsymMoEError, reported
+from vllm_asym_moe.plugin.kv_scales import KvScales
 from vllm_asym_moe.plugin.load import Load
 from vllm_asym_moe.plugin.moe import stream as expert_stream
 
@@ -68,8 +69,10 @@ class WeightStream:
         self._stacks = {module.name for module in stored if module.stacked}
         self._strays = source.checkpoint.shards.adapter_tensors if source.checkpoint else {}
         self._dense = DenseStream(model, source, places)
+        self._kv_scales = KvScales(model, self._place_of)
 
     def __call__(self, weights: Weights, load: Load) -> Iterator[tuple[str, torch.Tensor]]:
+        has_kv_scales = self.source.quant_config.plain_kv_scales
         with reported():
             for stored_name, stored in weights:
                 if stored_name in self._strays:
@@ -77,6 +80,8 @@ class WeightStream:
                 for name, tensor in self._convert(stored_name, stored, load):
                     load.names.append(name)
                     name = self._usual(name)
+                    if has_kv_scales and self._kv_scales.take(name, tensor):
+                        continue
                     for pattern, replacement in self._renames.items():
                         name = pattern.sub(replacement, name)
                     yield name, tensor

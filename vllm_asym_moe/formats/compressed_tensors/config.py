@@ -206,5 +206,5 @@ def _validated(model: Any, value: Any, where: str) -> Any:
                 "or use a vLLM as new as the checkpoint"
             ) from error
         raise CheckpointError(f"{where} is not valid: {first['msg']}. Correct it") from error
-    except TypeError as error:
+    except (TypeError, NotImplementedError) as error:
         raise CheckpointError(f"{where} is not valid: {error}. Correct it") from error

@@ -69,7 +69,7 @@ class DenseStream:
 
     def _reads(self, module: str, suffix: str, dtype: torch.dtype) -> bool:
         """Whether the tensor is a quantized weight's that we check. Others pass untouched."""
-        if (scheme := self._scheme_of(module)) is None:
+        if KV_CACHE_SCALE.fullmatch(suffix) or (scheme := self._scheme_of(module)) is None:
             return False
         if suffix == BIAS:
             return module in self._unbiased
@@ -149,7 +149,10 @@ class DenseStream:
         for suffix, tensor in tensors.items():
             specs[0].check(f"{module}.{suffix}", suffix, tensor, dtype)
         if module in self._unpacked:
-            return [(WEIGHT, unpacked(tensors, specs[0], dtype))]
+            weight = unpacked(tensors, specs[0], dtype)
+            if not torch.stack(weight.aminmax()).isfinite().all():
+                raise AsymMoEError(f"{module}.{WEIGHT} times its scales is not finite in {dtype}")
+            return [(WEIGHT, weight)]
         with reported(ValueError, about=f"cannot read the zero points of {module}"):
             tensors = converted(tensors, specs, module in self._row_parallel)
         if self._source.towers.place_of(module).tower != LANGUAGE:

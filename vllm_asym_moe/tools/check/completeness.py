@@ -97,6 +97,7 @@ def _counts(config: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
 
 def _as_unquantized(checkpoint: Checkpoint) -> Iterator[tuple[str, Shape]]:
     """The main model's dense tensors, by the names and shapes that they would then have."""
+    of_attention = tuple(checkpoint.quant_config.renames)
     for name, module in checkpoint.dense.items():
         if checkpoint.towers.place_of(name).tower in (DRAFT, SPEECH) or is_host_table(name):
             continue
@@ -104,9 +105,8 @@ def _as_unquantized(checkpoint: Checkpoint) -> Iterator[tuple[str, Shape]]:
             yield f"{name}.{WEIGHT}", _weight_shape(module)
         for suffix, entry in module.tensors.items():
             is_weights = module.spec is not None and module.spec.scheme.holds(suffix)
-            if not (
-                is_weights or (module.scheme and suffix.startswith((WEIGHT, "input_", "output_")))
-            ):
+            is_weights |= bool(module.scheme) and suffix.startswith((WEIGHT, "input_", "output_"))
+            if not (is_weights or entry.name.endswith(of_attention)):
                 yield entry.name, entry.shape
 
 

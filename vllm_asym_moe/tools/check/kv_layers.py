@@ -46,6 +46,8 @@ def modelopt_cache(model_config: Mapping[str, Any]) -> str | None:
     section = model_config.get("quantization_config")
     if not (isinstance(section, Mapping) and modelopt.matches(section)):
         return None
+    if not (section.get("quant_method") or modelopt.nested_algorithm(section)):
+        return None  # only its producer says that it is ModelOpt's
     places = [each for each in (section.get("quantization"), section) if isinstance(each, Mapping)]
     named = (each.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo") for each in places)
     if isinstance(kind := next(filter(None, named), None), Mapping):

@@ -11,9 +11,12 @@ from functools import partial
 from vllm_asym_moe.checkpoint.description import Checkpoint, read_checkpoint
 from vllm_asym_moe.checkpoint.files import (
     ADAPTER_CONFIG_FILE,
+    CONFIG_FILE,
+    CONFIG_LIMITS,
     MISTRAL_SHARDS,
     config_file,
     read_config,
+    read_object,
     safetensors_files,
     tokenizer_faults,
 )
@@ -21,7 +24,10 @@ from vllm_asym_moe.checkpoint.leftovers import check_leftovers
 from vllm_asym_moe.checkpoint.locations import FileFault, Location, locate
 from vllm_asym_moe.checkpoint.model_config import model_type
 from vllm_asym_moe.core.text import shell_line
+from vllm_asym_moe.formats import modelopt
 from vllm_asym_moe.formats.base import CheckpointError
+from vllm_asym_moe.formats.config import SECTION
+from vllm_asym_moe.formats.detect import find_section
 from vllm_asym_moe.plugin import NAME, compat, support
 from vllm_asym_moe.tools.check import completeness
 from vllm_asym_moe.tools.check.kv_layers import modelopt_cache
@@ -75,19 +81,19 @@ def check(model: str, revision: str | None = None, wishes: Wishes = _NO_WISHES) 
         cards = [] if wishes.vram else serving_cards(machine)
         with suppress(CheckpointError):  # a top-k that is no number, which has its warning
             add_vllm_alone(checkpoint, report, cards[0].architecture if cards else None)
-        if not (report.plan and report.plan.expert_cache_bytes):  # which vLLM's kernels lack
-            _give_way(report, wishes, model, alone)
+        _give_way(report, wishes, model, alone)
     return report
 
 
 def _give_way(report: Report, wishes: Wishes, model: str, words: list[str]) -> None:
     """To a kernel of vLLM's own. `words` start a server without the plugin."""
     kernels = (group.without_plugin for group in report.expert_groups)
+    has_cache = report.plan and report.plan.expert_cache_bytes  # which vLLM's kernels lack
     if (alone := report.vllm_alone) and stays_with_vllm(alone):
         aiter = f"{AITER}=1 " * (alone.is_native and report.machine.rocm)
         command = aiter + serve_command(words, wishes, report.plan, report.machine.rocm)
         report.serve_command, report.plugin_command = command, report.serve_command
-    elif not alone and any(kernel and kernel.is_hip for kernel in kernels):
+    elif not (alone or has_cache) and any(kernel and kernel.is_hip for kernel in kernels):
         words = ["vllm-asym-moe", "bench", model]
         report.bench_command = shell_line(words + ["--tp", str(report.tp)] * (report.tp > 1))
 
@@ -110,10 +116,12 @@ def _examine(checkpoint: Checkpoint, report: Report) -> Model | None:
     report.formats = list(dict.fromkeys(map(str, checkpoint.quant_config.schemes)))
     report.quantizes_activations = bool(checkpoint.quant_config.narrow_inputs)
     report.tensors, report.shards = len(checkpoint.shards.tensors), len(checkpoint.shards.files)
-    report.problems += _file_problems(checkpoint)
+    report.problems += _file_problems(checkpoint, report.machine.release)
     if refusal := support.config_refusal(checkpoint.quant_config, report.machine.release):
         raise CheckpointError(refusal)
-    if compat.takes_no_integer_experts(model_type(checkpoint.model_config), report.machine.release):
+    if compat.takes_no_quantized_experts(
+        model_type(checkpoint.model_config), report.machine.release
+    ):
         raise CheckpointError("This vLLM takes no quantized experts for this model on ROCm.")
     if not checkpoint.shards.faults:
         check_leftovers(checkpoint)
@@ -188,12 +196,20 @@ def _compare_with_model(checkpoint: Checkpoint, report: Report) -> None:
         )
 
 
-def _file_problems(checkpoint: Checkpoint) -> Iterator[str]:
+def _file_problems(checkpoint: Checkpoint, release: compat.Release) -> Iterator[str]:
     """Files that we can read, or need not, and vLLM cannot."""
     location = checkpoint.location
     names = (config_file(location), checkpoint.shards.index_file, *_TOKENIZER_FILES)
     yield from _not_plain_utf8(location, filter(None, names))
     yield from tokenizer_faults(location)
+    algorithm = modelopt.nested_algorithm(find_section(checkpoint.model_config))
+    if compat.rejects_modelopts_file(algorithm, release):
+        own = read_object(location, CONFIG_FILE, CONFIG_LIMITS).get(SECTION)
+        if not modelopt.lacks_layers(own):  # or vLLM does not open the file
+            yield (
+                f"This vLLM cannot read {algorithm} from {modelopt.FILE}. Copy its `quantization` "
+                f'into config.json as `{SECTION}`, and add "quant_method": "modelopt" there.'
+            )
 
 
 def _file_warnings(checkpoint: Checkpoint) -> Iterator[str]:

@@ -32,7 +32,7 @@ def check_tensor_scales(checkpoint: Checkpoint) -> None:
         together = _read_all(location, [each.tensors[suffix] for each in modules])
         for module in modules if spec.format.value_problem(suffix, together, spec) else ():
             values = read_tensor(location, entry := module.tensors[suffix])
-            for piece in values if module.stacked else [values]:
+            for piece in values if module.stacked and values.ndim else [values]:
                 if problem := spec.format.value_problem(suffix, piece, spec):
                     checkpoint.record(module.name, [f"{entry.name} {problem}. {REDOWNLOAD}."])
                     break
