@@ -92,7 +92,7 @@ class VllmLayer:
             gate_up.codes.shape,
             down.codes.shape,
             top_k,
-            f"int{down.element.bits}_w{down.element.bits}a16",
+            f"int{down.bits}_w{down.bits}a16",
             tokens,
             [0, down.group_size],
         )
@@ -119,8 +119,8 @@ class VllmLayer:
             top_k=out.shape[0] * out.shape[1] // len(x),
             config=tiles,
             compute_type=_COMPUTE_TYPES[x.dtype],
-            use_int8_w8a16=matrix.element.bits == 8,
-            use_int4_w4a16=matrix.element.bits == 4,
+            use_int8_w8a16=matrix.bits == 8,
+            use_int4_w4a16=matrix.bits == 4,
             block_shape=[0, matrix.group_size],
         )
 

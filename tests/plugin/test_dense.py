@@ -94,7 +94,7 @@ def test_the_ops_fake_agrees_with_the_op():
         getattr(layer, f"weight_{n}").data for n in ("packed", "scale", "zero_point", "exponent")
     ]
     checks = ("test_schema", "test_faketensor")
-    arguments = (torch.randn(3, 128), *tensors, 64, 8, 32, "auto")
+    arguments = (torch.randn(3, 128), *tensors, None, 64, "int8", 32, "auto")
     results = torch.library.opcheck(torch.ops.asym_moe.linear, arguments, test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -20,7 +20,7 @@ from tests.plugin.platforms import rocm_card
 from tests.plugin.ranks import assert_close, job, process_groups, quant_config
 from tests.plugin.test_handover import hands_over
 from tests.plugin.twins import compress
-from tests.plugin.writers import WRITERS, Awq, CompressedTensors, fit
+from tests.plugin.writers import WRITERS, Awq, CompressedTensors, Quark, fit
 from vllm_asym_moe.plugin.errors import AsymMoEError
 from vllm_asym_moe.tools.bench import dense_cases
 from vllm_asym_moe.tools.bench.cases import LayerShape
@@ -68,11 +68,13 @@ def test_any_share_of_any_weight(name, fused, random):
         "size": random.choice([16, 32, 48, 128, 128, None]),
         "symmetric": random.random() < 0.3,
     }
+    if isinstance(writer, Quark):  # whose one scale a row is refused
+        form["size"] = form["size"] or 64
     reordered = bool(writer.reorders and form["size"] and random.random() < 0.4)
     ranks, seed = random.choice([1, 2, 4, 8]), random.randrange(1000)
     rank, is_ct = random.randrange(ranks), isinstance(writer, CompressedTensors)
     rows, columns = 8 * random.randint(1, 6), 8 * random.randint(1, 50)
-    if not isinstance(writer, Awq):  # which packs eight rows together
+    if not isinstance(writer, Awq | Quark):  # which pack eight rows together
         rows -= random.choice([0, 3] if ranks == 1 or not fused else [0])
     while is_ct and is_ambiguous(rows, form["bits"]):  # which is refused, as tested below
         rows += 8

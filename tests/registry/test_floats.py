@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import MLAAttention
 
 from tests.checkpoint.builder import check
 from tests.plugin.checkpoints import section
@@ -50,11 +50,9 @@ def test_scales_for_the_kv_cache_reach_attention_unless_it_is_latent(tmp_path, l
     is_left_out = any("this attention takes none" in line for line in log())
     assert layers
     assert is_left_out == (architecture in TAKE_NONE)
-    for layer in layers:
-        # The card's FP8 has half of e4m3's values. Qwen4's own attention makes no allowance.
-        wanted = (0.5, 1.5) if isinstance(layer, Attention) else (0.25, 0.75)
-        if is_left_out or isinstance(layer, MLAAttention) or layer.kv_cache_dtype == "auto":
-            wanted = 1, 1
+    for layer in layers:  # the card's FP8 has half of e4m3's values
+        is_one = is_left_out or isinstance(layer, MLAAttention) or layer.kv_cache_dtype == "auto"
+        wanted = (1, 1) if is_one else (0.5, 1.5)
         assert (layer._k_scale.item(), layer._v_scale.item()) == wanted
     assert check(tmp_path)[1]["problems"] == []
 

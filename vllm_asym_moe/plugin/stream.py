@@ -69,10 +69,10 @@ class WeightStream:
         self._stacks = {module.name for module in stored if module.stacked}
         self._strays = source.checkpoint.shards.adapter_tensors if source.checkpoint else {}
         self._dense = DenseStream(model, source, places)
-        self._kv_scales = KvScales(model, self._place_of)
+        is_plain_kv = source.quant_config.plain_kv_scales
+        self._kv_scales = KvScales(model, self._place_of) if is_plain_kv else None
 
     def __call__(self, weights: Weights, load: Load) -> Iterator[tuple[str, torch.Tensor]]:
-        has_kv_scales = self.source.quant_config.plain_kv_scales
         with reported():
             for stored_name, stored in weights:
                 if stored_name in self._strays:
@@ -80,11 +80,11 @@ class WeightStream:
                 for name, tensor in self._convert(stored_name, stored, load):
                     load.names.append(name)
                     name = self._usual(name)
-                    if has_kv_scales and self._kv_scales.take(name, tensor):
-                        continue
+                    left = self._kv_scales.route(name, tensor) if self._kv_scales else tensor
                     for pattern, replacement in self._renames.items():
                         name = pattern.sub(replacement, name)
-                    yield name, tensor
+                    if left is not None:
+                        yield name, left
 
     def _usual(self, name: str) -> str:
         for ending, usual in self.source.quant_config.renames.items():
