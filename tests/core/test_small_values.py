@@ -40,8 +40,16 @@ TILES = GroupedTiles(16, 1, 32)
 DECODE = Plan("amd", (Step(1, (DecodeTiles(64, 1),) * 2),))
 
 
-def flushed(values, least=2.0**-14):
-    return np.where(np.abs(values) < least, 0, values).astype(values.dtype)
+def flushed(values, kind="f16"):
+    least_normal = 2.0 ** (-14 if kind == "f16" else -126)
+    return np.where(np.abs(values) < least_normal, 0, values).astype(values.dtype)
+
+
+def flush_operands(monkeypatch):
+    """Of the emulator's instructions, only the matrix and the dot products widen theirs."""
+    monkeypatch.setattr(
+        alu, "widen", lambda bits, kind, exact=alu.widen: flushed(exact(bits, kind), kind)
+    )
 
 
 @contextmanager
@@ -56,8 +64,7 @@ def flushing_interpreter(monkeypatch):
 
 @contextmanager
 def flushing_emulator(monkeypatch, known=True):
-    """Of its instructions, only the matrix and the dot products widen their operands."""
-    monkeypatch.setattr(alu, "widen", lambda *bits, exact=alu.widen: flushed(exact(*bits)))
+    flush_operands(monkeypatch)
     if known:
         traits = replace(Gpu("gfx1201", 32).traits, flushes_fp16=True, dot2=())
         monkeypatch.setattr(Gpu, "traits", property(lambda _: traits))
@@ -115,6 +122,13 @@ def test_every_fp4_code_and_scale_in_grouped(plan, form):
     assert_exact(form, partial(fused_moe, backend="triton", plan=plan(TILES, TILES)))
 
 
+@pytest.mark.release
+def test_dead_groups_in_bf16(monkeypatch):
+    run = partial(fused_moe, backend="triton", plan=Plan("amd", (Step(1, (TILES, TILES)),)))
+    with flushing_emulator(monkeypatch):
+        assert_exact("mxfp4-bf16", run, dead=True)
+
+
 @each_fp4_form
 def test_every_fp4_code_and_scale_in_decode(monkeypatch, form):
     with flushing_emulator(monkeypatch):
@@ -130,9 +144,7 @@ def test_fp4_would_lose_values_on_a_card_that_is_not_known_to_flush(monkeypatch,
 
 
 def test_no_dot_product_gets_a_subnormal_bf16_of_fp4(monkeypatch):
-    monkeypatch.setattr(
-        alu, "widen", lambda *bits, exact=alu.widen: flushed(exact(*bits), 2.0**-126)
-    )
+    flush_operands(monkeypatch)
     with absent_gpu("gfx1201", execute) as launches:
         assert_exact("nvfp4-bf16", partial(fused_moe, backend="triton", plan=DECODE))
     assert all("v_dot2_f32_bf16" in launch.kernel.asm["amdgcn"] for launch in launches)
