@@ -40,6 +40,9 @@ def test_reordered_weights_and_a_second_start_from_the_cache(tmp_path):
         assert ("Directly load" in log) == is_cached
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "modelopt-blocks"])
-def test_floats(tmp_path, name):
-    assert_serves_compiled(FIXTURE.parent / f"tiny-{name}", tmp_path, "float16", dense_layers=2)
+# In the last, one wrong code would hide in float16's tolerance.
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("nvfp4", "float16"), ("mxfp4", "float16"), ("modelopt-blocks", "float32")]
+)
+def test_floats(tmp_path, name, dtype):
+    assert_serves_compiled(FIXTURE.parent / f"tiny-{name}", tmp_path, dtype, dense_layers=2)

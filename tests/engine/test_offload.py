@@ -44,4 +44,7 @@ def test_offloaded_layers(tmp_path, offloader, name, dtype):
     assert any(name.endswith("proj.weight_exponent") for name in kept)
     assert any(name.endswith("w13_weight_exponent") for name in kept) == (offloader != "uva")
     assert log.count("asym_moe has no cache of experts") == 1
-    assert [name for name in kept if not re.search(made_later, name)] == []
+    others = [name.rpartition(".")[2] for name in kept if not re.search(made_later, name)]
+    # Where the plugin places the experts itself, their small orders of columns stay.
+    has_orders = (offloader, name) == ("uva", "reordered")
+    assert others == (["w13_weight_g_idx", "w2_weight_g_idx"] if has_orders else [])
