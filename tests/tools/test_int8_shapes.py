@@ -16,7 +16,7 @@ from tests.registry import loading
 from tests.registry.architectures import BUILT
 from tests.registry.checkpoints import checkpoints_of
 from tests.registry.recipes import RECIPES, save
-from tests.registry.test_architectures import built
+from tests.registry.test_architectures import IS_NEWEST, built
 from tests.registry.tiny import Draft
 from vllm_asym_moe.checkpoint.locations import Folder
 from vllm_asym_moe.tools.bench.dense_cases import rounded_shards
@@ -28,10 +28,14 @@ OWN_WAYS = re.compile(
     r"Bailing|Beam|Ernie4_5_VL|Laguna|MistralLarge3|MuseSpark|SarvamMLA|Step3(Text|VL)"
     r"|Qwen4ExpForConditionalGeneration"
 )
+# vLLM 0.27 quantizes neither FlexOlmo's experts nor Jamba's mixer, and cannot pad Kimi's experts.
+NOT_ON_THE_OLDEST = re.compile(r"(FlexOlmo|Jamba)\w+ |Kimi(K3|Linear)For\w+ 2")
 
 
 def cases():
     for architecture, tp in product(built(), (1, 2)):
+        if not IS_NEWEST and NOT_ON_THE_OLDEST.match(f"{architecture} {tp}"):
+            continue
         if not isinstance(BUILT[architecture], Draft) and not OWN_WAYS.match(architecture):
             is_sampled = architecture in SAMPLE and tp == 2
             yield pytest.param(architecture, tp, marks=[] if is_sampled else pytest.mark.release)
